@@ -1,0 +1,1 @@
+"""Small values that need only NumPy: layouts, statistics and the affine map."""
