@@ -1,0 +1,49 @@
+"""PNG, through libpng in imagecodecs: Pillow would cut 16-bit colour to 8 bits."""
+
+import struct
+from typing import BinaryIO
+
+from imgnorm._formats.images.decoders.quiet import ignoring_log
+from imgnorm._formats.images.errors import Damaged
+from imgnorm._formats.images.orientation import exif_orientation
+from imgnorm._formats.images.raster import ANIMATED, Admit, Raster, channels_first
+
+_CHANNELS_OF_COLOUR_TYPE = {0: 1, 2: 3, 3: 3, 4: 2, 6: 4}
+_HARMLESS_WARNING = "PNG warning: (?!IDAT|PLTE|tRNS)"  # Only these chunks give pixels.
+
+
+def decode_png(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
+    import imagecodecs
+
+    name, width, height, bits, colour_type = struct.unpack_from(">4sIIBB", head, 12)
+    if name != b"IHDR" or colour_type not in _CHANNELS_OF_COLOUR_TYPE:
+        raise Damaged("the PNG has no valid header")
+    admit(height * width * _CHANNELS_OF_COLOUR_TYPE[colour_type] * (2 if bits == 16 else 1))
+
+    data = head + file.read()
+    chunks = _find_chunks(data)
+    # libpng expands palettes, shallow grey, and a transparent colour into an alpha channel.
+    with ignoring_log("imagecodecs", _HARMLESS_WARNING):
+        pixels = channels_first(imagecodecs.png_decode(data))
+
+    has_alpha = len(pixels) in (2, 4)
+    is_animated = b"acTL" in chunks and int.from_bytes(data[chunks[b"acTL"]][:4], "big") > 1
+    return Raster(
+        colour=pixels[:-1] if has_alpha else pixels,
+        alpha=pixels[-1:] if has_alpha else None,
+        orientation=exif_orientation(data[chunks[b"eXIf"]]) if b"eXIf" in chunks else 1,
+        caveat=ANIMATED if is_animated else None,
+    )
+
+
+def _find_chunks(data: bytes) -> dict[bytes, slice]:
+    """Return where the last chunk of each name is."""
+    chunks: dict[bytes, slice] = {}
+    position = 8
+    while position + 12 <= len(data):
+        length, name = struct.unpack_from(">I4s", data, position)
+        if name == b"IEND":
+            return chunks
+        chunks[name] = slice(position + 8, position + 8 + length)
+        position += length + 12
+    raise Damaged("the PNG has no end marker")

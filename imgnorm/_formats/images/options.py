@@ -1,0 +1,85 @@
+"""The caller's choices, and how they turn a decoded raster into an array."""
+
+from dataclasses import dataclass
+from numbers import Real
+
+import numpy as np
+
+from imgnorm._formats.images.colour import rgb_to_grey
+from imgnorm._formats.images.errors import Refusal
+from imgnorm._formats.images.orientation import turn_upright
+from imgnorm._formats.images.raster import Raster, in_any_channel
+
+_ALPHA_MAY_BE_DATA = (
+    "has a band marked as alpha that is not plain opacity, so it may be data such as infrared. "
+    "It was dropped: pass alpha='keep' to use it, or alpha='mask' if it is transparency."
+)
+
+
+def check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """The parameters of ``read_image``, checked."""
+
+    mode: str | None
+    alpha: str
+    max_bytes: int
+
+    def __post_init__(self) -> None:
+        check_choice("mode", self.mode, (None, "RGB", "L"))
+        check_choice("alpha", self.alpha, ("drop", "keep", "mask"))
+        if not (isinstance(self.max_bytes, Real) and self.max_bytes > 0):
+            raise ValueError(f"max_bytes must be a positive number; got {self.max_bytes!r}.")
+
+    def check_size(self, nbytes: int) -> None:
+        if nbytes > self.max_bytes:
+            raise Refusal(
+                f"its header declares {nbytes:,} bytes of pixels, more than "
+                f"max_bytes={self.max_bytes}. Raise max_bytes if you trust the file."
+            )
+
+    def render(self, raster: Raster) -> np.ndarray:
+        """Return the upright image, masked if the file can mark pixels as missing."""
+        image, missing = raster.colour, raster.missing
+        if self.mode is not None:
+            image, missing = self._convert(image, missing)
+
+        if raster.alpha is not None and self.alpha == "mask":
+            transparent = in_any_channel(raster.alpha == 0)
+            missing = transparent if missing is None else missing | transparent
+        elif raster.alpha is not None and self.alpha == "keep":
+            if missing is not None:  # Opacity is missing where the whole pixel is.
+                no_alpha = np.broadcast_to(missing.all(axis=0), raster.alpha.shape)
+                missing = np.concatenate([np.broadcast_to(missing, image.shape), no_alpha])
+            image = np.concatenate([image, raster.alpha])
+
+        image = turn_upright(image, raster.orientation)
+        if missing is None:
+            return image
+        mask = np.empty_like(image, dtype=bool)
+        mask[...] = turn_upright(missing, raster.orientation)
+        return np.ma.MaskedArray(image, mask)
+
+    def caveat(self, raster: Raster) -> str | None:
+        """Return what the caller should be warned of, worded to follow the file's name."""
+        if self.alpha == "drop" and raster.alpha_may_be_data:
+            return _ALPHA_MAY_BE_DATA
+        return raster.caveat
+
+    def _convert(
+        self, image: np.ndarray, missing: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        if len(image) not in (1, 3):
+            raise Refusal(
+                f"mode={self.mode!r} needs a grey or RGB image, but it has {len(image)} bands. "
+                "Use mode=None, and pick the bands that you want."
+            )
+        if self.mode == "RGB" and len(image) == 1:
+            return image.repeat(3, axis=0), missing
+        if self.mode == "L" and len(image) == 3:
+            return rgb_to_grey(image), None if missing is None else in_any_channel(missing)
+        return image, missing
