@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Sequence
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -54,6 +54,12 @@ class _Stopped(BaseException):
     """Unwinds a worker whose result is no longer wanted."""
 
 
+class _Failure(NamedTuple):
+    """An exception that was raised, as against one that was returned."""
+
+    error: BaseException
+
+
 class _Queue(Generic[Item, Result]):
     def __init__(
         self,
@@ -66,7 +72,7 @@ class _Queue(Generic[Item, Result]):
         self._max_ahead, self._budget = max_ahead, budget
         self._n_started = self._n_taken = 0
         self._reserved: dict[int, int] = {}
-        self._results: dict[int, Result | BaseException] = {}
+        self._results: dict[int, Result | _Failure] = {}
         self._is_stopped = False
         lock = threading.RLock()
         self._has_room = threading.Condition(lock)
@@ -77,7 +83,7 @@ class _Queue(Generic[Item, Result]):
             try:
                 self._put(index, self._function(self._items[index], partial(self._reserve, index)))
             except BaseException as error:
-                self._put(index, error)
+                self._put(index, _Failure(error))
 
     def take(self) -> Result:
         with self._has_result:
@@ -87,8 +93,8 @@ class _Queue(Generic[Item, Result]):
             self._reserved.pop(self._n_taken, None)
             self._n_taken += 1
             self._has_room.notify_all()
-        if isinstance(result, BaseException):
-            raise result
+        if isinstance(result, _Failure):
+            raise result.error
         return result
 
     def stop(self) -> None:
@@ -116,7 +122,7 @@ class _Queue(Generic[Item, Result]):
                 self._has_room.wait()
         raise _Stopped
 
-    def _put(self, index: int, result: Result | BaseException) -> None:
+    def _put(self, index: int, result: Result | _Failure) -> None:
         with self._has_result:
             self._results[index] = result
             if index == self._n_taken:

@@ -6,10 +6,11 @@ from typing import BinaryIO
 
 from imgnorm._formats.images.decoders.jpeg import decode_jpeg
 from imgnorm._formats.images.decoders.npy import NpyImage
-from imgnorm._formats.images.decoders.pillow import decode_bmp, decode_gif, decode_webp
+from imgnorm._formats.images.decoders.pillow import decode_bmp, decode_gif
 from imgnorm._formats.images.decoders.png import decode_png
 from imgnorm._formats.images.decoders.pnm import decode_pnm
 from imgnorm._formats.images.decoders.tiff import TiffImage
+from imgnorm._formats.images.decoders.webp import decode_webp
 from imgnorm._formats.images.errors import REPLACE_OR_SKIP, Damaged, Refusal
 from imgnorm._formats.images.raster import Admit, Raster, WindowedImage
 

@@ -1,4 +1,4 @@
-"""BMP, GIF and WebP files, and images in memory, through Pillow.
+"""BMP and GIF files, and images in memory, through Pillow.
 
 Files are opened by their plugin's class and not by ``Image.open``, so that ``max_bytes`` and not
 Pillow's global pixel limit decides what is too large.
@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, BinaryIO
 import numpy as np
 
 from imgnorm._formats.images.errors import Damaged
-from imgnorm._formats.images.orientation import exif_orientation
 from imgnorm._formats.images.raster import ANIMATED, Admit, Raster, channels_first
 
 if TYPE_CHECKING:
@@ -40,12 +39,6 @@ def decode_gif(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
     return _decode(GifImageFile(_StrictReader(file)), admit)
 
 
-def decode_webp(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
-    from PIL.WebPImagePlugin import WebPImageFile
-
-    return _decode(WebPImageFile(_StrictReader(file)), admit)
-
-
 class _StrictReader(io.BufferedReader):
     """Fails at the end of the file, where ``LOAD_TRUNCATED_IMAGES`` would let Pillow fill in."""
 
@@ -62,10 +55,8 @@ class _StrictReader(io.BufferedReader):
 
 def _decode(image: Image, admit: Admit) -> Raster:
     admit(image.height * image.width * (3 if image.mode == "P" else len(image.getbands())))
-    return _to_raster(image)._replace(
-        orientation=exif_orientation(image.info.get("exif") or b""),
-        caveat=ANIMATED if getattr(image, "is_animated", False) else None,
-    )
+    raster = _to_raster(image)
+    return raster._replace(caveat=ANIMATED) if getattr(image, "is_animated", False) else raster
 
 
 def _to_raster(image: Image) -> Raster:

@@ -1,6 +1,7 @@
 """PNG, through libpng in imagecodecs: Pillow would cut 16-bit colour to 8 bits."""
 
 import struct
+import zlib
 from typing import BinaryIO
 
 from imgnorm._formats.images.decoders.quiet import ignoring_log
@@ -9,7 +10,8 @@ from imgnorm._formats.images.orientation import exif_orientation
 from imgnorm._formats.images.raster import ANIMATED, Admit, Raster, channels_first
 
 _CHANNELS_OF_COLOUR_TYPE = {0: 1, 2: 3, 3: 3, 4: 2, 6: 4}
-_HARMLESS_WARNING = "PNG warning: (?!IDAT|PLTE|tRNS)"  # Only these chunks give pixels.
+_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT")
+_HARMLESS_WARNING = f"PNG warning: (?!{b'|'.join(_PIXEL_CHUNKS).decode()})"
 
 
 def decode_png(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
@@ -37,13 +39,26 @@ def decode_png(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
 
 
 def _find_chunks(data: bytes) -> dict[bytes, slice]:
-    """Return where the last chunk of each name is."""
+    """Return where the last chunk of each name is, and check those that give pixels.
+
+    libpng checks them too, but each failure in imagecodecs drops a reference to ``None``, and
+    some thousands of those abort Python before 3.12.
+    """
+    view = memoryview(data)
     chunks: dict[bytes, slice] = {}
     position = 8
     while position + 12 <= len(data):
         length, name = struct.unpack_from(">I4s", data, position)
         if name == b"IEND":
             return chunks
-        chunks[name] = slice(position + 8, position + 8 + length)
-        position += length + 12
+        end = position + 8 + length
+        if end + 4 > len(data):
+            break
+        checksum = int.from_bytes(view[end : end + 4], "big")
+        if not name.isalpha() or (
+            name in _PIXEL_CHUNKS and zlib.crc32(view[position + 4 : end]) != checksum
+        ):
+            raise Damaged("a checksum in the PNG is wrong")
+        chunks[name] = slice(position + 8, end)
+        position = end + 4
     raise Damaged("the PNG has no end marker")
