@@ -1,0 +1,219 @@
+"""The normalisation that a Hugging Face or timm configuration describes."""
+
+import math
+import numbers
+import os
+import re
+import reprlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from imgnorm._core.warnings import warn
+from imgnorm._formats import hf_processors
+from imgnorm._formats.json_text import read_json
+
+Config = Mapping[str, Any]
+
+_BY_HAND = "give the model's mean and std to FixedNormalizer yourself"
+
+
+def read_model_config(source: str | os.PathLike[str] | Config) -> dict[str, Any]:
+    """Return the arguments with which FixedNormalizer scales pixels as a model expects.
+
+    ``source`` is a JSON file, a model's folder or a parsed configuration. The result has
+    ``mean``, ``std``, ``max_value``, ``model_max_value``, ``model_order`` and ``input_order``.
+    Resizing, cropping and padding are left out. Any other step that FixedNormalizer cannot
+    reproduce is a ``ValueError``.
+    """
+    if isinstance(source, Mapping):
+        name, config = "the configuration", source
+    elif isinstance(source, str | os.PathLike):
+        path = _find_file(Path(source))
+        name, config = str(path), read_json(path)
+    else:
+        raise TypeError(
+            f"Expected a file, a folder or a dict, got {type(source).__name__}. "
+            "For a Hugging Face image processor, pass processor.to_dict()."
+        )
+    try:
+        return _interpret(_as_settings(config))
+    except ValueError as error:
+        raise ValueError(f"Cannot take a normalisation from {name}: {error}.") from None
+
+
+def _find_file(path: Path) -> Path:
+    """Choose among a folder's files in the order that transformers does."""
+    if not path.exists():
+        raise FileNotFoundError(
+            f"There is no file or folder {path}. Models are not fetched by name: "
+            "download the configuration and pass its path."
+        )
+    if not path.is_dir():
+        return path
+    # Older saves have this file too, with no image processor in it.
+    combined = path / "processor_config.json"
+    if combined.is_file():
+        config = read_json(combined)
+        if isinstance(config, Mapping) and "image_processor" in config:
+            return combined
+    for name in ("preprocessor_config.json", "config.json"):
+        if (path / name).is_file():
+            return path / name
+    raise FileNotFoundError(
+        f"{path} has no preprocessor_config.json, no config.json and no processor_config.json "
+        "with an image_processor. Pass the folder that holds one, or the file itself."
+    )
+
+
+def _as_settings(value: object) -> Config:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"expected a JSON object of settings, got {reprlib.repr(value)}")
+    return value
+
+
+def _interpret(config: Config) -> dict[str, Any]:
+    if "image_processor" in config:
+        return _from_hugging_face(_as_settings(config["image_processor"]))
+    if "pretrained_cfg" in config:
+        return _from_timm(_as_settings(config["pretrained_cfg"]))
+    if "sampling_rate" in config:
+        raise ValueError("it describes audio, not images. Pass an image model's configuration")
+    # Other libraries also write "mean" and "std", in units of their own.
+    if "mean" in config and ("architecture" in config or "input_size" in config):
+        return _from_timm(config)
+    return _from_hugging_face(config)
+
+
+def _from_timm(config: Config) -> dict[str, Any]:
+    mean, std = _statistics(config, "mean", "std")
+    return _arguments(mean, std)
+
+
+def _from_hugging_face(config: Config) -> dict[str, Any]:
+    settings = _effective_settings(config)
+    mean, std = np.array(0.0), np.array(1.0)
+    if _switch(settings, "do_normalize"):
+        mean, std = _statistics(settings, "image_mean", "image_std")
+    if _switch(settings, "include_top"):  # Divides by the std once more.
+        std = std * _positive_numbers(settings, "image_std")
+
+    factor = 1.0
+    if _switch(settings, "do_rescale"):
+        factors = _positive_numbers(settings, "rescale_factor")
+        if factors.ndim:
+            raise ValueError(f"rescale_factor must be one number, got {factors.tolist()}")
+        factor = float(factors)
+        if _switch(settings, "rescale_offset") or _switch(settings, "offset"):
+            mean = mean + 1  # Both subtract 1 from the rescaled pixels.
+
+    # The flip comes last, so the file lists its statistics as RGB.
+    if _switch(settings, "do_flip_channel_order"):
+        return _arguments(np.flip(mean), np.flip(std), factor, to_bgr=True)
+    return _arguments(mean, std, factor)
+
+
+def _effective_settings(config: Config) -> Config:
+    """Add what the processor's class does to what the file says."""
+    class_name = str(
+        config.get("image_processor_type")
+        or config.get("feature_extractor_type")
+        or config.get("video_processor_type")
+        or ""
+    )
+    family = re.sub(r"(ImageProcessor|FeatureExtractor|VideoProcessor)(Fast|Pil)?$", "", class_name)
+    if family in hf_processors.UNSUPPORTED:
+        raise ValueError(
+            f"{class_name} {hf_processors.UNSUPPORTED[family]}. Use that processor for this model"
+        )
+    if config.get("do_grayscale"):
+        raise ValueError("do_grayscale converts images to grey. Use the model's own processor")
+
+    defaults = hf_processors.DEFAULTS.get(family, {})
+    fixed = hf_processors.FIXED.get(family, {})
+    for step in hf_processors.EXTRA_STEPS:
+        if config.get(step) and step not in defaults and step not in fixed:
+            raise ValueError(
+                f"it sets {step}, and what that does in {class_name or 'an unnamed processor'} "
+                f"is not known. Check image_processor_type, or {_BY_HAND}"
+            )
+    if re.search("AutoImageProcessor|AutoFeatureExtractor", str(config.get("auto_map"))):
+        warn(
+            f"{class_name or 'The processor'} is the model's own code, and may do more than its "
+            "configuration says. Compare the two on one image."
+        )
+    return {**hf_processors.USUAL_DEFAULTS, **defaults, **config, **fixed}
+
+
+def _arguments(
+    mean: np.ndarray, std: np.ndarray, factor: float = 1 / 255, *, to_bgr: bool = False
+) -> dict[str, Any]:
+    max_value, model_max_value = _value_range(factor)
+    return {
+        "mean": tuple(mean.tolist()) if mean.ndim else float(mean),
+        "std": tuple(std.tolist()) if std.ndim else float(std),
+        "max_value": max_value,
+        "model_max_value": model_max_value,
+        "model_order": "BGR" if to_bgr else "RGB",
+        "input_order": "RGB" if to_bgr else None,
+    }
+
+
+def _value_range(factor: float) -> tuple[str | float | None, float]:
+    """Express "multiply by ``factor``" as ``max_value`` and ``model_max_value``."""
+    if math.isclose(factor, 1 / 255, rel_tol=1e-6):  # Some files round it to float32.
+        return "auto", 1
+    if factor == 1:
+        return None, 1
+    # An unusual factor applies to input of any type, as it does in transformers. It either
+    # stretches bytes beyond 0..1, or brings deeper pixels into 0..1.
+    return (255, 255 * factor) if factor > 1 / 255 else (1 / factor, 1)
+
+
+def _statistics(config: Config, mean_key: str, std_key: str) -> tuple[np.ndarray, np.ndarray]:
+    mean, std = _numbers(config, mean_key), _positive_numbers(config, std_key)
+    if mean.ndim and std.ndim and len(mean) != len(std):
+        raise ValueError(
+            f"{mean_key} has {len(mean)} values and {std_key} has {len(std)}. "
+            "Give each one value a channel"
+        )
+    return mean, std
+
+
+def _numbers(config: Config, key: str) -> np.ndarray:
+    value = config.get(key)
+    if value is None:
+        raise ValueError(
+            f"it has no {key}. Pass the model's preprocessor_config.json or timm's config.json, "
+            f"or {_BY_HAND}"
+        )
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    items = value if isinstance(value, list | tuple) else [value]
+    if not items or not all(map(_is_finite_number, items)):
+        raise ValueError(
+            f"{key} must be a finite number or a list of them, without quotes, "
+            f"got {reprlib.repr(value)}"
+        )
+    return np.array(value, dtype=np.float64)
+
+
+def _is_finite_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _positive_numbers(config: Config, key: str) -> np.ndarray:
+    values = _numbers(config, key)
+    if (values <= 0).any():
+        raise ValueError(f"{key} must be positive, got {values.tolist()}")
+    return values
+
+
+def _switch(config: Config, key: str) -> bool:
+    value = config.get(key, False)
+    # Not truthiness: "false" is true, and versions of transformers disagree about null.
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{key} must be true or false, without quotes, got {reprlib.repr(value)}")
+    return bool(value)
