@@ -1,0 +1,101 @@
+"""Streaming percentiles whose result depends on neither chunking nor order.
+
+Values are counted under their float32 bits, turned into keys that sort as the values do. Beyond
+65,536 distinct keys, low bits are dropped until they fit. How many that takes depends on the set
+of values alone, so any order of merging ends in the same table.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+MAX_KEYS = 65_536
+
+
+class Counts(NamedTuple):
+    """One channel's table."""
+
+    keys: np.ndarray  # int32, sorted and distinct
+    weights: np.ndarray  # float64, positive
+    shift: int = 0  # how many low bits the keys have lost
+
+    @classmethod
+    def of_values(cls, values: np.ndarray, weights: np.ndarray | None = None) -> "Counts":
+        with np.errstate(over="ignore"):
+            floats = values.astype(np.float32) + np.float32(0)  # -0 becomes 0
+        keys = _flip_negatives(floats.view(np.int32))
+        if weights is None:
+            return _tabulate(np.sort(keys), np.ones(len(keys)), 0)
+        order = np.argsort(keys, kind="stable")
+        return _tabulate(keys[order], weights[order], 0)
+
+    def merge(self, *others: "Counts") -> "Counts":
+        tables = (self, *others)
+        shift = max(table.shift for table in tables)
+        keys = np.concatenate([table.keys >> (shift - table.shift) for table in tables])
+        weights = np.concatenate([table.weights for table in tables])
+        order = np.argsort(keys, kind="stable")
+        return _tabulate(keys[order], weights[order], shift)
+
+    def values(self) -> np.ndarray:
+        """The middle of each bin, which is the value itself while no bit is lost."""
+        middle = (self.keys << self.shift) + np.int32((1 << self.shift) >> 1)
+        return _flip_negatives(middle).view(np.float32).astype(np.float64)
+
+    def percentile(self, percent: float) -> float:
+        """As ``np.percentile`` of the values, each repeated by its weight."""
+        if len(self.keys) == 0:
+            return np.nan
+        # Weights under 1 are shares, not repeats: the rarest value still counts once.
+        ends = np.cumsum(self.weights / min(self.weights.min(), 1))
+        rank, fraction = divmod((ends[-1] - 1) * (percent / 100), 1)
+        bins = np.searchsorted(ends, [rank, rank + 1], side="right")
+        return float(np.quantile(self.values()[np.minimum(bins, len(ends) - 1)], fraction))
+
+
+def _flip_negatives(bits: np.ndarray) -> np.ndarray:
+    """Between float32 bits and integers in the same order. It is its own inverse."""
+    return bits ^ ((bits >> 31) & np.int32(0x7FFFFFFF))
+
+
+def _tabulate(keys: np.ndarray, weights: np.ndarray, shift: int) -> Counts:
+    """From sorted keys that may repeat."""
+    if len(keys) == 0:
+        return Counts(keys, weights, shift)
+    changed_bits = (keys[1:] ^ keys[:-1]).view(np.uint32)
+    dropped = 0
+    while np.count_nonzero(changed_bits >= 1 << dropped) >= MAX_KEYS:
+        dropped += 1
+    starts = np.concatenate([[0], np.flatnonzero(changed_bits >= 1 << dropped) + 1])
+    return Counts(keys[starts] >> dropped, np.add.reduceat(weights, starts), shift + dropped)
+
+
+class Histogram(NamedTuple):
+    """A table for each channel, of values that are yet to be divided by ``divisor``."""
+
+    channels: tuple[Counts, ...]
+    divisor: float = 1.0  # kept apart, because 1 / 255 is no float32
+
+    def merge(self, *others: "Histogram") -> "Histogram":
+        parts = (self, *others)
+        if len({part.divisor for part in parts}) > 1:
+            parts = tuple(part._with_divisor_applied() for part in parts)
+        by_channel = zip(*[part.channels for part in parts], strict=True)
+        return Histogram(tuple(Counts.merge(*tables) for tables in by_channel), parts[0].divisor)
+
+    def _with_divisor_applied(self) -> "Histogram":
+        if self.divisor == 1:
+            return self
+        return Histogram(
+            tuple(Counts.of_values(c.values() / self.divisor, c.weights) for c in self.channels)
+        )
+
+    def divided(self, divisor: float) -> "Histogram":
+        return Histogram(self.channels, self.divisor * divisor)
+
+    def take(self, channels: Sequence[int]) -> "Histogram":
+        return Histogram(tuple(self.channels[channel] for channel in channels), self.divisor)
+
+    def percentile(self, percent: float) -> np.ndarray:
+        return np.array([table.percentile(percent) for table in self.channels]) / self.divisor

@@ -1,0 +1,123 @@
+"""Mean and variance that merge without losing accuracy."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Moments(NamedTuple):
+    """Statistics in float64, of shape ``(C,)``, or ``(N, C)`` before the images are pooled.
+
+    Where ``weight`` is 0, ``minimum`` is inf, ``maximum`` is -inf and the rest are 0.
+    """
+
+    weight: np.ndarray  # the number of valid pixels, each times its image's weight
+    mean: np.ndarray
+    # What rounding took from the mean. Merging subtracts means, and without this it would lose
+    # as many digits of the variance as the mean has more than the std.
+    residual: np.ndarray
+    squares: np.ndarray  # the sum of squared deviations from the mean
+    minimum: np.ndarray
+    maximum: np.ndarray
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...]) -> "Moments":
+        return cls(*np.zeros((4, *shape)), np.full(shape, np.inf), np.full(shape, -np.inf))
+
+    @classmethod
+    def of_values(cls, values: np.ndarray, weight: np.ndarray) -> "Moments":
+        """One observation in each place that is not NaN."""
+        zeros, weight = np.zeros_like(values), np.where(np.isnan(values), 0, weight)
+        return cls(np.ones_like(values), values, zeros, zeros, values, values).weighted(weight)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Moments"]) -> "Moments":
+        return parts[0] if len(parts) == 1 else cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def merge(self, *others: "Moments") -> "Moments":
+        return Moments(*map(np.stack, zip(self, *others, strict=True))).pool()
+
+    def pool(self) -> "Moments":
+        """Merge along the first axis."""
+        if len(self.weight) == 1:
+            return Moments(*[field[0] for field in self])
+        # NumPy sums pairwise, and fast, only along a contiguous axis.
+        weight, mean, residual, squares, minimum, maximum = map(np.asfortranarray, self)
+        with np.errstate(all="ignore"):  # infinity and overflow are reported by the caller
+            total = weight.sum(0)
+            share = weight / np.where(total > 0, total, 1)
+            rough = (share * mean).sum(0)
+            offsets = (mean - rough) + residual
+            correction = (share * offsets).sum(0)
+            offsets -= correction
+            squares = squares.sum(0) + (weight * offsets * offsets).sum(0)
+            mean = rough + correction
+            residual = correction - (mean - rough)
+        return Moments(total, mean, residual, squares, minimum.min(0), maximum.max(0))
+
+    def weighted(self, factor: np.ndarray) -> "Moments":
+        """With each pixel counted ``factor`` times. A factor of 0 leaves no trace of it."""
+        counted = factor > 0
+        return Moments(
+            self.weight * factor,
+            np.where(counted, self.mean, 0),
+            np.where(counted, self.residual, 0),
+            np.where(counted, self.squares, 0) * factor,
+            np.where(counted, self.minimum, np.inf),
+            np.where(counted, self.maximum, -np.inf),
+        )
+
+    def divided(self, divisor: float) -> "Moments":
+        """The moments of ``x / divisor``."""
+        mean = self.mean / divisor
+        # Each half of the quotient times a 16-bit divisor is exact, so the remainder is too.
+        upper = (mean.view(np.int64) >> 27 << 27).view(np.float64)
+        remainder = (self.mean - upper * divisor) - (mean - upper) * divisor
+        return Moments(
+            self.weight,
+            mean,
+            (self.residual + remainder) / divisor,
+            self.squares / divisor**2,
+            self.minimum / divisor,
+            self.maximum / divisor,
+        )
+
+    def take(self, channels: Sequence[int]) -> "Moments":
+        return Moments(*[field[..., list(channels)] for field in self])
+
+    def check_finite(self, name: str) -> None:
+        if np.isfinite(self.squares).all() and np.isfinite(self.mean).all():
+            return
+        if (self.minimum == -np.inf).any() or (self.maximum == np.inf).any():
+            raise infinity_error(name)
+        raise ValueError(
+            f"{name} has values of up to {max(self.maximum.max(), -self.minimum.min()):.3g}, "
+            "whose variance overflows. If they mark missing pixels, pass that value as nodata."
+        )
+
+    @property
+    def constant(self) -> np.ndarray:
+        return self.minimum == self.maximum
+
+    def average(self) -> np.ndarray:
+        """The mean: exact where constant, and NaN where there were no pixels."""
+        mean = np.where(self.weight > 0, self.mean + self.residual, np.nan)
+        return np.where(self.constant, self.minimum, mean)
+
+    def variance(self, ddof: float = 0) -> np.ndarray:
+        """Exactly 0 where constant, and NaN where there were no more than ``ddof`` pixels."""
+        freedom = np.where(self.weight > ddof, self.weight - ddof, np.nan)
+        return np.where(self.constant, 0, self.squares) / freedom
+
+    def extremes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The minimum and the maximum, NaN where there were no pixels."""
+        seen = self.weight > 0
+        return np.where(seen, self.minimum, np.nan), np.where(seen, self.maximum, np.nan)
+
+
+def infinity_error(name: str) -> ValueError:
+    return ValueError(
+        f"{name} contains infinity, but pixels must be finite or missing. "
+        "Replace it with NaN, or pass nodata=np.inf."
+    )

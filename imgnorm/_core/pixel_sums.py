@@ -1,0 +1,40 @@
+"""The state behind a mean image."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from imgnorm._core.moments import infinity_error
+
+
+class PixelSums(NamedTuple):
+    """Weighted sums over the images, in float64 and in the shape of one image, ``(C, ...)``."""
+
+    weight: np.ndarray
+    total: np.ndarray
+
+    def merge(self, *others: "PixelSums") -> "PixelSums":
+        weight, total = self
+        for other in others:
+            if other.total.shape != total.shape:
+                raise ValueError(
+                    f"A mean image needs images of one size, but got {other.total.shape[1:]} "
+                    f"after {total.shape[1:]}. Resize or crop them first."
+                )
+            weight, total = weight + other.weight, total + other.total
+        return PixelSums(weight, total)
+
+    def divided(self, divisor: float) -> "PixelSums":
+        return PixelSums(self.weight, self.total / divisor)
+
+    def take(self, channels: Sequence[int]) -> "PixelSums":
+        return PixelSums(self.weight[list(channels)], self.total[list(channels)])
+
+    def check_finite(self, name: str) -> None:
+        if not np.isfinite(self.total).all():
+            raise infinity_error(name)
+
+    def average(self) -> np.ndarray:
+        """NaN where no image had a valid pixel."""
+        return self.total / np.where(self.weight > 0, self.weight, np.nan)

@@ -1,0 +1,111 @@
+"""Pixels as the back ends see them, and ways to cut them up."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from imgnorm._core.arrays import Array, permute, strides_of
+
+
+class Pixels(NamedTuple):
+    """Images in canonical order, ``(N, C, ...)``, with masks of the same shape."""
+
+    values: Array
+    hidden: Array | None = None  # True where missing, as in a masked array
+    valid: Array | None = None  # False where missing, as in fit's ``mask``
+
+    def map(self, function: Callable[[Array], Array]) -> "Pixels":
+        return Pixels(*[None if array is None else function(array) for array in self])
+
+    def select(self, index: tuple[slice, ...]) -> "Pixels":
+        return self.map(lambda array: array[index])
+
+    def joined_if_single_pixels(self) -> "Pixels":
+        """Many one-pixel images as one image, which is far faster where only channels matter."""
+        return self.map(as_one_image) if are_single_pixels(self.values) else self
+
+
+def are_single_pixels(array: Array) -> bool:
+    return len(array) > 1 and math.prod(array.shape[2:]) == 1
+
+
+def as_one_image(array: Array) -> Array:
+    return array.reshape(array.shape[:2]).T[None]
+
+
+def split(
+    shape: Sequence[int], limit: int, whole: Sequence[int] = (1,), grain: Sequence[int] = ()
+) -> Iterator[tuple[slice, ...]]:
+    """Cover ``shape`` with blocks of about ``limit`` elements at most, cutting early axes first.
+
+    The axes in ``whole`` are never cut, and cuts fall on multiples of ``grain``.
+    """
+    block = list(shape)
+    for axis, length in enumerate(shape):
+        size = math.prod(block)
+        if size > limit and axis not in whole:
+            unit = grain[axis] if grain else 1
+            longest = max(limit * length // size // unit, 1)
+            n_units = -(-length // unit)
+            n_blocks = -(-n_units // longest)
+            block[axis] = min(-(-n_units // n_blocks) * unit, length)
+    return itertools.product(
+        *[
+            [slice(start, min(start + step, length)) for start in range(0, length, max(step, 1))]
+            for length, step in zip(shape, block, strict=True)
+        ]
+    )
+
+
+def as_rows(
+    arrays: Sequence[Array | None], *, keep_order: bool = False, keep_last: bool = False
+) -> list[list[Array | None]]:
+    """View arrays with the same pixel axes as ``(N, C, rows, width)``, with rows at their longest.
+
+    Pixel axes are sorted by the first array's strides, unless ``keep_order``, and joined where
+    every array allows it; ``keep_last`` leaves the last one alone. Where more than two remain,
+    as in a cropped volume, several sets of views cover the arrays.
+    """
+    present = [array for array in arrays if array is not None]
+    order, shape = _join_axes(
+        tuple(present[0].shape[2:]),
+        tuple([strides_of(array)[2:] for array in present]),
+        keep_order,
+        keep_last,
+    )
+    joined = [
+        None
+        if array is None
+        else (permute(array, order) if order else array).reshape(array.shape[:2] + shape)
+        for array in arrays
+    ]
+    if len(shape) == 2:
+        return [joined]
+    return [
+        [None if array is None else array[(slice(None), slice(None), *index)] for array in joined]
+        for index in itertools.product(*map(range, shape[:-2]))
+    ]
+
+
+@lru_cache(maxsize=256)
+def _join_axes(
+    shape: tuple[int, ...], strides: tuple[tuple[int, ...], ...], keep_order: bool, keep_last: bool
+) -> tuple[tuple[int, ...] | None, tuple[int, ...]]:
+    axes = list(range(len(shape)))
+    if not (keep_order or keep_last):
+        axes.sort(key=lambda axis: -abs(strides[0][axis]))
+    lengths: list[int] = []
+    previous = None
+    for axis in axes:
+        if keep_last and axis == axes[-1]:
+            lengths.append(shape[axis])
+        elif shape[axis] > 1:
+            if previous is not None and all(s[previous] == s[axis] * shape[axis] for s in strides):
+                lengths[-1] *= shape[axis]
+            else:
+                lengths.append(shape[axis])
+            previous = axis
+    order = None if axes == sorted(axes) else (0, 1, *[axis + 2 for axis in axes])
+    return order, (1,) * (2 - len(lengths)) + tuple(lengths)

@@ -1,0 +1,273 @@
+"""What a normaliser means, as a value: its formula, its units and the form of its images.
+
+A ``Scheme`` says which ``Affine`` applies to a given type of input. Estimators and torch modules
+both reduce to one, which is why they agree. torch.compile traces this file, so the methods keep
+to plain Python and to operators that arrays and tensors share.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from imgnorm._core import parameters
+from imgnorm._core.affine import Affine
+from imgnorm._core.arrays import Array, namespace
+from imgnorm._core.dtypes import (
+    IMAGE_TYPES,
+    INTEGER_RANGES,
+    OUTPUT_TYPES,
+    as_held_by,
+    input_divisor,
+    parse_dtype,
+)
+from imgnorm._core.layout import check_layouts
+
+
+class Form(NamedTuple):
+    """How images come in and go out."""
+
+    layout: str = "NCHW"
+    output_layout: str | None = None
+    dtype: str | None = None
+    nodata: float | None = None
+    fill_value: float | None = None
+
+    @classmethod
+    def checked(
+        cls, layout: Any, output_layout: Any, dtype: Any, nodata: Any, fill_value: Any
+    ) -> "Form":
+        check_layouts(layout, output_layout)
+        return cls(
+            layout,
+            output_layout,
+            parse_dtype(dtype, OUTPUT_TYPES),
+            None if nodata is None else parameters.check_number("nodata", nodata),
+            None if fill_value is None else parameters.check_number("fill_value", fill_value),
+        )
+
+    def fill(self, target: str, masked: bool) -> float:
+        if self.fill_value is not None:
+            if as_held_by(target, self.fill_value) is None:
+                raise ValueError(
+                    f"{target} output cannot hold fill_value={self.fill_value}. "
+                    "Choose another fill_value, in the output's units, or another dtype."
+                )
+            return float(self.fill_value)
+        if target in INTEGER_RANGES and (masked or self.nodata is not None):
+            raise ValueError(
+                f"{target} output has no NaN to mark missing pixels with. "
+                "Pass a fill_value, such as fill_value=0."
+            )
+        return math.nan
+
+
+class Units(NamedTuple):
+    """How input values and channels relate to the model's."""
+
+    max_value: float | str | None = None
+    model_max_value: float = 1.0
+    model_order: str | None = None
+    input_order: str | None = None
+
+    def divisor(self, source: str) -> float:
+        return input_divisor(self.max_value, self.model_max_value, source)
+
+    def channel_order(self, n_channels: int, picture: bool = False) -> tuple[int, ...] | None:
+        """The input channel of each of the model's. Files and PIL images are ``picture``s."""
+        model = self.model_order or self.input_order
+        given = self.input_order
+        if picture:
+            given = "RGBA"[:n_channels] if n_channels in (3, 4) else None
+        if model is None or given is None or given == model:
+            return None
+        if picture and given.startswith(model):
+            return None
+        if len(model) != n_channels or sorted(model) != sorted(given):
+            raise ValueError(
+                f"Cannot put {n_channels} channel(s) in the order {given!r} into the order "
+                f"{model!r}. Both must name every channel: check layout and the two orders."
+            )
+        return tuple([given.index(letter) for letter in model])
+
+
+class OwnStatistics(NamedTuple):
+    """Each image is normalised by statistics of its own."""
+
+    method: str
+    percentiles: tuple[float, float]
+    per_channel: bool
+    clip: bool
+
+    @property
+    def needs_percentiles(self) -> bool:
+        return self.percentiles != (0, 100) and (self.method == "minmax" or self.clip)
+
+
+class Draws(NamedTuple):
+    """Jitter, ``(N,)`` each."""
+
+    contrast: Array
+    illumination: Array
+    mirror: Array | None
+
+    def select(self, images: Any) -> "Draws":
+        return Draws(*[None if values is None else values[images] for values in self])
+
+
+@dataclass(frozen=True, eq=False)
+class Scheme:
+    """``(x - mean - mean_image) / std``, clipped, times ``scale``, mirrored; in the model's units.
+
+    ``mean``, ``std`` and the bounds in ``clip`` are float64, of shape ``()``, ``(C,)``, or
+    ``(N, C)`` once ``own_statistics`` have been measured.
+    """
+
+    mean: Array
+    std: Array
+    form: Form
+    units: Units = Units()  # noqa: RUF009
+    n_channels: int | None = None  # None takes any number
+    clip: tuple[Array, Array] | None = None  # of the result
+    mean_image: Array | None = None
+    crop: bool = False
+    own_statistics: OwnStatistics | None = None
+    scale: float = 1.0
+    mirror: bool = False
+    # About the largest value expected, in the model's units, and whether max_value can adapt X.
+    brightest: float | None = None
+    has_max_value: bool = True
+    order_unknown: bool = False  # the mean image may be RGB or BGR
+    owner: str = "the normaliser"
+
+    @property
+    def needs_whole_images(self) -> bool:
+        return self.mirror or self.mean_image is not None or self.own_statistics is not None
+
+    def measured(self, mean: Array, std: Array, low: Array, high: Array) -> "Scheme":
+        """The scheme for images whose own statistics are these."""
+        assert self.own_statistics is not None
+        xp = namespace(std)
+        if self.own_statistics.method == "minmax":
+            mean, std = low, high - low
+        std = xp.where(std > 0, std, xp.ones_like(std))
+        clip = ((low - mean) / std, (high - mean) / std) if self.own_statistics.clip else None
+        return replace(self, mean=mean, std=std, clip=clip, own_statistics=None)
+
+    def affine(
+        self,
+        source: str,
+        target: str,
+        image_shape: tuple[int, ...],
+        *,
+        picture: bool = False,
+        masked: bool = False,
+        draws: Draws | None = None,
+    ) -> Affine:
+        """The map from images of type ``source`` and shape ``(C, ...)`` to type ``target``."""
+        if picture and self.order_unknown:
+            raise ValueError(
+                "Files and PIL images are RGB, but a .binaryproto mean does not say whether it "
+                "is RGB or BGR. Pass model_order: Caffe's ImageNet means are 'BGR'."
+            )
+        affine = replace(
+            self._formula(source, image_shape, picture, draws),
+            nodata=as_held_by(source, self.form.nodata),
+            fill=self.form.fill(target, masked),
+        )
+        return affine.then(INTEGER_RANGES[target][1]) if target in IMAGE_TYPES else affine
+
+    def inverse_affine(self, source: str, target: str, image_shape: tuple[int, ...]) -> Affine:
+        """The map from results of type ``source`` back to input of type ``target``."""
+        forward = self._formula(target, image_shape, False, None)
+        if source in IMAGE_TYPES and self.form.dtype in IMAGE_TYPES:
+            forward = forward.then(INTEGER_RANGES[source][1])
+        nodata = as_held_by(target, self.form.nodata)
+        return forward.inverse(math.nan if nodata is None else nodata)
+
+    def _formula(
+        self, source: str, image_shape: tuple[int, ...], picture: bool, draws: Draws | None
+    ) -> Affine:
+        xp = namespace(self.std)
+        mean, std = _as_term(self.mean), _as_term(self.std)
+        divisor = self.units.divisor(source)
+        mirror = None
+        if draws is not None:
+            mirror = draws.mirror
+        elif self.mirror:
+            mirror = xp.ones_like(std[0, :1], dtype=bool)
+        affine = Affine(
+            centre=mean * divisor,
+            gain=1 / (std * divisor),
+            bias=xp.zeros_like(mean),
+            clip=None if self.clip is None else (_as_term(self.clip[0]), _as_term(self.clip[1])),
+            centre_image=None if self.mean_image is None else self._mean_image_for(image_shape),
+            order=self.units.channel_order(image_shape[0], picture),
+            mirror=mirror,
+        )
+        if draws is not None:
+            affine = affine.then(draws.contrast[:, None], draws.illumination[:, None] / std)
+        return affine if self.scale == 1 else affine.then(self.scale)
+
+    def _mean_image_for(self, image_shape: tuple[int, ...]) -> Array:
+        image: Array = self.mean_image
+        ours, theirs = tuple(image.shape[1:]), tuple(image_shape[1:])
+        if ours == theirs:
+            return image
+        covers = len(ours) == len(theirs) and all(
+            [a >= b for a, b in zip(ours, theirs, strict=True)]  # noqa: C419
+        )
+        if not (self.crop and covers):
+            cure = "Pass crop=True to use its centre" if covers else "Resize or crop the images"
+            raise ValueError(
+                f"X has images of size {theirs}, but the mean image is {ours}. {cure}."
+            )
+        window = [slice((a - b) // 2, (a - b) // 2 + b) for a, b in zip(ours, theirs, strict=True)]
+        return image[(slice(None), *window)]
+
+
+def _as_term(values: Array) -> Array:
+    return values if values.ndim == 2 else values.reshape(1, -1)
+
+
+def fixed_scheme(
+    form: Form,
+    *,
+    mean: Any,
+    std: Any,
+    max_value: Any,
+    model_max_value: Any,
+    model_order: Any,
+    input_order: Any = None,
+    clip_range: Any = None,
+) -> Scheme:
+    """The scheme of given constants, checked."""
+    mean = parameters.check_per_channel("mean", mean)
+    std = parameters.check_per_channel("std", std, positive=True)
+    n_channels = parameters.check_same_channels(mean, std)
+    parameters.check_orders(model_order, input_order)
+    units = Units(
+        parameters.check_max_value(max_value),
+        parameters.check_positive("model_max_value", model_max_value),
+        model_order,
+        input_order,
+    )
+    clip = None
+    if clip_range is not None:
+        low, high = parameters.check_interval("clip_range", clip_range, finite=False)
+        clip = (np.asarray((low - mean) / std), np.asarray((high - mean) / std))
+    return Scheme(
+        mean, std, form, units, n_channels, clip, brightest=brightest_for(mean, std, units)
+    )
+
+
+def brightest_for(mean: np.ndarray, std: np.ndarray, units: Units) -> float | None:
+    """The range that the constants were evidently made for."""
+    if units.model_max_value != 1:
+        return units.model_max_value
+    if 32 <= mean.max() <= 255 and std.max() <= 255:
+        return 255.0
+    if units.max_value is not None or (0 < mean.min() <= mean.max() < 1 and std.max() <= 1):
+        return 1.0
+    return None
