@@ -1,0 +1,1 @@
+"""Back ends touch pixels. They trust their input and know no estimator."""

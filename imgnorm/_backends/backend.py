@@ -1,0 +1,128 @@
+"""Choosing where to compute, behind one interface."""
+
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from imgnorm._backends.cpu import apply as cpu_apply
+from imgnorm._backends.cpu import reduce as cpu_reduce
+from imgnorm._backends.cpu.threads import default_thread_count
+from imgnorm._backends.host import view_as_array, view_as_tensor
+from imgnorm._core import parameters
+from imgnorm._core.affine import Affine
+from imgnorm._core.arrays import Array, is_instance
+from imgnorm._core.histogram import Histogram
+from imgnorm._core.moments import Moments
+from imgnorm._core.pixel_sums import PixelSums
+from imgnorm._core.pixels import Pixels
+from imgnorm._core.scheme import OwnStatistics
+
+
+class Backend(NamedTuple):
+    """Pixels come as NumPy arrays if they are on the host, and otherwise as tensors."""
+
+    name: str = "auto"
+    device: str | int | None = None
+    n_threads: int | None = None
+
+    @classmethod
+    def checked(cls, name: Any, device: Any, n_threads: Any) -> "Backend":
+        parameters.check_choice("backend", name, ("auto", "numpy", "torch"))
+        if is_instance(device, "torch", "device"):
+            device = str(device)
+        if device is not None:
+            if type(device) not in (str, int):
+                raise ValueError(f"device must be a torch device, such as 'cuda'; got {device!r}.")
+            if name == "numpy":
+                raise ValueError(
+                    f"backend='numpy' runs on the CPU, so it cannot use device={device!r}. "
+                    "Drop one of the two."
+                )
+            name = "torch"
+        if n_threads is not None:
+            n_threads = parameters.check_count("n_threads", n_threads)
+        return cls(name, device, n_threads)
+
+    def thread_count(self) -> int:
+        return self.n_threads or default_thread_count()
+
+    def check_device(self) -> None:
+        if self.device is not None:
+            _torch().find_device(self.device)
+
+    def torch_device(self, values: Array) -> Any:
+        """The device to compute on with torch, or None for the CPU kernels."""
+        on_host = isinstance(values, np.ndarray)
+        if self.name == "numpy" or (self.name == "auto" and on_host):
+            return None
+        if self.device is None and not on_host:
+            return values.device
+        return _torch().find_device(self.device)
+
+    def for_cpu_tensors(self) -> "Backend":
+        """With no device named, a tensor stays on its own, whereas an array goes to CUDA."""
+        return self._replace(device="cpu") if self[:2] == ("torch", None) else self
+
+    def apply(self, pixels: Pixels, affine: Affine, out: Array, in_place: bool = False) -> None:
+        """Write the mapped pixels to ``out``, which lives where they do."""
+        device = self.torch_device(pixels.values)
+        if device is not None:
+            _torch().apply(pixels, affine, out, device, in_place)
+        elif isinstance(out, np.ndarray):
+            cpu_apply.apply(pixels, affine, out, self.n_threads, in_place)
+        else:
+            result = view_as_array(out.new_empty(out.shape, device="cpu"))
+            cpu_apply.apply(_on_host(pixels), affine, result, self.n_threads)
+            out.copy_(view_as_tensor(result))
+
+    def moments(self, pixels: Pixels, nodata: float | None) -> Iterable[Moments]:
+        """The ``(n, C)`` moments of consecutive groups of images."""
+        device = self.torch_device(pixels.values)
+        if device is None:
+            return cpu_reduce.moments(_on_host(pixels), nodata, self.n_threads)
+        return [_torch().moments(pixels, nodata, device)]
+
+    def pixel_sums(
+        self, pixels: Pixels, nodata: float | None, weights: np.ndarray | None
+    ) -> PixelSums:
+        device = self.torch_device(pixels.values)
+        if device is None:
+            return cpu_reduce.pixel_sums(_on_host(pixels), nodata, weights, self.n_threads)
+        return _torch().pixel_sums(pixels, nodata, weights, device)
+
+    def histogram(
+        self, pixels: Pixels, nodata: float | None, weights: np.ndarray | None
+    ) -> Histogram:
+        """Counted on the host, because a table's size depends on the values."""
+        return cpu_reduce.histogram(_on_host(pixels), nodata, weights)
+
+    def own_statistics(
+        self, pixels: Pixels, nodata: float | None, wanted: OwnStatistics
+    ) -> tuple[Array, Array, Array, Array]:
+        """Each image's mean, std and two percentiles, ``(N, C or 1)``, where the pixels are."""
+        if not isinstance(pixels.values, np.ndarray):
+            return _torch().own_statistics(pixels, nodata, wanted)
+        moments = Moments.concatenate(list(self.moments(pixels, nodata)))
+        if not wanted.per_channel:
+            pooled = Moments(*[field.T for field in moments]).pool()
+            moments = Moments(*[field[:, None] for field in pooled])
+        moments.check_finite("X")
+        low, high = np.nan_to_num(moments.extremes())
+        if wanted.needs_percentiles:
+            low, high = cpu_reduce.percentiles(
+                pixels, nodata, wanted.percentiles, wanted.per_channel
+            )
+        std = np.sqrt(np.nan_to_num(moments.variance()))
+        return np.nan_to_num(moments.average()), std, low, high
+
+
+def _torch() -> ModuleType:
+    from imgnorm._backends.torch import operations
+
+    return operations
+
+
+def _on_host(pixels: Pixels) -> Pixels:
+    return pixels if isinstance(pixels.values, np.ndarray) else pixels.map(view_as_array)

@@ -1,0 +1,160 @@
+"""Applying an ``Affine`` to host arrays."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from imgnorm._backends.cpu import blocks
+from imgnorm._backends.cpu.apply_kernel import Variant, apply_kernel
+from imgnorm._backends.cpu.threads import run_tasks
+from imgnorm._core.affine import Affine
+from imgnorm._core.arrays import to_numpy
+from imgnorm._core.dtypes import type_name
+from imgnorm._core.pixels import Pixels, are_single_pixels, as_one_image, as_rows, split
+
+
+class _Terms(NamedTuple):
+    """An ``Affine`` as the kernel's arguments."""
+
+    real: str
+    table: np.ndarray
+    image: np.ndarray | None
+    image_role: str | None
+    order: np.ndarray
+    mirror: np.ndarray | None
+    nodata: float | None
+    fill: float
+    guarded: bool
+
+
+def apply(
+    pixels: Pixels, affine: Affine, out: np.ndarray, n_threads: int | None, in_place: bool = False
+) -> None:
+    """Write the mapped pixels to ``out``, which overlaps them only if it is ``in_place``."""
+    if out.size == 0:
+        return
+    if are_single_pixels(out) and _is_per_channel(affine):
+        pixels, out = pixels.map(as_one_image), as_one_image(out)
+    direct = blocks.is_readable(pixels) and blocks.is_direct(out)
+    terms = _prepare(affine, type_name(pixels.values), type_name(out), out.shape[1])
+    n_threads = blocks.thread_count(n_threads, out.size, not direct)
+    mirrors = terms.mirror is not None
+    rows = as_rows(
+        (out, pixels.values, pixels.hidden, terms.image),
+        keep_order=terms.image is not None,
+        keep_last=mirrors,
+    )
+    if direct and n_threads == 1 and out.size <= blocks.TASK_SIZE:
+        for views in rows:
+            _run_kernel(terms, in_place, *views)
+        return
+
+    def work(task: tuple[list, tuple[slice, ...]]) -> None:
+        (target, values, hidden, image), index = task
+        own = terms._replace(
+            table=terms.table[:, index[0]] if terms.table.shape[1] > 1 else terms.table,
+            mirror=_select(terms.mirror, index[0]),
+        )
+        run = _run_kernel if direct else _run_converted
+        run(
+            own,
+            in_place,
+            target[index],
+            values[index],
+            None if hidden is None else hidden[index],
+            None if image is None else image[(slice(None), *index[1:])],
+        )
+
+    limit = blocks.CONVERTED_SIZE
+    if direct:
+        n_tasks = n_threads * math.ceil(out.size / n_threads / blocks.TASK_SIZE)
+        limit = math.ceil(out.size / n_tasks)
+    whole = (1, 3) if mirrors else (1,)
+    tasks = ((views, index) for views in rows for index in split(views[0].shape, limit, whole))
+    run_tasks(work, tasks, n_threads)
+
+
+def _is_per_channel(affine: Affine) -> bool:
+    return affine.image is None and affine.mirror is None and not affine.per_image
+
+
+def _select(mirror: np.ndarray | None, images: slice) -> np.ndarray | None:
+    return mirror if mirror is None or len(mirror) == 1 else mirror[images]
+
+
+def _prepare(affine: Affine, source: str, target: str, n_channels: int) -> _Terms:
+    key = ("cpu", source, target, n_channels)
+    if key not in affine.prepared:
+        host = affine.converted(to_numpy)
+        real = host.arithmetic_type(source, target)
+        table, image = host.rounded(np.dtype(real))
+        affine.prepared[key] = _Terms(
+            real=real,
+            table=np.ascontiguousarray(np.broadcast_to(table, (*table.shape[:2], n_channels))),
+            image=image,
+            image_role=host.image_role,
+            order=np.array(host.order or range(n_channels), dtype=np.intp),
+            mirror=host.mirror,
+            nodata=host.nodata,
+            fill=host.fill,
+            guarded=host.clip is not None or host.nodata is not None or not math.isnan(host.fill),
+        )
+    return affine.prepared[key]
+
+
+def _run_kernel(
+    terms: _Terms,
+    in_place: bool,
+    out: np.ndarray,
+    values: np.ndarray,
+    hidden: np.ndarray | None,
+    image: np.ndarray | None,
+) -> None:
+    source, target = type_name(values), type_name(out)
+    target_step = blocks.literal_step(out)
+    if target_step > 1 and (target_step != out.shape[1] or out.strides[1] != out.itemsize):
+        target_step = 0
+    mirrors = terms.mirror is not None
+    variant = Variant(
+        source,
+        target,
+        terms.real,
+        blocks.literal_step(values),
+        target_step,
+        None if hidden is None else blocks.literal_step(hidden),
+        terms.nodata is not None,
+        terms.guarded or hidden is not None,
+        terms.image_role,
+        in_place or mirrors or target_step != 1,
+        mirrors,
+    )
+    apply_kernel(variant)(
+        blocks.storage(values, source),
+        None if hidden is None else hidden.view(np.uint8),
+        None if terms.nodata is None else float(terms.nodata),
+        terms.table,
+        image,
+        terms.order,
+        terms.mirror,
+        float(terms.fill),
+        blocks.storage(out, target),
+    )
+
+
+def _run_converted(
+    terms: _Terms,
+    in_place: bool,
+    out: np.ndarray,
+    values: np.ndarray,
+    hidden: np.ndarray | None,
+    image: np.ndarray | None,
+) -> None:
+    floats = blocks.as_floats(Pixels(values, hidden), terms.nodata)
+    terms = terms._replace(nodata=None)
+    if blocks.is_direct(out):
+        _run_kernel(terms, False, out, floats, None, image)
+    else:
+        results = np.empty(out.shape)
+        _run_kernel(terms._replace(fill=math.nan), False, results, floats, None, image)
+        blocks.store(results, out, terms.fill)

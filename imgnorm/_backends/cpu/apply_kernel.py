@@ -1,0 +1,126 @@
+# mypy: disable-error-code="no-untyped-def"
+"""The kernel behind every transform: one pass that converts, reorders, computes and casts."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from numba import types
+
+from imgnorm._backends.cpu.compiler import array_type, compile_kernel
+from imgnorm._backends.cpu.elements import STORAGE_TYPES, decode, encode, is_valid, pointer
+
+# Elements of all channels in one tile, which stays in the first-level cache.
+_TILE = 3072
+
+
+class Variant(NamedTuple):
+    """What a kernel is compiled for. A step is in elements along a row; 0 means any."""
+
+    source: str
+    target: str
+    real: str
+    source_step: int
+    target_step: int
+    mask_step: int | None
+    nodata: bool
+    guarded: bool  # clips, and fills missing pixels
+    image: str | None  # "centre" or "bias"
+    staged: bool  # a tile is complete before any of it is written
+    mirrors: bool
+
+
+@cache
+def apply_kernel(variant: Variant) -> Callable[..., None]:
+    source, target, _, source_step, target_step, mask_step, _, guarded, _, staged, mirrors = variant
+    real = np.dtype(variant.real).type
+    masked = mask_step is not None
+    centre_image, bias_image = variant.image == "centre", variant.image == "bias"
+    # A pixel's channels are adjacent in the output, and a fixed count lets their stores vectorise.
+    interleaved = target_step > 1
+    tiled = staged or source_step != 1
+
+    def apply(x, hidden, nodata, terms, image, order, mirror, fill, out):
+        n_images, n_channels, n_rows, width = out.shape
+        step = source_step if source_step else x.strides[3] // x.itemsize
+        hidden_step = 0
+        if masked:
+            hidden_step = mask_step if mask_step else hidden.strides[3]
+        tile = max(_TILE // n_channels // 32 * 32, 32) if tiled else width
+        if staged:
+            stage = np.empty((n_channels, tile), out.dtype)
+
+        for n in range(n_images):
+            own = n if terms.shape[1] > 1 else 0
+            for row in range(n_rows):
+                for start in range(0, width, tile):
+                    length = min(tile, width - start)
+                    for c in range(n_channels):
+                        pixels = pointer(x, (n, order[c], row, start))
+                        mask = pointer(hidden, (n, order[c], row, start))
+                        upper = pointer(image, (0, c, row, start))
+                        lower = pointer(image, (1, c, row, start))
+                        if staged:
+                            results = pointer(stage, (c, 0))
+                        else:
+                            results = pointer(out, (n, c, row, start))
+                        centre, gain, bias = terms[0, own, c], terms[1, own, c], terms[2, own, c]
+                        low, high = terms[3, own, c], terms[4, own, c]
+                        for i in range(length):
+                            value = real(decode(pixels[i * step], source))
+                            y = value - centre
+                            if centre_image:
+                                y = (y - upper[i]) - lower[i]
+                            y = y * gain + bias
+                            if bias_image:
+                                y = (y + lower[i]) + upper[i]
+                            if guarded:
+                                y = low if y < low else y
+                                y = high if y > high else y
+                                y = y if is_valid(value, nodata, mask, i * hidden_step, 0) else fill
+                            results[i] = encode(y, target)
+                    if not staged:
+                        continue
+
+                    first = start
+                    if mirrors and mirror[n if len(mirror) > 1 else 0]:
+                        first = width - start - length
+                        if target_step == 1:
+                            for c in range(n_channels):
+                                ready = pointer(stage, (c, 0))
+                                results = pointer(out, (n, c, row, first))
+                                for i in range(length):
+                                    results[i] = ready[length - 1 - i]
+                            continue
+                        for c in range(n_channels):
+                            ready = pointer(stage, (c, 0))
+                            for i in range(length // 2):
+                                ready[i], ready[length - 1 - i] = ready[length - 1 - i], ready[i]
+                    if interleaved:
+                        ready = pointer(stage, (0, 0))
+                        results = pointer(out, (n, 0, row, first))
+                        for i in range(length):
+                            for c in range(target_step):
+                                results[i * target_step + c] = ready[c * tile + i]
+                    else:
+                        out_step = target_step if target_step else out.strides[3] // out.itemsize
+                        for c in range(n_channels):
+                            ready = pointer(stage, (c, 0))
+                            results = pointer(out, (n, c, row, first))
+                            for i in range(length):
+                                results[i * out_step] = ready[i]
+
+    real_type = getattr(types, variant.real)
+    signature = (
+        array_type(STORAGE_TYPES.get(source, source), 4),
+        array_type("uint8", 4) if masked else types.none,
+        real_type if variant.nodata else types.none,
+        array_type(variant.real, 3),
+        array_type(variant.real, 4) if variant.image else types.none,
+        array_type("intp", 1),
+        array_type("bool", 1) if mirrors else types.none,
+        real_type,
+        array_type(STORAGE_TYPES.get(target, target), 4, writable=True),
+    )
+    return compile_kernel(apply, variant, signature)

@@ -1,0 +1,76 @@
+"""Getting any array to a kernel: as it is where possible, otherwise a converted block at a time."""
+
+import numpy as np
+
+from imgnorm._backends.cpu.compiler import is_kernel_safe
+from imgnorm._backends.cpu.elements import STORAGE_TYPES
+from imgnorm._backends.cpu.threads import default_thread_count
+from imgnorm._core.dtypes import (
+    INTEGER_RANGES,
+    NARROW_TYPES,
+    saturation_limits,
+    type_name,
+)
+from imgnorm._core.pixels import Pixels
+
+KERNEL_TYPES = ("uint8", "uint16", "int16", "float16", "bfloat16", "float32", "float64")
+
+TASK_SIZE = 4 << 20  # elements: Ctrl-C has to wait for one task
+CONVERTED_SIZE = 1 << 17  # elements: each thread holds a few copies of a converted block
+_MAX_CONVERTING_THREADS = 6
+_ELEMENTS_PER_THREAD = 1 << 19  # below this, waking a thread costs more than it gains
+
+
+def thread_count(n_threads: int | None, size: int, converting: bool = False) -> int:
+    useful = size // _ELEMENTS_PER_THREAD
+    if converting:
+        useful = min(useful, _MAX_CONVERTING_THREADS)
+    return min(useful, n_threads or default_thread_count()) if useful > 1 else 1
+
+
+def is_direct(array: np.ndarray) -> bool:
+    return type_name(array) in KERNEL_TYPES and is_kernel_safe(array)
+
+
+def is_readable(pixels: Pixels) -> bool:
+    """Whether a kernel can read the pixels as they are. It takes one mask."""
+    return is_direct(pixels.values) and (pixels.hidden is None or pixels.valid is None)
+
+
+def storage(array: np.ndarray, name: str) -> np.ndarray:
+    return array.view(STORAGE_TYPES[name]) if name in STORAGE_TYPES else array
+
+
+def literal_step(array: np.ndarray) -> int:
+    """The step along a row if it is common enough to compile for, and otherwise 0."""
+    step = array.strides[3] // array.itemsize if array.shape[3] > 1 else 1
+    return step if 1 <= step <= 4 else 0
+
+
+def as_floats(pixels: Pixels, nodata: float | None) -> np.ndarray:
+    """A native float copy with NaN for every missing pixel."""
+    values, name = pixels.values, type_name(pixels.values)
+    if name == "bfloat16":
+        values = (values.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    with np.errstate(over="ignore"):
+        floats = values.astype(np.float32 if name in NARROW_TYPES else np.float64, order="C")
+    if nodata is not None:
+        np.copyto(floats, np.nan, where=values == nodata)
+    if pixels.hidden is not None:
+        np.copyto(floats, np.nan, where=pixels.hidden)
+    if pixels.valid is not None:
+        np.copyto(floats, np.nan, where=~pixels.valid)
+    return floats
+
+
+def store(floats: np.ndarray, out: np.ndarray, fill: float) -> None:
+    """Write float64 results, with NaN for the missing ones, into a type that has no kernel."""
+    missing = np.isnan(floats)
+    name = type_name(out)
+    if name in INTEGER_RANGES:
+        floats[missing] = 0
+        np.rint(floats.clip(*saturation_limits(name), out=floats), out=floats)
+    with np.errstate(over="ignore"):
+        out[...] = floats
+    if fill == fill:
+        out[missing] = fill

@@ -1,0 +1,61 @@
+"""Compiling kernels with Numba, and the cures for the ways in which its disk cache fails."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import binding
+from numba.core.compiler_lock import global_compiler_lock
+
+# A child forked while another thread compiles would inherit a lock that nobody can release.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
+
+_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
+
+
+def array_type(dtype: str, ndim: int, *, writable: bool = False) -> Any:
+    """An argument type that takes any strides, so that they need no specialisations."""
+    return numba.types.Array(numba.from_dtype(np.dtype(dtype)), ndim, "A", readonly=not writable)
+
+
+def is_kernel_safe(array: np.ndarray) -> bool:
+    """Whether a kernel would read the array right. Numba lets the others through in silence."""
+    return type(array) is np.ndarray and array.dtype.isnative and array.flags.aligned
+
+
+def compile_kernel(function: Any, variant: tuple, signature: tuple) -> Callable[..., None]:
+    """Compile one specialisation, or load it from the disk cache if that works."""
+    with global_compiler_lock:
+        try:
+            # The name is the cache's file name. Processes that shared one would overwrite each
+            # other's machine code, and Numba would not notice an edit to a helper's file.
+            digest = hashlib.sha256(_build_id() + repr(variant).encode()).hexdigest()
+            function.__qualname__ = f"{function.__name__}_{digest[:20]}"
+            kernel = numba.njit(cache=True, **_OPTIONS)(function)
+            try:
+                kernel.compile(signature)
+            except Exception:
+                kernel.recompile()  # discards a damaged index
+                kernel.compile(signature)
+        except Exception:  # no writable folder, or a full disk; a real fault is raised again here
+            kernel = numba.njit(**_OPTIONS)(function)
+            kernel.compile(signature)
+        kernel.disable_compile()
+    return kernel
+
+
+@cache
+def _build_id() -> bytes:
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    machine = numba.config.CPU_NAME or binding.get_host_cpu_name()
+    return hashlib.sha256(b"".join([*sources, machine.encode()])).digest()

@@ -1,0 +1,173 @@
+# mypy: disable-error-code="no-untyped-def"
+"""What the kernels do to one element. Each helper is inlined, and each vectorises.
+
+Functions under ``overload`` and ``intrinsic`` run at compile time: they receive Numba types and
+return the code for those types.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic, overload
+
+# The 16-bit floats reach the kernels as their bits.
+STORAGE_TYPES = {"float16": "uint16", "bfloat16": "uint16"}
+
+
+@intrinsic
+def pointer(_, array, index):
+    """The address of ``array[index]``, or None for None.
+
+    Indexing a pointer by a constant step vectorises, which indexing a strided array does not.
+    """
+    if array is types.none:
+        return types.none(array, index), lambda context, *_: context.get_dummy_value()
+
+    def generate(context, builder, signature, arguments):
+        view = context.make_array(array)(context, builder, arguments[0])
+        indices = [
+            context.cast(builder, value, kind, types.intp)
+            for value, kind in zip(cgutils.unpack_tuple(builder, arguments[1]), index, strict=True)
+        ]
+        return cgutils.get_item_pointer(context, builder, array, view, indices)
+
+    return types.CPointer(array.dtype)(array, index), generate
+
+
+@intrinsic
+def accumulate(_, total, term):
+    """``total + term`` in the type of ``total``: the only sum that the compiler may reorder."""
+
+    def generate(context, builder, signature, arguments):
+        addend = context.cast(builder, arguments[1], term, total)
+        if isinstance(total, types.Integer):
+            return builder.add(arguments[0], addend)
+        return builder.fadd(arguments[0], addend, flags=("reassoc", "contract", "nsz"))
+
+    return total(total, term), generate
+
+
+@intrinsic
+def reinterpret(_, value, kind):
+    """The same bits as another type of the same size."""
+
+    def generate(context, builder, signature, arguments):
+        return builder.bitcast(arguments[0], context.get_value_type(signature.return_type))
+
+    return kind.instance_type(value, kind), generate
+
+
+@njit(forceinline=True)
+def is_valid(value: Any, nodata: Any, mask: Any, position: int, keep: int) -> bool:
+    """``nodata`` and ``mask`` may be None, which removes their tests at compile time."""
+    valid = value == value
+    if nodata is not None:
+        valid &= value != nodata
+    if mask is not None:
+        valid &= mask[position] == np.uint8(keep)
+    return valid
+
+
+def decode(stored: Any, name: str) -> Any:
+    """A stored element as a number: the 16-bit floats become float32."""
+
+
+def encode(number: Any, name: str) -> Any:
+    """A float as a stored element, rounded to the nearest. Integers saturate; NaN becomes 0."""
+
+
+def sortable(value: Any) -> Any:
+    """An integer that sorts as ``value`` does, because float min and max do not vectorise."""
+
+
+def unsortable(key: Any, like: Any) -> Any:
+    """The value, in the type of ``like``, that ``sortable`` made ``key`` from."""
+
+
+@overload(decode, prefer_literal=True, jit_options={"forceinline": True})
+def _decode(stored, name):
+    if name.literal_value == "float16":
+        return _decode_float16
+    if name.literal_value == "bfloat16":
+        return lambda stored, name: reinterpret(np.uint32(np.uint32(stored) << 16), np.float32)
+    return lambda stored, name: stored
+
+
+@overload(encode, prefer_literal=True, jit_options={"forceinline": True})
+def _encode(number, name):
+    if name.literal_value == "float16":
+        return _encode_float16
+    if name.literal_value == "bfloat16":
+        return _encode_bfloat16
+    if name.literal_value.startswith("float"):
+        return lambda number, name: number
+    limits = np.iinfo(name.literal_value)
+    low, high = np.float32(limits.min), np.float32(limits.max)
+
+    def saturate(number, name):
+        number = number if number == number else np.float32(0)
+        number = number if number > low else low
+        return np.int32(np.rint(number if number < high else high))
+
+    return saturate
+
+
+# LLVM's own float16 conversions crash on processors without F16C, so these use integers.
+def _decode_float16(stored, name):
+    magnitude = np.int32((np.int32(stored) & 0x7FFF) << 13)
+    bits = np.int32(magnitude + (112 << 23))  # the exponent's bias goes from 15 to 127
+    if magnitude >= 0x1F << 23:  # infinity and NaN
+        bits = np.int32(bits + (112 << 23))
+    if magnitude < 1 << 23:  # subnormal: a whole number of the smallest steps
+        small = np.float32(np.int32(np.int32(stored) & 0x3FF)) * np.float32(2.0**-24)
+        bits = reinterpret(small, np.int32)
+    return reinterpret(np.uint32(bits | ((np.int32(stored) & 0x8000) << 16)), np.float32)
+
+
+def _encode_float16(number, name):
+    bits = reinterpret(np.float32(number), np.uint32)
+    magnitude = np.int32(bits & 0x7FFFFFFF)
+    to_even = np.int32(0xFFF + ((magnitude >> 13) & 1))
+    half = np.int32(np.uint32(magnitude - (112 << 23) + to_even) >> 13)
+    if magnitude < 113 << 23:  # subnormal: adding 0.5 rounds to a multiple of 2 ** -24
+        aligned = reinterpret(magnitude, np.float32) + np.float32(0.5)
+        half = np.int32(reinterpret(aligned, np.int32) - (126 << 23))
+    if magnitude >= 143 << 23:
+        half = np.int32(0x7E00 if magnitude > 0x7F800000 else 0x7C00)
+    return np.uint16(half | np.int32((bits >> 16) & 0x8000))
+
+
+def _encode_bfloat16(number, name):
+    bits = reinterpret(np.float32(number), np.uint32)
+    rounded = np.uint32(bits + np.uint32(0x7FFF) + np.uint32((bits >> 16) & 1))
+    return np.uint16((rounded if number == number else np.uint32(0x7FC00000)) >> 16)
+
+
+def _integer_twin(kind):
+    integer = np.int32 if kind.bitwidth == 32 else np.int64
+    return integer, integer(np.iinfo(integer).max)
+
+
+@overload(sortable, jit_options={"forceinline": True})
+def _sortable(value):
+    if isinstance(value, types.Integer):
+        return lambda value: value
+    integer, all_but_sign = _integer_twin(value)
+    sign = value.bitwidth - 1
+
+    def to_key(value):
+        bits = reinterpret(value, integer)
+        return integer(bits ^ ((bits >> sign) & all_but_sign))
+
+    return to_key
+
+
+@overload(unsortable, jit_options={"forceinline": True})
+def _unsortable(key, like):
+    if isinstance(like, types.Integer):
+        return lambda key, like: key
+    integer, all_but_sign = _integer_twin(like)
+    real = np.dtype(like.name).type
+    return lambda key, like: reinterpret(integer(key ^ all_but_sign) if key < 0 else key, real)

@@ -1,0 +1,47 @@
+"""Sharing memory between CPU tensors and NumPy arrays."""
+
+import sys
+
+import numpy as np
+
+from imgnorm._core.arrays import Array
+from imgnorm._core.dtypes import BFLOAT16
+
+
+def view_as_array(tensor: Array) -> np.ndarray:
+    """The tensor's own memory if it is on the CPU, and otherwise a copy."""
+    torch = sys.modules["torch"]
+    if tensor.dtype == torch.bfloat16:
+        return tensor.detach().resolve_neg().view(torch.int16).numpy(force=True).view(BFLOAT16)
+    return tensor.numpy(force=True)
+
+
+def view_as_tensor(array: np.ndarray) -> Array:
+    torch = sys.modules["torch"]
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def is_tracked(tensor: Array) -> bool:
+    """Whether autograd, a tracer or a function transform has to see each operation on a tensor.
+
+    A kernel would be invisible to them, so such tensors go through plain operations.
+    """
+    torch = sys.modules["torch"]
+    return (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or (tensor.requires_grad and torch.is_grad_enabled())
+        or tensor.is_meta
+        or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+    )
+
+
+def mark_as_written(tensor: Array) -> None:
+    """Let autograd know of a write that went around torch."""
+    if not tensor.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(tensor)

@@ -1,0 +1,1 @@
+"""The torch back end: Triton kernels on CUDA, and plain operations everywhere else."""

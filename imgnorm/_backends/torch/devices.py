@@ -1,0 +1,107 @@
+"""Finding devices, and sending constants and host arrays to them."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from imgnorm._backends.cpu import blocks
+from imgnorm._backends.host import view_as_array
+from imgnorm._core.affine import Affine
+from imgnorm._core.dtypes import type_name
+from imgnorm._core.pixels import Pixels
+
+
+def find_device(name: str | int | None) -> torch.device:
+    """The named device, which must be there. None is CUDA if there is one, and else the CPU."""
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.empty(0, device=name).device
+    except Exception as error:  # torch has another kind of error for each kind of device
+        raise ValueError(
+            f"device={name!r} is not available on this machine: {str(error).splitlines()[0]} "
+            "Pass device=None to compute where the data is."
+        ) from error
+    if device.type == "meta":
+        raise ValueError("device='meta' holds no values. Name a real device, or pass None.")
+    return device
+
+
+def has_float64(device: torch.device) -> bool:
+    return device.type != "mps"
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float64 if has_float64(device) else torch.float32
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being recorded."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+class Terms(NamedTuple):
+    """An ``Affine``'s arrays on a device: see ``Affine.rounded``."""
+
+    table: torch.Tensor
+    image: torch.Tensor | None
+    mirror: torch.Tensor | None
+    order: torch.Tensor | None = None  # for the kernel; plain operations use the tuple
+
+
+def make_terms(affine: Affine, source: str, target: str, device: torch.device) -> Terms:
+    real = affine.arithmetic_type(source, target) if has_float64(device) else "float32"
+    on_host = isinstance(affine.gain, np.ndarray)
+    table, image = affine.rounded(np.dtype(real) if on_host else getattr(torch, real))
+    return Terms(_send(table, device), _send(image, device), _send(affine.mirror, device))
+
+
+def cached_terms(affine: Affine, source: str, target: str, device: torch.device) -> Terms:
+    """Each stream gets a copy of its own, once, so that none has to wait for another's."""
+    copies = affine.prepared.setdefault((device, source, target), {})
+    stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
+    if stream not in copies:
+        if stream is not None and is_capturing():
+            if not copies:
+                raise RuntimeError(
+                    "The constants are not on the device yet, and a CUDA graph cannot send them. "
+                    "Transform one batch of this type before capturing."
+                )
+            return next(iter(copies.values()))
+        order = None if affine.order is None else np.array(affine.order)
+        with torch.inference_mode(False):  # a later call may have to save them for backward
+            terms = make_terms(affine, source, target, device)
+            copies[stream] = terms._replace(order=_send(order, device))
+    return copies[stream]
+
+
+def _send(array: Any, device: torch.device) -> Any:
+    if array is None:
+        return None
+    tensor = torch.tensor(array, device="cpu") if isinstance(array, np.ndarray) else array
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def send_block(
+    block: Pixels, nodata: float | None, device: torch.device
+) -> tuple[Pixels, float | None]:
+    """A block of pixels on the device, in its own type if it can be, and the nodata left in it."""
+    if not isinstance(block.values, np.ndarray):
+        return block.map(lambda tensor: tensor.to(device)), nodata
+    name = type_name(block.values)
+    if name not in blocks.KERNEL_TYPES or (name == "float64" and not has_float64(device)):
+        floats = blocks.as_floats(block, nodata)
+        block, nodata = Pixels(floats if has_float64(device) else floats.astype(np.float32)), None
+    return block.map(lambda array: _send_pinned(array, device)), nodata
+
+
+def _send_pinned(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    # The staging copy keeps the array's memory order, so that it is a plain copy.
+    order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+    ordered = array.transpose(order)
+    pinned = device.type == "cuda"
+    dtype = getattr(torch, type_name(array))
+    staging = torch.empty(ordered.shape, dtype=dtype, device="cpu", pin_memory=pinned)
+    view_as_array(staging)[...] = ordered
+    return staging.to(device, non_blocking=pinned).permute(*np.argsort(order).tolist())

@@ -1,0 +1,115 @@
+"""Plain torch operations, which run on any device, carry gradients and can be exported."""
+
+import math
+
+import torch
+
+from imgnorm._backends.torch.devices import Terms, widest_float
+from imgnorm._core.affine import Affine
+from imgnorm._core.dtypes import INTEGER_RANGES, saturation_limits
+from imgnorm._core.pixels import Pixels
+from imgnorm._core.scheme import OwnStatistics
+
+
+def apply(pixels: Pixels, affine: Affine, terms: Terms, target: str) -> torch.Tensor:
+    x = pixels.values.to(terms.table.dtype)
+    if affine.nodata is not None or pixels.hidden is not None:
+        x = torch.where(_valid(pixels, x, affine.nodata), x, math.nan)
+    if affine.order is not None:
+        x = _reorder(x, affine.order)
+
+    pixel_axes = (1,) * (x.ndim - 2)
+    centre, gain, bias, low, high = terms.table.reshape(*terms.table.shape, *pixel_axes).unbind()
+    y = x - centre
+    if terms.image is not None and affine.centre_image is not None:
+        y = (y - terms.image[0]) - terms.image[1]
+    y = y * gain + bias
+    if terms.image is not None and affine.bias_image is not None:
+        y = (y + terms.image[1]) + terms.image[0]
+    if affine.clip is not None:
+        y = torch.where(y < low, low, torch.where(y > high, high, y))
+    if not math.isnan(affine.fill):
+        y = torch.where(x.isnan(), float(affine.fill), y)
+    if terms.mirror is not None:
+        y = torch.where(terms.mirror.reshape(-1, 1, *pixel_axes), y.flip(-1), y)
+
+    if target in INTEGER_RANGES:
+        y = torch.where(y.isnan(), 0.0, y).clamp(*saturation_limits(target)).round()
+    return y.to(getattr(torch, target))
+
+
+def _reorder(x: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
+    """Without an index tensor, which would have to be sent, and in the same memory format."""
+    if order == tuple(range(len(order)))[::-1]:
+        return x.flip(1)
+    return torch.empty_like(x).copy_(torch.stack([x[:, channel] for channel in order], 1))
+
+
+def _valid(pixels: Pixels, floats: torch.Tensor, nodata: float | None) -> torch.Tensor:
+    valid = ~floats.isnan()
+    if nodata is not None:
+        # Unsigned tensors lack most comparisons, and the largest integers are no floats.
+        exact = pixels.values.dtype in (torch.int32, torch.int64)
+        valid = valid & ((pixels.values != nodata) if exact else (floats != float(nodata)))
+    if pixels.hidden is not None:
+        valid = valid & ~pixels.hidden
+    if pixels.valid is not None:
+        valid = valid & pixels.valid
+    return valid
+
+
+def _widened(pixels: Pixels, nodata: float | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """The pixels in the widest float, with 0 for the missing ones, and which are valid."""
+    x = pixels.values.to(widest_float(pixels.values.device))
+    valid = _valid(pixels, x, nodata)
+    return torch.where(valid, x, 0.0), valid
+
+
+def moments(pixels: Pixels, nodata: float | None) -> torch.Tensor:
+    """The fields of ``Moments``, as ``(6, N, C)``."""
+    x, valid = _widened(pixels, nodata)
+    return torch.stack(_moments(x[..., None].flatten(2), valid[..., None].flatten(2)))
+
+
+def _moments(x: torch.Tensor, valid: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Along the last axis, in two passes. The second also finds what the first lost."""
+    count = valid.sum(-1).to(x.dtype)
+    divisor = count.clamp(min=1)
+    mean = x.sum(-1) / divisor
+    deviations = torch.where(valid, x - mean[..., None], 0.0)
+    residual = deviations.sum(-1) / divisor
+    squares = ((deviations * deviations).sum(-1) - count * residual * residual).clamp(min=0)
+    minimum = torch.where(valid, x, math.inf).amin(-1)
+    maximum = torch.where(valid, x, -math.inf).amax(-1)
+    return count, mean, residual, squares, minimum, maximum
+
+
+def pixel_sums(pixels: Pixels, nodata: float | None, weights: torch.Tensor) -> torch.Tensor:
+    """The fields of ``PixelSums``, as ``(2, C, ...)``."""
+    x, valid = _widened(pixels, nodata)
+    weights = weights.reshape(-1, *(1,) * (x.ndim - 1))
+    return torch.stack([(valid * weights).sum(0), (x * weights).sum(0)])
+
+
+def own_statistics(
+    pixels: Pixels, nodata: float | None, wanted: OwnStatistics
+) -> tuple[torch.Tensor, ...]:
+    """Each image's mean, std and two percentiles, ``(N, C or 1)``; 0 where no pixel is valid."""
+    x, valid = [part[..., None].flatten(2) for part in _widened(pixels, nodata)]
+    if not wanted.per_channel:
+        x, valid = x.flatten(1)[:, None], valid.flatten(1)[:, None]
+    count, mean, residual, squares, low, high = _moments(x, valid)
+    varies = (low < high) & (squares > 0)
+    mean = torch.where(low == high, low, mean + residual)
+    # The square root has no gradient at 0, so a constant image must not reach it.
+    std = torch.where(varies, torch.where(varies, squares / count.clamp(min=1), 1.0).sqrt(), 0.0)
+    if wanted.needs_percentiles:
+        ordered = torch.where(valid, x, math.inf).sort(-1).values
+        low, high = [_percentile(ordered, count, percent) for percent in wanted.percentiles]
+    return mean, std, torch.where(count > 0, low, 0.0), torch.where(count > 0, high, 0.0)
+
+
+def _percentile(ordered: torch.Tensor, count: torch.Tensor, percent: float) -> torch.Tensor:
+    position = ((count - 1).clamp(min=0) * (percent / 100))[..., None]
+    below, above = [ordered.gather(-1, rank.long()) for rank in (position.floor(), position.ceil())]
+    return (below + (above - below) * (position - position.floor()))[..., 0]
