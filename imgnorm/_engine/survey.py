@@ -1,0 +1,207 @@
+"""Fitting: from batches of pixels to a ``Summary``."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from imgnorm._backends.backend import Backend
+from imgnorm._core.dtypes import INTEGER_RANGES, as_held_by, type_name
+from imgnorm._core.moments import Moments
+from imgnorm._core.pixels import Pixels
+from imgnorm._core.scheme import Form, Units
+from imgnorm._core.summary import Summary
+from imgnorm._formats.images import SkippedFile
+from imgnorm._inputs.batches import Batch
+from imgnorm._inputs.ranges import check_range, fitted_brightest
+
+# Pooling costs about the same for one image as for thousands, so their moments wait for company.
+_MAX_WAITING_BATCHES = 256
+_MAX_WAITING_ROWS = 8192
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a normaliser wants measured. It holds no estimator, so it can travel to a worker."""
+
+    form: Form
+    backend: Backend
+    units: Units = Units()  # noqa: RUF009
+    spread: str | None = None  # of each image, to be averaged: "variance" or "std"
+    ddof: float = 0
+    histogram: bool = False
+    pixel_sums: bool = False
+    has_max_value: bool = False
+    owner: str = "the normaliser"
+
+    @property
+    def recipe(self) -> str:
+        order = self.units.model_order or self.units.input_order
+        parts = [
+            f"mean of each image's {self.spread}, ddof={self.ddof:g}" if self.spread else "pooled",
+            "with percentiles" if self.histogram else None,
+            f"in {order} order" if order else None,
+        ]
+        return ", ".join(filter(None, parts))
+
+    def summarise(self, batches: Iterable[Batch], earlier: Summary | None = None) -> Summary:
+        tally = _Tally(self, earlier or Summary())
+        for batch in batches:
+            try:
+                tally.add(batch)
+            except SkippedFile:
+                continue
+        return tally.total()
+
+    def merge(self, first: Summary, *others: Summary) -> Summary:
+        for other in others:
+            first = first.merge(other)
+        if len(first.depths) > 1 and self.units.max_value != "auto":
+            found = " and ".join(f"{name} is {depth}" for depth, name in first.depths.items())
+            cure = "Convert them to one type"
+            if self.has_max_value:
+                cure += ", or pass max_value='auto' to bring each to 0..1"
+            raise ValueError(f"Bit depths differ, and so do the units: {found}. {cure}.")
+        return first
+
+
+class _Kind(NamedTuple):
+    """Batches of one kind are brought to the model's units and order in one way."""
+
+    source: str
+    n_channels: int
+    picture: bool
+
+    @property
+    def depth(self) -> str | None:
+        if self.source in ("uint8", "int8", "uint16", "int16"):
+            return f"{np.dtype(self.source).itemsize * 8}-bit"
+        # Wider arrays often hold the same values as bytes do. Files of another type seldom do.
+        return self.source if self.picture else None
+
+
+class _Tally:
+    """The state of one call to fit."""
+
+    def __init__(self, survey: Survey, earlier: Summary) -> None:
+        self.survey, self.summary = survey, earlier
+        self.waiting: dict[_Kind, list[tuple[Moments, np.ndarray | None]]] = {}
+        self.n_waiting_batches = self.n_waiting_rows = self.n_images = 0
+
+    def add(self, batch: Batch) -> None:
+        """Nothing is kept until the last tile has been read."""
+        groups: Iterable[Moments] = ()
+        extras: dict[str, Any] = {}
+        kind = None
+        for tile in batch.tiles:
+            if len(tile.values) == 0:
+                return
+            first = kind is None
+            kind = _Kind(type_name(tile.values), tile.values.shape[1], batch.picture)
+            if first and kind not in self.waiting:
+                self._check_range(tile)
+            more, more_extras = self._measure(tile, batch, kind)
+            if first:
+                groups, extras = more, more_extras
+            else:
+                groups = [Moments.concatenate([*groups]).merge(Moments.concatenate([*more]))]
+                extras = {name: part.merge(more_extras[name]) for name, part in extras.items()}
+        if kind is None:
+            return
+
+        if extras or kind not in self.waiting:
+            self._merge(kind, extras, batch.name)
+            self.waiting.setdefault(kind, [])
+        self.n_images += batch.n_images
+        start = 0
+        for moments in groups:
+            stop = start + len(moments.weight)
+            weights = None if batch.weights is None else batch.weights[start:stop]
+            self.waiting[kind].append((moments, weights))
+            self.n_waiting_batches += 1
+            self.n_waiting_rows += moments.weight.size
+            if (
+                self.n_waiting_batches >= _MAX_WAITING_BATCHES
+                or self.n_waiting_rows >= _MAX_WAITING_ROWS
+            ):
+                self._pool()
+            start = stop
+
+    def total(self) -> Summary:
+        self._pool()
+        if "pixels" in self.summary.statistics:
+            self.summary.statistics["pixels"].check_finite("X")
+        return replace(self.summary, n_images=self.summary.n_images + self.n_images)
+
+    def _check_range(self, tile: Pixels) -> None:
+        survey = self.survey
+        brightest = fitted_brightest(self.summary)
+        if survey.units.max_value is not None:
+            brightest = max(brightest or 1, 1)
+        if brightest is not None:
+            adaptable = survey.has_max_value and (survey.units.max_value is not None)
+            check_range(tile, survey.form.nodata, survey.units, brightest, adaptable)
+
+    def _measure(
+        self, tile: Pixels, batch: Batch, kind: _Kind
+    ) -> tuple[Iterable[Moments], dict[str, Any]]:
+        survey = self.survey
+        backend = survey.backend.for_cpu_tensors() if batch.cpu_tensor else survey.backend
+        nodata = as_held_by(kind.source, survey.form.nodata)
+        extras: dict[str, Any] = {}
+        if survey.pixel_sums:
+            extras["pixel_sums"] = backend.pixel_sums(tile, nodata, batch.weights)
+            extras["pixel_sums"].check_finite(batch.name)
+            return (), extras
+        if survey.histogram:
+            extras["histogram"] = backend.histogram(tile, nodata, batch.weights)
+        if batch.weights is None and survey.spread is None:
+            tile = tile.joined_if_single_pixels()
+        groups = backend.moments(tile, nodata)
+        return groups if kind.source in INTEGER_RANGES else _finite(groups, batch.name), extras
+
+    def _pool(self) -> None:
+        survey = self.survey
+        for kind, waiting in self.waiting.items():
+            if not waiting:
+                continue
+            groups, weights = zip(*waiting, strict=True)
+            each = Moments.concatenate(groups)
+            factor = None if weights[0] is None else np.concatenate(weights)[:, None]
+            statistics = {"pixels": (each if factor is None else each.weighted(factor)).pool()}
+            if survey.spread is not None:
+                factor = np.ones((1, 1)) if factor is None else factor
+                spreads = each.variance(survey.ddof) / survey.units.divisor(kind.source) ** 2
+                if survey.spread == "std":
+                    spreads = np.sqrt(spreads)
+                statistics["image_means"] = Moments.of_values(each.average(), factor).pool()
+                statistics["image_spreads"] = Moments.of_values(spreads, factor).pool()
+            self._merge(kind, statistics)
+            waiting.clear()
+        self.n_waiting_batches = self.n_waiting_rows = 0
+
+    def _merge(self, kind: _Kind, statistics: dict[str, Any], name: str = "X") -> None:
+        units = self.survey.units
+        divisor = units.divisor(kind.source)
+        if divisor != 1:
+            statistics = {
+                key: part if key == "image_spreads" else part.divided(divisor)
+                for key, part in statistics.items()
+            }
+        summary = Summary(
+            n_channels=kind.n_channels,
+            statistics=statistics,
+            recipe=self.survey.recipe,
+            grey=kind.picture and kind.n_channels == 1 and "C" in self.survey.form.layout,
+            source=name,
+            depths={} if kind.depth is None else {kind.depth: name},
+        )
+        order = units.channel_order(kind.n_channels, kind.picture)
+        self.summary = self.survey.merge(self.summary, summary.take(order) if order else summary)
+
+
+def _finite(groups: Iterable[Moments], name: str) -> Iterator[Moments]:
+    for moments in groups:
+        moments.check_finite(name)
+        yield moments

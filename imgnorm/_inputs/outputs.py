@@ -1,0 +1,127 @@
+"""Where results go: new arrays, the input itself, or an ``out`` that has been checked."""
+
+import sys
+from itertools import pairwise
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from imgnorm._core.arrays import Array, is_tensor
+from imgnorm._core.dtypes import numpy_type, type_name
+from imgnorm._inputs import kinds
+from imgnorm._inputs.images import on_host_as_array
+
+
+def allocate(like: Array, dtype: str, shape: tuple[int, ...] | None = None) -> Array:
+    """Contiguous in ``shape``, or else with the shape and memory order of ``like``.
+
+    Results for CPU tensors come from here as arrays too: NumPy asks for huge pages, and torch
+    would spend half its time on page faults.
+    """
+    if isinstance(like, np.ndarray):
+        if shape is not None or 0 in like.strides:
+            return np.empty(like.shape if shape is None else shape, numpy_type(dtype))
+        return np.empty_like(like, numpy_type(dtype))
+    torch = sys.modules["torch"]
+    if shape is None:
+        return torch.empty_like(like, dtype=getattr(torch, dtype))
+    return like.new_empty(shape, dtype=getattr(torch, dtype))
+
+
+def is_writable(array: Array) -> bool:
+    """Whether every element can be written, and has memory of its own."""
+    if is_tensor(array):
+        frozen = array.is_inference() and not sys.modules["torch"].is_inference_mode_enabled()
+        if frozen or array.requires_grad or array.is_neg():
+            return False
+    elif not array.flags.writeable:
+        return False
+    memory = _memory_of(array)
+    covered = memory.itemsize
+    for stride, length in sorted(zip(map(abs, memory.strides), memory.shape, strict=True)):
+        if length > 1 and stride < covered:
+            return memory.size == 0
+        covered += stride * (length - 1)
+    return True
+
+
+def check_out(out: Any, x: Array, shape: tuple[int, ...]) -> None:
+    in_store = kinds.is_store(out)
+    if isinstance(out, np.ma.MaskedArray) or not (
+        isinstance(out, np.ndarray) or is_tensor(out) or in_store
+    ):
+        raise TypeError(
+            "out must be a plain array, a tensor, or an h5py or zarr array; "
+            f"got {type(out).__name__}."
+        )
+    if tuple(out.shape) != shape:
+        raise ValueError(f"out has shape {tuple(out.shape)}, but the result has shape {shape}.")
+    if _device_of(out) != _device_of(x):
+        raise ValueError(
+            f"out is on {_device_of(out)}, but X is on {_device_of(x)}. Put both on one device."
+        )
+    if not in_store and not is_writable(out):
+        raise ValueError(
+            "out cannot be written: it is read-only, requires gradients, or is a broadcast view. "
+            "Pass a writable array with memory of its own."
+        )
+    if _overlap(out, x):
+        raise ValueError(
+            "out overlaps X. Pass a separate array, or use copy=False to work in place."
+        )
+
+
+def check_out_type(out: Array, dtype: str | None) -> str:
+    """The type of the result: a float ``out`` chooses it, unless ``dtype`` has."""
+    found = type_name(out)
+    if found != dtype and (dtype is not None or "float" not in found):
+        raise ValueError(
+            f"out has type {found}, but the result is {dtype or 'floats'}. "
+            "Pass an out of that type, or set dtype."
+        )
+    return found
+
+
+def any_overlap(arrays: list[Array]) -> bool:
+    """Whether some of the arrays share memory, by their bounds alone."""
+    bounds = sorted(_bounds(_memory_of(array)) for array in arrays if 0 not in array.shape)
+    return any(start < end for (_, end), (start, _) in pairwise(bounds))
+
+
+def _bounds(array: np.ndarray) -> tuple[int, int]:
+    spans = [step * (length - 1) for step, length in zip(array.strides, array.shape, strict=True)]
+    start = array.ctypes.data + sum(span for span in spans if span < 0)
+    return start, start + sum(map(abs, spans)) + array.itemsize
+
+
+def _overlap(a: Array, b: Array) -> bool:
+    if kinds.is_store(a) or kinds.is_store(b):
+        if hasattr(a, "store_path") and hasattr(b, "store_path"):  # zarr
+            return str(a.store_path) == str(b.store_path)
+        return a is b or (hasattr(a, "id") and hasattr(b, "id") and a.id == b.id)
+    if 0 in a.shape:
+        return False
+    try:
+        return np.shares_memory(_memory_of(a), _memory_of(b), max_work=100_000)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _memory_of(array: Array) -> np.ndarray:
+    """An array at the same addresses. For a device tensor, only those may be looked at."""
+    array = on_host_as_array(array)
+    if isinstance(array, np.ndarray):
+        return array
+    interface = {
+        "data": (array.data_ptr() or 1, True),
+        "shape": tuple(array.shape),
+        "strides": tuple(step * array.itemsize for step in array.stride()),
+        "typestr": f"|V{array.itemsize}",
+        "version": 3,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def _device_of(array: Array) -> str:
+    return str(array.device) if is_tensor(array) else "cpu"

@@ -1,0 +1,119 @@
+"""Finding the images in the entries of a list and the items of a loader."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from imgnorm._core.dtypes import type_name
+from imgnorm._core.padded import Padded
+from imgnorm._formats.images import ImageFiles
+from imgnorm._inputs import kinds
+
+IMAGE_KEYS = ("image", "images", "pixel_values", "img")
+_LABEL_TYPES = ("int64", "int32", "bool")
+
+
+def images_in(item: Any, layout: str, name: str) -> Any:
+    """The image, batch or ``Padded`` that an item holds, or a list of several."""
+    if item is None or _is_images(item) or is_array_of_numbers(item):
+        return item
+    if isinstance(item, Mapping):
+        keys = [key for key in IMAGE_KEYS if key in item]
+        if len(keys) != 1:
+            raise TypeError(
+                f"{name} has the keys {list(item)}, but needs exactly one of {IMAGE_KEYS} to say "
+                "where its images are. Pass a generator of the images instead."
+            )
+        return _read_whole(item[keys[0]], layout, name)
+    if isinstance(item, list | tuple):
+        if all(_is_image_mapping(element) for element in item):
+            return [images_in(element, layout, name) for element in item]
+        _refuse_if_ambiguous(item, layout, name)
+        return _read_whole(item[0], layout, name)
+    raise _not_understood(item, name)
+
+
+def _read_whole(value: Any, layout: str, name: str) -> Any:
+    if isinstance(value, list | tuple) and not (_is_images(value) or kinds.is_numbers(value)):
+        return [_read_whole(element, layout, name) for element in value]
+    return images_in(value, layout, name)
+
+
+def _is_images(value: Any) -> bool:
+    if isinstance(value, Padded | ImageFiles) or kinds.is_path(value):
+        return True
+    return kinds.is_array_like(value) and getattr(value, "ndim", None) != 0
+
+
+def is_array_of_numbers(value: Any) -> bool:
+    """Whether nested lists hold only numbers, in rows of one length."""
+    try:
+        return kinds.is_numbers(value) and np.asarray(value).dtype.kind in "biufc"
+    except (TypeError, ValueError):
+        return False
+
+
+def _is_image_mapping(value: Any) -> bool:
+    return isinstance(value, Mapping) and any(key in value for key in IMAGE_KEYS)
+
+
+def _refuse_if_ambiguous(record: Any, layout: str, name: str) -> None:
+    present = [element for element in record if element is not None]
+    signatures = {_signature(element, layout) for element in present}
+    if (len(present) > 1 and len(signatures) == 1) or (present and record[0] is None):
+        raise TypeError(
+            f"{name} is {describe(record)}, which could be an image with its targets, or several "
+            "images. Pass a generator of just the images, such as (item[0] for item in X) for "
+            "the first of each, or (image for item in X for image in item) for all."
+        )
+
+
+def _signature(value: Any, layout: str) -> Any:
+    """What two elements share if they could both be images of one collection."""
+    if kinds.is_pil(value):
+        return value.mode
+    if kinds.is_path(value):
+        return os.path.isfile(value)  # noqa: PTH113 (Path raises on text that is too long)
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        axes = layout if len(value.shape) == len(layout) else layout.replace("N", "")
+        fits = "C" in axes and len(axes) == len(value.shape)
+        return len(value.shape), value.shape[axes.index("C")] if fits else 1, type_name(value)
+    if isinstance(value, Mapping):
+        return _is_image_mapping(value)
+    if isinstance(value, list | tuple):
+        return frozenset(_signature(element, layout) for element in value)
+    return type(value)
+
+
+def refuse_labels(X: Any) -> None:
+    """Catch ``[x, y]``, where the rank or the type of ``y`` gives it away."""
+    if len(X) != 2 or not all(hasattr(entry, "shape") and hasattr(entry, "dtype") for entry in X):
+        return
+    x, y = X
+    if type_name(x) != type_name(y) and (type_name(y) in _LABEL_TYPES or x.ndim != y.ndim):
+        raise ValueError(
+            f"X is {describe(X)}, which looks like images and their labels. Every entry of X "
+            "is read as images, so pass X[0] alone, or convert both to one type."
+        )
+
+
+def describe(value: Any) -> str:
+    """The structure of an item, for a message."""
+    if isinstance(value, list | tuple):
+        shown = [describe(element) for element in value[:3]] + ["..."] * (len(value) > 3)
+        return f"({', '.join(shown)})"
+    if isinstance(value, Mapping):
+        return f"{{{', '.join(map(repr, value))}}}"
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return f"{type_name(value)}{list(value.shape)}"
+    return type(value).__name__
+
+
+def _not_understood(value: Any, name: str) -> TypeError:
+    return TypeError(
+        f"Expected an image in {name}, but found {describe(value)}. An item must be an array, a "
+        f"tensor, a PIL image or a path, or hold one first or under one of {IMAGE_KEYS}. "
+        "Labels go in y, not in X."
+    )
