@@ -1,0 +1,1 @@
+"""The estimators. They hold parameters and statistics, and contain no pixel arithmetic."""

@@ -1,0 +1,276 @@
+"""The normalisers' base: a subclass says which ``Scheme`` it means, and this does the rest."""
+
+import copy
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+import numpy as np
+from sklearn.utils.metadata_routing import UNUSED
+from sklearn.utils.validation import validate_data
+
+from imgnorm._backends.backend import Backend
+from imgnorm._core import parameters
+from imgnorm._core.arrays import to_numpy
+from imgnorm._core.dtypes import FLOAT_TYPES, INTEGER_RANGES, OUTPUT_TYPES, parse_dtype
+from imgnorm._core.scheme import Form, Scheme
+from imgnorm._engine.fit import count_channels
+from imgnorm._engine.plan import Plan
+from imgnorm._engine.transform import transform
+from imgnorm._estimators.plans import cached_plan
+from imgnorm._estimators.step import Step
+from imgnorm._inputs.batches import Reader
+
+if TYPE_CHECKING:
+    from imgnorm._modules.normalize import Normalize
+
+Self = TypeVar("Self", bound="Normalizer")
+
+# These say how to compute, not what, so normalisers that differ in them can still merge.
+_EXECUTION_PARAMETERS = ("copy", "backend", "device", "n_threads", "verbose")
+
+_SHARED_PARAMETERS = """\
+layout : str, default="NCHW"
+    The input's axes, one letter each, such as ``"NHWC"``, ``"NHW"``, ``"CHW"`` or ``"NCDHW"``.
+    N counts images. Without C there is one channel.
+output_layout : str, default=None
+    The same letters in another order, to which C may be added. The result is contiguous in it.
+dtype : str, NumPy dtype or torch dtype, default=None
+    The result's type. By default floats keep theirs, and integers give float32. ``"uint8"``
+    and ``"uint16"`` give an image: 0..1 becomes the type's full range, rounded and clipped.
+nodata : float, default=None
+    The input value that marks a missing pixel, as NaN always does.
+fill_value : float, default=None
+    What missing pixels become, in the output's units. By default, NaN.
+copy : bool, default=True
+    If False, write into the input where its type, layout and flags allow it.
+backend : {"auto", "numpy", "torch"}, default="auto"
+    Compute where the data is, on the CPU kernels, or with torch on ``device``.
+device : str or torch.device, default=None
+    Where torch computes. Naming one implies ``backend="torch"``.
+n_threads : int, default=None
+    By default the usable cores, at most ``OMP_NUM_THREADS``, and one inside a DataLoader
+    worker or a Dask block.
+"""
+
+
+class Transformer(Step):
+    """The methods that follow from a ``Plan``."""
+
+    __metadata_request__transform: ClassVar = {"out": UNUSED}
+    __metadata_request__inverse_transform: ClassVar = {"dtype": UNUSED}
+
+    def _build_plan(self) -> Plan:
+        raise NotImplementedError
+
+    def _plan(self) -> Plan:
+        return cached_plan(self, None, self._build_plan)
+
+    def transform(self, X: Any, *, out: Any = None) -> Any:
+        """Normalise images.
+
+        Parameters
+        ----------
+        X : images
+            A batch or one image, as an array, a tensor, a PIL image, or an h5py, zarr, Dask or
+            xarray array; or a list of images, a folder, a glob or paths.
+        out : array, tensor, h5py dataset or zarr array, default=None
+            Where to write the result. It may be a strided view, but must not overlap X.
+
+        Returns
+        -------
+        images
+            The same kind of thing as X, on the same device.
+        """
+        plan = self._plan()
+        self._check_columns(X)
+        return transform(plan, X, out)
+
+    def inverse_transform(self, Y: Any, *, dtype: Any = None) -> Any:
+        """Find the input that would give Y, in the input's layout and channel order.
+
+        Parameters
+        ----------
+        Y : images
+            Results of ``transform``.
+        dtype : str, NumPy dtype or torch dtype, default=None
+            The type of that input; floats by default. Integers are rounded and clipped.
+
+        Returns
+        -------
+        images
+            The same kind of thing as Y, with ``nodata`` in the place of NaN.
+        """
+        name = parse_dtype(dtype, (*FLOAT_TYPES, *INTEGER_RANGES))
+        plan = cached_plan(
+            self, ("inverse", name), lambda: replace(self._plan(), inverse=True, inverse_type=name)
+        )
+        return transform(plan, Y)
+
+    def to_torch(self) -> "Normalize":
+        """Make a torch module that does what ``transform`` does now.
+
+        Returns
+        -------
+        imgnorm.nn.Normalize
+            It computes wherever its input is, and never in place.
+        """
+        from imgnorm._modules.normalize import Normalize
+
+        plan = self._plan()
+        return Normalize._from_scheme(plan.scheme, plan.backend.n_threads)
+
+    def _check_columns(self, X: Any) -> None:
+        if hasattr(X, "columns") and hasattr(self, "feature_names_in_"):
+            validate_data(self, X, reset=False, skip_check_array=True)
+
+    def _columns_of(self, X: Any, resume: bool) -> dict[str, Any]:
+        """``feature_names_in_``, if a data frame has given them."""
+        source = self
+        if resume:
+            self._check_columns(X)
+        else:
+            source = copy.copy(self)._replace_fitted({})
+            if hasattr(X, "columns"):
+                validate_data(source, X, skip_check_array=True)
+        return {name: value for name, value in vars(source).items() if name == "feature_names_in_"}
+
+    def _check_alike(self, others: tuple[Any, ...]) -> None:
+        ours = self._meaning()
+        for other in others:
+            if type(other) is not type(self):
+                raise TypeError(
+                    f"Cannot merge a {type(other).__name__} into a {type(self).__name__}. "
+                    "Pass normalisers of one class, as separate arguments."
+                )
+            for name, theirs in other._meaning().items():
+                if not _same(ours.get(name), theirs):
+                    raise ValueError(
+                        f"Cannot merge normalisers with different parameters: {name} is "
+                        f"{ours.get(name)!r} in one and {theirs!r} in another. Make them the same."
+                    )
+
+    def _meaning(self) -> dict[str, Any]:
+        return {
+            name: parse_dtype(value, OUTPUT_TYPES) if name.endswith("dtype") else value
+            for name, value in self.get_params().items()
+            if name.split("__")[-1] not in _EXECUTION_PARAMETERS and not isinstance(value, Step)
+        }
+
+
+def _same(a: Any, b: Any) -> bool:
+    a, b = to_numpy(a), to_numpy(b)
+    numbers = a.dtype.kind in "biuf" and b.dtype.kind in "biuf"
+    return np.array_equal(a, b, equal_nan=True) if numbers else a.tolist() == b.tolist()
+
+
+@dataclass(eq=False, repr=False)
+class Normalizer(Transformer):
+    """The shared parameters, and fitting for the normalisers that learn nothing."""
+
+    _: KW_ONLY
+    layout: str = "NCHW"
+    output_layout: str | None = None
+    dtype: Any = None
+    nodata: float | None = None
+    fill_value: float | None = None
+    copy: bool = True
+    backend: str = "auto"
+    device: Any = None
+    n_threads: int | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        before, marker, after = (cls.__doc__ or "").partition("{shared parameters}")
+        if marker:
+            indent = before[before.rfind("\n") :]
+            cls.__doc__ = before + indent.join(_SHARED_PARAMETERS.splitlines()) + after
+
+    def _scheme(self, form: Form) -> Scheme:
+        """Check the parameters of this class, and say what they and the statistics mean."""
+        raise NotImplementedError
+
+    def _form(self) -> Form:
+        return Form.checked(
+            self.layout, self.output_layout, self.dtype, self.nodata, self.fill_value
+        )
+
+    def _backend(self) -> Backend:
+        parameters.check_flag("copy", self.copy)
+        return Backend.checked(self.backend, self.device, self.n_threads)
+
+    def _build_plan(self) -> Plan:
+        scheme = self._scheme(self._form())
+        n_channels = scheme.n_channels or getattr(self, "n_features_in_", None)
+        scheme = replace(scheme, n_channels=n_channels, owner=type(self).__name__)
+        return Plan(scheme, self._backend(), bool(self.copy))
+
+    def fit(self: Self, X: Any, y: Any = None) -> Self:
+        """Check the parameters and record the number of channels. There is nothing to learn.
+
+        Parameters
+        ----------
+        X : images
+            Anything that ``transform`` takes. Streams and files are not read.
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        self
+        """
+        return self._replace_fitted(self._recorded(X, resume=False))
+
+    def partial_fit(self: Self, X: Any, y: Any = None) -> Self:
+        """As ``fit``, but X must have the channels that earlier calls had.
+
+        Parameters
+        ----------
+        X : images
+            Anything that ``transform`` takes.
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        self
+        """
+        return self._replace_fitted(self._recorded(X, resume=hasattr(self, "n_features_in_")))
+
+    def _recorded(self, X: Any, resume: bool) -> dict[str, Any]:
+        plan = (self if resume else copy.copy(self)._replace_fitted({}))._build_plan()
+        plan.backend.check_device()
+        reader = Reader(self.layout, n_channels=plan.scheme.n_channels, owner=plan.scheme.owner)
+        n_channels = count_channels(X, reader, may_be_empty=resume)
+        recorded = {} if n_channels is None else {"n_features_in_": n_channels}
+        return recorded | self._columns_of(X, resume)
+
+    def merge(self: Self, *others: Self) -> Self:
+        """Make a new normaliser, as if fitted on all the data that these have seen.
+
+        Parameters
+        ----------
+        *others : normalisers
+            Of the same class and parameters, but for those that say where and how to compute.
+            One that has seen no data adds nothing.
+
+        Returns
+        -------
+        normaliser
+            None of the originals is changed.
+        """
+        self._check_alike(others)
+        fitted = [each for each in (self, *others) if hasattr(each, "n_features_in_")]
+        _check_same("feature_names_in_", fitted)
+        return copy.copy(self)._replace_fitted(self._merged_state(fitted))
+
+    def _merged_state(self, fitted: list[Any]) -> dict[str, Any]:
+        _check_same("n_features_in_", fitted)
+        return copy.deepcopy(fitted[0]._fitted_state()) if fitted else {}
+
+
+def _check_same(name: str, normalizers: list[Any]) -> None:
+    values = [getattr(each, name) for each in normalizers if hasattr(each, name)]
+    if not all(_same(values[0], value) for value in values):
+        raise ValueError(
+            f"Cannot merge normalisers fitted on different channels: {name} is {values}."
+        )

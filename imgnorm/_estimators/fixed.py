@@ -1,0 +1,111 @@
+"""Normalising by constants that are given."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from imgnorm._core import parameters
+from imgnorm._core.presets import PRESETS
+from imgnorm._core.scheme import Form, Scheme, fixed_scheme
+from imgnorm._estimators.base import Normalizer
+from imgnorm._formats.model_config import read_model_config
+
+
+@dataclass(eq=False, repr=False)
+class FixedNormalizer(Normalizer):
+    """Compute ``(x - mean) / std`` with given constants. It works without fitting.
+
+    Parameters
+    ----------
+    mean : float or array-like of shape (n_channels,), default=0.0
+        In the model's units, listed in ``model_order``.
+    std : float or array-like of shape (n_channels,), default=1.0
+        Likewise. It must be positive.
+    max_value : float or "auto", default=None
+        The input value of full brightness: ``x`` stands for ``x / max_value * model_max_value``.
+        ``"auto"`` is 255 for uint8, int32 and int64, 65535 for uint16 and 1 for bool, and takes
+        floats to be in the model's range already. None uses pixels as they are.
+    model_max_value : float, default=1
+        Full brightness in the model's units, usually 1 or 255.
+    model_order : str, default="RGB"
+        The channel order of the result.
+    input_order : str, default=None
+        The channel order of arrays and tensors, if it is not ``model_order``. Files and PIL
+        images are always RGB.
+    clip_range : (float, float), default=None
+        Clip ``x`` to this range, in the model's units, first.
+    {shared parameters}
+
+    Attributes
+    ----------
+    n_features_in_ : int
+        The number of channels that ``fit`` saw.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from imgnorm import FixedNormalizer
+    >>> X = np.array([0, 255], dtype=np.uint8).reshape(1, 1, 1, 2)
+    >>> FixedNormalizer(0.5, 0.5, max_value=255).transform(X).ravel().round(4)
+    array([-1.,  1.], dtype=float32)
+    """
+
+    mean: Any = 0.0
+    std: Any = 1.0
+    _: KW_ONLY
+    max_value: float | str | None = None
+    model_max_value: float = 1
+    model_order: str = "RGB"
+    input_order: str | None = None
+    clip_range: tuple[float, float] | None = None
+
+    @classmethod
+    def from_preset(cls, name: str, **overrides: Any) -> "FixedNormalizer":
+        """Use the constants, range and channel order of a well-known model.
+
+        Parameters
+        ----------
+        name : {"imagenet", "vgg16", "clip", "inception", "detectron2"}
+            The preset. Input is taken to be in its channel order, which is BGR for ``"vgg16"``
+            and ``"detectron2"``, unless you pass ``input_order``.
+        **overrides : dict
+            Parameters that replace or add to the preset's, such as ``layout``.
+
+        Returns
+        -------
+        FixedNormalizer
+            With ``max_value="auto"``.
+        """
+        return cls(**PRESETS[parameters.check_choice("The preset", name, [*PRESETS])] | overrides)
+
+    @classmethod
+    def from_config(
+        cls, source: str | os.PathLike[str] | Mapping[str, Any], **overrides: Any
+    ) -> "FixedNormalizer":
+        """Normalise as a Hugging Face or timm configuration says. It does not resize or crop.
+
+        Parameters
+        ----------
+        source : str, path-like or dict
+            The configuration, its file, or the model's folder.
+        **overrides : dict
+            Parameters that replace or add to those that were read.
+
+        Returns
+        -------
+        FixedNormalizer
+        """
+        return cls(**read_model_config(source) | overrides)
+
+    def _scheme(self, form: Form) -> Scheme:
+        return fixed_scheme(
+            form,
+            mean=self.mean,
+            std=self.std,
+            max_value=self.max_value,
+            model_max_value=self.model_max_value,
+            model_order=self.model_order,
+            input_order=self.input_order,
+            clip_range=self.clip_range,
+        )

@@ -1,0 +1,251 @@
+"""MXNet's contrast, illumination and mirror jitter, in the same pass as the normalising."""
+
+import copy
+import threading
+from dataclasses import KW_ONLY, dataclass, replace
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from sklearn.base import clone
+from sklearn.utils import Tags, check_random_state, get_tags
+
+from imgnorm._core import parameters
+from imgnorm._core.jitter import Jitter, generator_for_call
+from imgnorm._core.scheme import Draws
+from imgnorm._engine.plan import Plan
+from imgnorm._engine.transform import transform
+from imgnorm._estimators.base import Transformer
+from imgnorm._estimators.fixed import FixedNormalizer
+from imgnorm._estimators.learner import Learner
+from imgnorm._estimators.mean_image import MeanImageSubtractor
+from imgnorm._estimators.pretrained import ImageNetNormalizer, VGG16MeanSubtractor
+from imgnorm._estimators.z import ZNormalizer
+
+if TYPE_CHECKING:
+    from imgnorm._modules.normalize import Normalize
+
+_WRAPPABLE = (
+    ZNormalizer,
+    FixedNormalizer,
+    ImageNetNormalizer,
+    VGG16MeanSubtractor,
+    MeanImageSubtractor,
+)
+_counting = threading.Lock()
+
+
+@dataclass(eq=False, repr=False)
+class JitterNormalizer(Transformer):
+    """Compute ``((x - mean) * contrast + illumination) * scale / std``, and then mirror.
+
+    ``transform`` is deterministic, so a Pipeline never jitters: only ``augment`` draws.
+
+    Parameters
+    ----------
+    normalizer : normaliser
+        A ``ZNormalizer``, ``FixedNormalizer``, ``ImageNetNormalizer``, ``VGG16MeanSubtractor`` or
+        ``MeanImageSubtractor``. It supplies the mean and std, the layout, the type and the rest.
+        If it is ready to transform, so is this. It is never changed.
+    max_contrast : float, default=0.0
+        The contrast is uniform in ``1 ± max_contrast``. At most 1.
+    max_illumination : float, default=0.0
+        The illumination is uniform in ``± max_illumination``, in the mean's units.
+    scale : float, default=1.0
+        A positive factor on the result.
+    mirror : bool or "random", default=False
+        Reverse the W axis always, or in ``augment`` on the toss of a fair coin.
+    random_state : int, RandomState or Generator, default=None
+        The seed. By default NumPy's global one, and torch's for the module from ``to_torch``.
+        Draws differ between calls, DataLoader workers, epochs and ranks.
+
+    Attributes
+    ----------
+    normalizer_ : normaliser
+        The fitted copy of ``normalizer``.
+    n_features_in_ : int
+        The number of channels.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from imgnorm import ImageNetNormalizer, JitterNormalizer
+    >>> jitter = JitterNormalizer(ImageNetNormalizer(), max_contrast=0.2, mirror="random")
+    >>> Y, drawn = jitter.augment(np.zeros((8, 3, 4, 4), np.uint8), return_params=True)
+    >>> Y.shape, drawn["mirror"].shape
+    ((8, 3, 4, 4), (8,))
+    """
+
+    normalizer: Any
+    _: KW_ONLY
+    max_contrast: float = 0.0
+    max_illumination: float = 0.0
+    scale: float = 1.0
+    mirror: bool | str = False
+    random_state: Any = None
+
+    def fit(
+        self, X: Any, y: Any = None, sample_weight: Any = None, mask: Any = None
+    ) -> "JitterNormalizer":
+        """Fit a fresh copy of ``normalizer``.
+
+        Parameters
+        ----------
+        X, y, sample_weight, mask
+            As for ``ZNormalizer.fit``. A normaliser that learns nothing ignores the last two.
+
+        Returns
+        -------
+        self
+        """
+        self._jitter()
+        inner = clone(self.normalizer)
+        return self._holding(inner.fit(X, y, **_metadata(inner, sample_weight, mask)))
+
+    def partial_fit(
+        self, X: Any, y: Any = None, sample_weight: Any = None, mask: Any = None
+    ) -> "JitterNormalizer":
+        """Learn from more data, going on from whatever ``normalizer`` had learned.
+
+        Parameters
+        ----------
+        X, y, sample_weight, mask
+            As for ``ZNormalizer.partial_fit``.
+
+        Returns
+        -------
+        self
+        """
+        self._jitter()
+        inner = copy.copy(self._inner())
+        inner.partial_fit(X, y, **_metadata(inner, sample_weight, mask))
+        return self._holding(inner, getattr(self, "_n_draws", 0))
+
+    def merge(self, *others: "JitterNormalizer") -> "JitterNormalizer":
+        """Make a new normaliser, as if fitted on all the data that these have seen.
+
+        Parameters
+        ----------
+        *others : JitterNormalizer
+            With the same parameters, but for ``random_state``.
+
+        Returns
+        -------
+        JitterNormalizer
+        """
+        self._check_alike(others)
+        return copy.copy(self)._holding(self._inner().merge(*[each._inner() for each in others]))
+
+    def augment(self, X: Any, return_params: bool = False) -> Any:
+        """Normalise images, each with a contrast, an illumination and a mirror of its own.
+
+        Parameters
+        ----------
+        X : images
+            As for ``transform``.
+        return_params : bool, default=False
+            Whether to return the draws too, so that labels can be mirrored.
+
+        Returns
+        -------
+        Y : images
+            As from ``transform``.
+        params : dict of ndarray
+            ``"contrast"``, ``"illumination"`` and ``"mirror"``, with a value for each image, and
+            for each None in a list. Only with ``return_params``.
+        """
+        plan, jitter = self._plan(), self._jitter()
+        self._check_columns(X)
+        with _counting:
+            call = self._n_draws = getattr(self, "_n_draws", 0) + 1
+        generator = generator_for_call(self._seed(), call)
+        drawn = [np.empty((3, 0))]
+
+        def draw(n_images: int) -> Draws:
+            drawn.append(generator.random((n_images, 3)).T)
+            return jitter.from_uniform(drawn[-1])
+
+        Y = transform(plan, X, draw=draw)
+        if not return_params:
+            return Y
+        params = jitter.from_uniform(np.hstack(drawn))._asdict()
+        if params["mirror"] is None:
+            params["mirror"] = np.zeros(len(params["contrast"]), bool)
+        return Y, params
+
+    def to_torch(self) -> "Normalize":
+        """Make a torch module that jitters in training mode, and otherwise does as ``transform``.
+
+        Returns
+        -------
+        imgnorm.nn.Normalize
+        """
+        module = super().to_torch()
+        module._add_jitter(self._jitter(), None if self.random_state is None else self._seed())
+        return module
+
+    def _inner(self) -> Any:
+        return getattr(self, "normalizer_", self.normalizer)
+
+    def _holding(self, inner: Any, n_draws: int = 0) -> "JitterNormalizer":
+        shared = {
+            k: v for k, v in vars(inner).items() if k in ("n_features_in_", "feature_names_in_")
+        }
+        return self._replace_fitted({"normalizer_": inner, "_n_draws": n_draws, **shared})
+
+    def _with_state_of(self, other: "JitterNormalizer") -> "JitterNormalizer":
+        return copy.copy(self)._holding(self._inner()._with_state_of(other._inner()))
+
+    def _seed(self) -> int:
+        state = self.random_state
+        if isinstance(state, Integral):
+            parameters.check_positive("random_state", state, or_zero=True)
+            return int(state)
+        if isinstance(state, np.random.Generator):
+            return int(state.integers(2**63))
+        return int(check_random_state(state).randint(2**63, dtype=np.int64))
+
+    def _jitter(self) -> Jitter:
+        if not isinstance(self.normalizer, _WRAPPABLE):
+            raise TypeError(
+                f"normalizer must be one of {', '.join(cls.__name__ for cls in _WRAPPABLE)}; "
+                f"got {self.normalizer!r}."
+            )
+        parameters.check_positive("scale", self.scale)
+        contrast = parameters.check_positive("max_contrast", self.max_contrast, or_zero=True)
+        if contrast > 1:
+            raise ValueError(
+                f"max_contrast must be at most 1, or images would invert; got {contrast}."
+            )
+        if not (isinstance(self.mirror, bool | np.bool_) or self.mirror == "random"):
+            raise ValueError(f"mirror must be True, False or 'random'; got {self.mirror!r}.")
+        if self.mirror and "W" not in self.normalizer.layout:
+            raise ValueError(f"mirror needs a layout with W; got {self.normalizer.layout!r}.")
+        return Jitter(
+            contrast,
+            parameters.check_positive("max_illumination", self.max_illumination, or_zero=True),
+            "random" if self.mirror == "random" else bool(self.mirror),
+        )
+
+    def _build_plan(self) -> Plan:
+        mirror = self._jitter().mirror is True
+        plan = self._inner()._plan()
+        owner = type(self).__name__
+        scheme = replace(plan.scheme, scale=float(self.scale), mirror=mirror, owner=owner)
+        return replace(plan, scheme=scheme)
+
+    def _meaning(self) -> dict[str, Any]:
+        return {name: value for name, value in super()._meaning().items() if name != "random_state"}
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self._inner(), "n_features_in_") or not get_tags(self).requires_fit
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        if isinstance(self.normalizer, _WRAPPABLE):
+            tags.requires_fit = get_tags(self.normalizer).requires_fit
+        return tags
+
+
+def _metadata(inner: Any, sample_weight: Any, mask: Any) -> dict[str, Any]:
+    return {"sample_weight": sample_weight, "mask": mask} if isinstance(inner, Learner) else {}

@@ -1,0 +1,140 @@
+"""Subtracting a mean for each pixel, as Caffe and MXNet do."""
+
+import os
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+from sklearn.utils import Tags
+
+from imgnorm._core import parameters
+from imgnorm._core.layout import canonical_axes
+from imgnorm._core.scheme import Form, Scheme, Units
+from imgnorm._core.summary import Summary
+from imgnorm._estimators.base import Normalizer
+from imgnorm._estimators.learner import Learner
+from imgnorm._formats.mean_image import is_caffe_file, read_mean_image
+
+
+@dataclass(eq=False, repr=False)
+class MeanImageSubtractor(Learner):
+    """Compute ``(x - mean_image_) / std``, with a mean for each pixel.
+
+    Parameters
+    ----------
+    mean_image : array-like of shape (n_channels, height, width), or path, default=None
+        The mean, in that shape whatever the layout, or a ``.npy``, MXNet or Caffe file of it.
+        With one, nothing is learned and fitting is optional, but ``fit`` keeps a copy, so that
+        a saved normaliser no longer needs the file. By default the mean is learned.
+    std : float or array-like of shape (n_channels,), default=1.0
+        Listed in ``model_order``. It must be positive.
+    crop : bool, default=False
+        Whether smaller images use the centre of the mean image, with the offset rounded down.
+    model_order : str, default=None
+        The channel order of the mean and of the result. A ``.binaryproto`` file does not record
+        it, so it must be given before such a mean is used on files or PIL images.
+    input_order : str, default=None
+        The channel order of arrays and tensors, if it is not ``model_order``.
+    {shared parameters}
+    verbose : bool, default=False
+        Whether to show a progress bar while fitting.
+
+    Attributes
+    ----------
+    mean_image_ : ndarray of shape (n_channels, height, width)
+        NaN where no image had a valid pixel. Other pixel axes, such as depth, precede height.
+    n_samples_seen_ : int
+        The number of images, if the mean was learned.
+    n_features_in_ : int
+        The number of channels.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from imgnorm import MeanImageSubtractor
+    >>> X = np.array([0, 10, 2, 30], dtype=np.uint8).reshape(2, 1, 1, 2)
+    >>> norm = MeanImageSubtractor().fit(X)
+    >>> norm.mean_image_
+    array([[[ 1., 20.]]])
+    >>> norm.transform(X).ravel()
+    array([ -1., -10.,   1.,  10.], dtype=float32)
+    """
+
+    mean_image: Any = None
+    _: KW_ONLY
+    std: Any = 1.0
+    crop: bool = False
+    model_order: str | None = None
+    input_order: str | None = None
+
+    def _wanted(self) -> dict[str, Any]:
+        parameters.check_flag("crop", self.crop)
+        parameters.check_per_channel("std", self.std, positive=True)
+        parameters.check_orders(self.model_order, self.input_order)
+        units = Units(model_order=self.model_order, input_order=self.input_order)
+        return {"units": units, "pixel_sums": True}
+
+    def _attributes(self, summary: Summary) -> dict[str, Any]:
+        return {"mean_image_": summary.statistics["pixel_sums"].average()}
+
+    def _learn(self, X: Any, sample_weight: Any, mask: Any, resume: bool) -> dict[str, Any]:
+        if self.mean_image is None:
+            return super()._learn(X, sample_weight, mask, resume)
+        image, order_unknown = self._given()
+        state = {"mean_image_": image, "_order_unknown": order_unknown}
+        return self._recorded(X, resume=False) | state
+
+    def _merged_state(self, fitted: list[Any]) -> dict[str, Any]:
+        base = Learner if self.mean_image is None else Normalizer
+        return base._merged_state(self, fitted)
+
+    def _given(self) -> tuple[np.ndarray, bool]:
+        """The given mean, and whether it is from a file that may be RGB or BGR."""
+        is_file = isinstance(self.mean_image, str | os.PathLike)
+        given = read_mean_image(self.mean_image) if is_file else self.mean_image
+        image = parameters.check_numbers("mean_image", given)
+        axes = canonical_axes(self.layout)[1:]
+        if image.ndim == len(axes) - 1:
+            image = image[None]
+        if image.ndim != len(axes) or image.size == 0 or not np.isfinite(image).all():
+            raise ValueError(
+                f"mean_image must be finite and have the axes {axes} for layout={self.layout!r}; "
+                f"got shape {image.shape}."
+            )
+        return image, is_file and is_caffe_file(self.mean_image)
+
+    def _scheme(self, form: Form) -> Scheme:
+        units = self._wanted()["units"]
+        if self.mean_image is not None and not hasattr(self, "mean_image_"):
+            image, order_unknown = self._given()
+        else:
+            image = self._learned("mean_image_")
+            order_unknown = getattr(self, "_order_unknown", False)
+        std = parameters.check_per_channel("std", self.std, positive=True)
+        if std.ndim and len(std) != len(image):
+            raise ValueError(f"std has {len(std)} values, but the mean has {len(image)} channels.")
+        return Scheme(
+            np.zeros(()),
+            std,
+            form,
+            units,
+            len(image),
+            mean_image=image,
+            crop=bool(self.crop),
+            brightest=_brightest(image),
+            has_max_value=False,
+            order_unknown=order_unknown and self.model_order is None and len(image) == 3,
+        )
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.requires_fit = self.mean_image is None
+        return tags
+
+
+def _brightest(mean_image: np.ndarray) -> float | None:
+    """The range of the images that this is evidently the mean of."""
+    low, high = np.nanmin(mean_image), np.nanmax(mean_image)
+    if low < 0 or mean_image.size < 32:
+        return None
+    return 255 if 32 <= high <= 255 else 1 if 0.25 < high < 1 else None

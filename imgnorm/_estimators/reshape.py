@@ -1,0 +1,207 @@
+"""Pipeline steps between images and rows of features."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from sklearn.exceptions import NotFittedError
+from sklearn.utils.validation import check_array, validate_data
+
+from imgnorm._core.arrays import Array, is_tensor, namespace
+from imgnorm._core.padded import Padded
+from imgnorm._estimators.step import Step
+from imgnorm._inputs import kinds
+
+
+@dataclass(eq=False, repr=False)
+class Flatten(Step):
+    """Turn ``(N, ...)`` into ``(N, features)``, without copying where that is possible.
+
+    Attributes
+    ----------
+    image_shape_ : tuple of int
+        The shape of one image in ``fit``. Later images must have it, and the inverse restores it.
+    n_features_in_ : int
+        The length of the second axis.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from imgnorm import Flatten
+    >>> Flatten().fit_transform(np.zeros((5, 3, 4, 4))).shape
+    (5, 48)
+    """
+
+    def fit(self, X: Any, y: Any = None) -> "Flatten":
+        """Record the shape of one image.
+
+        Parameters
+        ----------
+        X : array, tensor or list of them, of shape (n_images, ...)
+            The images.
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        self
+        """
+        shape = tuple(_as_batch(X, fitting=True).shape[1:])
+        return self._replace_fitted({"image_shape_": shape, "n_features_in_": shape[0]})
+
+    def transform(self, X: Any) -> Array:
+        """Flatten each image.
+
+        Parameters
+        ----------
+        X : array, tensor or list of them, of shape (n_images, ...)
+            The images.
+
+        Returns
+        -------
+        array or tensor of shape (n_images, n_features)
+        """
+        X = _as_batch(X)
+        expected = tuple(getattr(self, "image_shape_", X.shape[1:]))
+        if X.ndim == 2 and len(expected) == 1:
+            validate_data(self, X, reset=False, skip_check_array=True)
+        if tuple(X.shape[1:]) != expected:
+            raise ValueError(
+                f"X has images of shape {tuple(X.shape[1:])}, but Flatten was fitted on "
+                f"{expected}, so the features would not line up. Resize them, or use ImagePadder."
+            )
+        return _flattened(X)
+
+    def inverse_transform(self, X: Any) -> Array:
+        """Restore the shape that ``fit`` saw.
+
+        Parameters
+        ----------
+        X : array or tensor of shape (n_images, n_features)
+            The rows.
+
+        Returns
+        -------
+        array or tensor of shape (n_images, ...)
+        """
+        if not hasattr(self, "image_shape_"):
+            raise NotFittedError("Flatten needs fit to know the shape. Or use Unflatten(shape).")
+        return _unflattened(_as_batch(X), self.image_shape_, self)
+
+
+@dataclass(eq=False, repr=False)
+class Unflatten(Step):
+    """Turn ``(N, features)`` into ``(N, *shape)``, without copying where that is possible.
+
+    Parameters
+    ----------
+    shape : tuple of int
+        The shape of one image. One length may be -1, to be worked out.
+
+    Attributes
+    ----------
+    n_features_in_ : int
+        The number of columns that ``fit`` saw.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from imgnorm import Unflatten
+    >>> Unflatten((1, 8, 8)).transform(np.zeros((5, 64))).shape
+    (5, 1, 8, 8)
+    """
+
+    shape: tuple[int, ...]
+
+    def fit(self, X: Any, y: Any = None) -> "Unflatten":
+        """Check that the rows fit ``shape``.
+
+        Parameters
+        ----------
+        X : array-like or tensor of shape (n_images, n_features)
+            The rows.
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        self
+        """
+        X = _as_batch(X, fitting=True)
+        _unflattened(X[:0], self.shape, self)
+        return self._replace_fitted({"n_features_in_": X.shape[1]})
+
+    def transform(self, X: Any) -> Array:
+        """Make an image of each row.
+
+        Parameters
+        ----------
+        X : array-like or tensor of shape (n_images, n_features)
+            The rows.
+
+        Returns
+        -------
+        array or tensor of shape (n_images, ...)
+        """
+        X = _as_batch(X)
+        validate_data(self, X, reset=False, skip_check_array=True)
+        return _unflattened(X, self.shape, self)
+
+    def inverse_transform(self, X: Any) -> Array:
+        """Flatten each image again.
+
+        Parameters
+        ----------
+        X : array or tensor of shape (n_images, ...)
+            The images.
+
+        Returns
+        -------
+        array or tensor of shape (n_images, n_features)
+        """
+        return _flattened(_as_batch(X))
+
+
+def _as_batch(X: Any, fitting: bool = False) -> Array:
+    kinds.refuse_stream(X)
+    if isinstance(X, Padded):
+        X = X.images
+    if kinds.is_xarray(X):
+        X = X.data
+    if isinstance(X, list | tuple) and X and not kinds.is_numbers(X):
+        shapes = {tuple(np.shape(image)) for image in X}
+        if len(shapes) > 1:
+            raise ValueError(
+                f"X has images of shapes {sorted(shapes)[:4]}, but needs one. Use ImagePadder."
+            )
+        X = (namespace(X[0]) if is_tensor(X[0]) else np.ma if np.ma.isMA(X[0]) else np).stack(
+            list(X)
+        )
+    as_it_is = is_tensor(X) or kinds.is_dask_array(X) or np.ma.isMA(X)
+    if not as_it_is:
+        least = int(fitting)
+        X = check_array(X, allow_nd=True, ensure_all_finite=False, ensure_min_samples=least)
+    if X.ndim < 2:
+        raise ValueError(f"Expected a batch, (N, ...), but got shape {tuple(X.shape)}.")
+    return X
+
+
+def _flattened(X: Array) -> Array:
+    return X.reshape(X.shape[0], math.prod(X.shape[1:]))
+
+
+def _unflattened(X: Array, shape: Any, step: Step) -> Array:
+    lengths = list(shape) if isinstance(shape, list | tuple | np.ndarray) else []
+    valid = all(isinstance(n, Integral) and (int(n) > 0 or n == -1) for n in lengths)
+    if not lengths or not valid or lengths.count(-1) > 1:
+        raise ValueError(f"shape must be positive integers, with at most one -1; got {shape!r}.")
+    known = abs(math.prod(lengths))
+    lengths = [X.shape[-1] // known if n == -1 else int(n) for n in lengths]
+    if X.ndim != 2 or X.shape[1] != math.prod(lengths):
+        raise ValueError(
+            f"{type(step).__name__} needs rows that fill the shape {tuple(shape)}, "
+            f"but X has shape {tuple(X.shape)}."
+        )
+    return X.reshape(X.shape[0], *lengths)

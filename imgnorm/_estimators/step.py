@@ -1,0 +1,95 @@
+"""What every Pipeline step here shares: scikit-learn's manners, and a versioned pickle."""
+
+import copy
+from typing import Any, TypeVar
+
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.utils import Tags
+
+from imgnorm._core.arrays import is_tensor, to_numpy
+from imgnorm._core.saved import FORMAT_VERSION, check_format_version
+from imgnorm._inputs import kinds
+
+Self = TypeVar("Self", bound="Step")
+
+_PRIVATE_STATE = ("_summary", "_n_draws", "_order_unknown")
+
+
+class Step(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(auto_wrap_output_keys=None, **kwargs)
+
+    def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> Any:
+        """Fit to X, then transform it.
+
+        Parameters
+        ----------
+        X : images
+            Anything that ``transform`` takes. A stream is refused before it is read.
+        y : None
+            Ignored.
+        **fit_params : dict
+            Passed to ``fit``.
+
+        Returns
+        -------
+        images
+            As from ``transform``.
+        """
+        kinds.refuse_stream(X)
+        return self.fit(X, y, **fit_params).transform(X)
+
+    def set_output(self: Self, *, transform: str | None = None) -> Self:
+        """Accept ``Pipeline.set_output`` and change nothing: images never become a data frame.
+
+        Parameters
+        ----------
+        transform : str, default=None
+            Ignored.
+
+        Returns
+        -------
+        self
+        """
+        return self
+
+    def _replace_fitted(self: Self, attributes: dict[str, Any]) -> Self:
+        """In one assignment, so that Ctrl-C and other threads see the old state or the new."""
+        kept = {name: value for name, value in vars(self).items() if not _is_fitted_state(name)}
+        self.__dict__ = kept | attributes
+        return self
+
+    def _fitted_state(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if _is_fitted_state(name)}
+
+    def _with_state_of(self: Self, other: Self) -> Self:
+        return copy.copy(self)._replace_fitted(other._fitted_state())
+
+    def __copy__(self: Self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {
+            name: to_numpy(value) if is_tensor(value) else value
+            for name, value in vars(self).items()
+        }
+        return state | {"_format_version": FORMAT_VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        check_format_version(state.pop("_format_version", None), f"This {type(self).__name__}")
+        vars(self).update(state)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.requires_fit = False
+        tags.input_tags.allow_nan = True
+        tags.input_tags.three_d_array = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32", "float16"]
+        return tags
+
+
+def _is_fitted_state(name: str) -> bool:
+    return name in _PRIVATE_STATE or (name.endswith("_") and not name.startswith("_"))

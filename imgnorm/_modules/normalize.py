@@ -1,0 +1,240 @@
+"""A normaliser as a torch module."""
+
+from collections.abc import Callable
+from dataclasses import fields, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from imgnorm._backends.backend import Backend
+from imgnorm._backends.host import is_tracked
+from imgnorm._backends.torch.devices import has_float64, is_capturing
+from imgnorm._core import parameters
+from imgnorm._core.arrays import to_numpy
+from imgnorm._core.dtypes import FLOAT_TYPES, INTEGER_RANGES, parse_dtype
+from imgnorm._core.jitter import Jitter, generator_for_call
+from imgnorm._core.layout import axes_of
+from imgnorm._core.saved import FORMAT_VERSION, check_format_version
+from imgnorm._core.scheme import (
+    Draws,
+    Form,
+    OwnStatistics,
+    Scheme,
+    Units,
+    brightest_for,
+    fixed_scheme,
+)
+from imgnorm._engine.plan import Plan
+from imgnorm._engine.transform import transform
+from imgnorm._inputs.images import Images
+from imgnorm._modules.samples import map_images
+
+_BUFFERS = ("mean", "std", "low", "high", "mean_image")
+
+
+class Normalize(torch.nn.Module):
+    """``FixedNormalizer`` as a module, and what every normaliser's ``to_torch()`` returns.
+
+    It runs the same kernels, wherever its input is. Under autograd, ``torch.compile``,
+    ``torch.export`` and ONNX export it is plain operations. In a sample of several things, as in
+    torchvision's v2 ``Compose``, masks, boxes and labels pass through.
+
+    Parameters
+    ----------
+    mean, std : float or array-like of shape (n_channels,)
+        In the model's units and channel order.
+    max_value, model_max_value, model_order, input_order, clip_range
+        As for ``FixedNormalizer``.
+    layout, output_layout, dtype, nodata, fill_value, n_threads
+        Likewise.
+
+    Attributes
+    ----------
+    mean, std : Tensor
+        float64 buffers. ``.to()`` and ``.half()`` move them, but never round them.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from imgnorm.nn import Normalize
+    >>> normalize = Normalize(0.5, 0.25, max_value="auto")
+    >>> normalize(torch.tensor([[[[0, 255]]]], dtype=torch.uint8))
+    tensor([[[[-2.,  2.]]]])
+    """
+
+    _version = FORMAT_VERSION  # torch records it in every state_dict
+
+    mean: torch.Tensor
+    std: torch.Tensor
+    low: torch.Tensor | None
+    high: torch.Tensor | None
+    mean_image: torch.Tensor | None
+
+    def __init__(
+        self,
+        mean: Any,
+        std: Any,
+        *,
+        max_value: float | str | None = None,
+        model_max_value: float = 1,
+        model_order: str = "RGB",
+        input_order: str | None = None,
+        clip_range: tuple[float, float] | None = None,
+        layout: str = "NCHW",
+        output_layout: str | None = None,
+        dtype: Any = None,
+        nodata: float | None = None,
+        fill_value: float | None = None,
+        n_threads: int | None = None,
+    ) -> None:
+        super().__init__()
+        scheme = fixed_scheme(
+            Form.checked(layout, output_layout, dtype, nodata, fill_value),
+            mean=mean,
+            std=std,
+            max_value=max_value,
+            model_max_value=model_max_value,
+            model_order=model_order,
+            input_order=input_order,
+            clip_range=clip_range,
+        )
+        self._adopt(
+            replace(scheme, owner="Normalize"), Backend.checked("auto", None, n_threads).n_threads
+        )
+
+    @classmethod
+    def _from_scheme(cls, scheme: Scheme, n_threads: int | None) -> "Normalize":
+        module = cls(0, 1)
+        module._adopt(scheme, n_threads)
+        return module
+
+    def _adopt(self, scheme: Scheme, n_threads: int | None) -> None:
+        """Arrays become buffers, and the rest plain values that any later version can unpickle."""
+        arrays = (scheme.mean, scheme.std, *(scheme.clip or (None, None)), scheme.mean_image)
+        for name, array in zip(_BUFFERS, arrays, strict=True):
+            self.register_buffer(name, None if array is None else torch.from_numpy(np.array(array)))
+        values = {field.name: getattr(scheme, field.name) for field in fields(scheme)}
+        self._settings = {
+            name: value._asdict() if hasattr(value, "_asdict") else value
+            for name, value in values.items()
+            if name not in (*_BUFFERS, "clip")
+        }
+        self._n_threads = n_threads
+        self._jitter: dict[str, Any] | None = None
+        self._plans: dict[Any, tuple[Any, list[torch.Tensor], Plan]] = {}
+
+    def _add_jitter(self, jitter: Jitter, seed: int | None) -> None:
+        self._jitter, self._seed, self._n_draws = jitter._asdict(), seed, 0
+
+    def forward(self, x: Any, *others: Any) -> Any:
+        """Normalise a batch, one image, a PIL image, or the images in a sample."""
+        return self._map((x, *others) if others else x, False, None)
+
+    def inverse(self, y: Any, *, dtype: Any = None) -> Any:
+        """Find the input of type ``dtype``, floats by default, that would give ``y``."""
+        if self._settings["own_statistics"] is not None:
+            raise ValueError(
+                "Each image was normalised by its own statistics, so there is no inverse."
+            )
+        return self._map(y, True, parse_dtype(dtype, (*FLOAT_TYPES, *INTEGER_RANGES)))
+
+    def _map(self, sample: Any, inverse: bool, dtype: str | None) -> Any:
+        jitters = self._jitter is not None and self.training and not inverse
+        if type(sample) is torch.Tensor:
+            return self._run(sample, inverse, dtype, jitters)
+        mirrors = self._settings["mirror"] or (jitters and bool(self._jitter["mirror"]))  # type: ignore[index]
+        return map_images(lambda x: self._run(x, inverse, dtype, jitters), sample, mirrors)
+
+    def _run(self, x: Any, inverse: bool, dtype: str | None, jitters: bool) -> Any:
+        # The buffers are tracked under a tracer too, which any constants made from them belong to.
+        if isinstance(x, torch.Tensor) and (is_tracked(self.std) or is_tracked(self.mean)):
+            plan = Plan(self._scheme(), Backend(), True, inverse, dtype, keeps_affines=False)
+            images = Images(x, axes_of(x.shape, plan.source_layout, table=True, single=True))
+            return plan.tracked(images, self._draw(images.length("N"), True) if jitters else None)
+        draw = (lambda n_images: self._draw(n_images, is_capturing())) if jitters else None
+        return transform(self._plan(inverse, dtype), x, draw=draw)
+
+    def _draw(self, n_images: int, in_graph: bool) -> Draws:
+        assert self._jitter is not None
+        device = self.std.device
+        if in_graph:  # only torch's own generator gives new numbers each time that a graph runs
+            uniform = torch.rand(3, n_images, dtype=torch.float64, device=device)
+        else:
+            if self._seed is None:
+                generator = generator_for_call(int(torch.randint(2**62, (), device="cpu")), 0)
+            else:
+                self._n_draws += 1
+                generator = generator_for_call(self._seed, self._n_draws)
+            uniform = torch.from_numpy(generator.random((n_images, 3)).T)
+            uniform = uniform.to(device, non_blocking=device.type == "cuda")
+        return Jitter(**self._jitter).from_uniform(uniform)
+
+    def _scheme(self) -> Scheme:
+        settings = dict(self._settings)
+        settings["form"], settings["units"] = Form(**settings["form"]), Units(**settings["units"])
+        if settings["own_statistics"] is not None:
+            settings["own_statistics"] = OwnStatistics(**settings["own_statistics"])
+        clip = None if self.low is None else (self.low, self.high)
+        mean, std = self.mean.double(), self.std.double()
+        return Scheme(mean, std, clip=clip, mean_image=self.mean_image, **settings)
+
+    def _plan(self, inverse: bool = False, dtype: str | None = None) -> Plan:
+        """Kept until a buffer is replaced or written to, which is seen without reading it."""
+        buffers = [buffer for buffer in map(self.__getattr__, _BUFFERS) if buffer is not None]
+        stamp = [(id(b), b.data_ptr(), 0 if b.is_inference() else b._version) for b in buffers]
+        entry = self._plans.get((inverse, dtype))
+        if entry is None or entry[0] != stamp:
+            plan = Plan(self._scheme(), Backend(n_threads=self._n_threads), True, inverse, dtype)
+            entry = self._plans[inverse, dtype] = stamp, buffers, plan  # held, so no id is reused
+        return entry[2]
+
+    def _apply(
+        self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
+    ) -> "Normalize":
+        """Follow a move to another device, but no change of type."""
+
+        def move(buffer: torch.Tensor) -> torch.Tensor:
+            device = fn(buffer.new_empty(0, dtype=torch.float32)).device
+            if not has_float64(device):
+                return buffer
+            return torch.empty_like(buffer, device=device) if buffer.is_meta else buffer.to(device)
+
+        return super()._apply(move, recurse)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
+    ) -> None:
+        check_format_version(metadata.get("version", FORMAT_VERSION), "This state_dict")
+        mean, std = (state_dict.get(prefix + name, getattr(self, name)) for name in ("mean", "std"))
+        if not (mean.is_meta or std.is_meta):
+            self._expect(mean, std)
+        super()._load_from_state_dict(state_dict, prefix, metadata, *args)
+        self._plans = {}
+
+    def _expect(self, mean: torch.Tensor, std: torch.Tensor) -> None:
+        """Check incoming statistics, and take their shapes, so that any Normalize can load them."""
+        means = parameters.check_per_channel("mean", mean)
+        stds = parameters.check_per_channel("std", std, positive=True)
+        n_channels = parameters.check_same_channels(means, stds)
+        if self.mean.is_meta or not np.array_equal(means, to_numpy(self.mean)):
+            units = Units(**self._settings["units"])
+            self._settings = self._settings | {"brightest": brightest_for(means, stds, units)}
+        if (mean.shape, std.shape) != (self.mean.shape, self.std.shape):
+            self._settings = self._settings | {"n_channels": n_channels}
+            self.mean, self.std = (torch.tensor(a, device=self.std.device) for a in (means, stds))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_plans": {}, "_format_version": FORMAT_VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        check_format_version(state.pop("_format_version", None), "This Normalize")
+        super().__setstate__(state)
+
+    def extra_repr(self) -> str:
+        if self.std.is_meta or self._settings["own_statistics"] is not None:
+            return self._settings["owner"]
+        mean = "an image" if self.mean_image is not None else self.mean.round(decimals=6).tolist()
+        max_value = self._settings["units"]["max_value"]
+        return f"mean={mean}, std={self.std.round(decimals=6).tolist()}, max_value={max_value!r}"

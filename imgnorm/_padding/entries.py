@@ -1,0 +1,99 @@
+"""Checking the images that are to share a batch, and sizing it."""
+
+from typing import Any
+
+import numpy as np
+
+from imgnorm._core import parameters
+from imgnorm._core.arrays import Array, is_tensor, to_numpy
+from imgnorm._core.dtypes import type_name
+from imgnorm._core.layout import check_layouts
+from imgnorm._engine.plan import Plan
+from imgnorm._inputs import kinds
+from imgnorm._inputs.images import Images, as_images, from_picture
+
+
+def read_entries(images: Any, layout: str, plan: Plan | None) -> list[Images | None]:
+    check_layouts(layout)
+    if "H" not in layout or "W" not in layout:
+        raise ValueError(f"Padding needs a layout with H and W; got {layout!r}.")
+    if kinds.is_array_like(images) and "N" in layout[1:]:
+        raise ValueError(f"Pass a list of images: a batch in layout={layout!r} is not one.")
+    files = kinds.as_files(images)
+    entries: list[Images | None] = []
+    for number, image in enumerate(images if files is None else files.paths):
+        name, axes = f"images[{number}]", layout.replace("N", "")
+        if files is not None:
+            entries.append(_picture(files[number], layout, image))
+            continue
+        if plan is None and image is not None and not (kinds.is_pil(image) or kinds.is_path(image)):
+            axes = axes.replace("C", "") if np.ndim(image) == len(axes) - 1 else axes
+        entries.append(None if image is None else as_images(image, axes, name))
+    present = [entry for entry in entries if entry is not None]
+    if not present:
+        raise ValueError("There is no image to take the type and channels from: pass at least one.")
+    colour = any(entry.length("C") == 3 for entry in present)
+    if colour or (plan is not None and plan.scheme.n_channels == 3):
+        return [None if entry is None else entry.in_colour() for entry in entries]
+    return entries
+
+
+def _picture(picture: np.ndarray | None, layout: str, path: str) -> Images | None:
+    return None if picture is None else from_picture(picture, layout, path)
+
+
+def common_slot(
+    entries: list[Images | None], plan: Plan | None
+) -> tuple[str, tuple[int, ...], str, Array]:
+    """The axes, shape and type that every entry has in its slot, and one of their arrays."""
+    first = None
+    for entry in filter(None, entries):
+        x = entry.values
+        if plan is None and entry.hidden is not None:
+            raise ValueError(
+                f"{entry.name} is masked, and a batch is not. Fill it, or normalise it."
+            )
+        axes, shape, dtype = plan.describe(entry) if plan else (entry.axes, x.shape, type_name(x))
+        traits = {
+            "rank": len(axes),
+            "channel count": entry.length("C"),
+            "size beside H and W": [n for a, n in zip(axes, shape, strict=True) if a not in "HW"],
+            "type": dtype,
+            "device": f"{x.device}" if is_tensor(x) else "none, as a NumPy array",
+        }
+        first = first or (entry, traits, (axes, tuple(shape), dtype, x))
+        for trait, value in traits.items():
+            if value != first[1][trait]:
+                raise ValueError(
+                    f"The {trait} of {entry.name} is {value}, but that of {first[0].name} is "
+                    f"{first[1][trait]}. All the images in a batch need the same."
+                )
+    assert first is not None
+    return first[2]
+
+
+def sizes_of(entries: list[Images | None]) -> np.ndarray:
+    pairs = [(0, 0) if e is None else (e.length("H"), e.length("W")) for e in entries]
+    return np.array(pairs, dtype=np.int64)
+
+
+def batch_size(
+    sizes: np.ndarray, size: Any, snap_size_to: Any, entries: list[Images | None]
+) -> tuple[int, int]:
+    step = 1 if snap_size_to is None else parameters.check_count("snap_size_to", snap_size_to)
+    height, width = sizes.max(0).tolist() if size is None else check_size("size", size)
+    height, width = -(-height // step) * step, -(-width // step) * step
+    for entry, (h, w) in zip(entries, sizes.tolist(), strict=True):
+        if entry is not None and (h > height or w > width):
+            raise ValueError(
+                f"{entry.name} is {(h, w)}, which does not fit in size={(height, width)}. "
+                "Pass a larger size, or crop the image."
+            )
+    return height, width
+
+
+def check_size(name: str, size: Any) -> tuple[int, int]:
+    if np.shape(size) != (2,):
+        raise ValueError(f"{name} must be (height, width); got {size!r}.")
+    height, width = (parameters.check_count(name, n) for n in to_numpy(size).tolist())
+    return height, width

@@ -1,0 +1,156 @@
+"""Padding, and undoing it."""
+
+from typing import Any
+
+import numpy as np
+
+from imgnorm._backends.host import view_as_tensor
+from imgnorm._core import parameters
+from imgnorm._core.arrays import Array, is_tensor
+from imgnorm._core.dtypes import as_held_by
+from imgnorm._core.layout import check_layouts
+from imgnorm._core.padded import Padded, slot, slots
+from imgnorm._engine.plan import Plan
+from imgnorm._engine.transform import write_into
+from imgnorm._inputs import outputs
+from imgnorm._inputs.images import on_host_as_array
+from imgnorm._padding.entries import batch_size, check_size, common_slot, read_entries, sizes_of
+
+
+def pad_images(
+    images: Any,
+    pad_value: float = 0,
+    snap_size_to: int | None = None,
+    *,
+    size: tuple[int, int] | None = None,
+    layout: str = "NCHW",
+    normalizer: Any = None,
+) -> Padded:
+    """Put images of different sizes in one batch, each in the top left of its slot.
+
+    Parameters
+    ----------
+    images : list of arrays or tensors
+        With channels, or without, as label maps are. None gives a slot of padding alone.
+    pad_value : float, default=0
+        The value of the padding, which the batch's type must be able to hold.
+    snap_size_to : int, default=None
+        Round the batch's height and width up to a multiple of this.
+    size : (int, int), default=None
+        The batch's height and width. By default, the largest among the images.
+    layout : str, default="NCHW"
+        The batch's axes; the images have them without N. A normaliser brings its own.
+    normalizer : normaliser or imgnorm.nn.Normalize, default=None
+        Normalise each image straight into its slot. The padding stays ``pad_value``.
+
+    Returns
+    -------
+    Padded
+        The batch, in the images' type or the normaliser's, and each image's height and width.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from imgnorm import pad_images
+    >>> batch, sizes = pad_images([np.ones((3, 2, 5)), None, np.ones((3, 4, 3))], snap_size_to=4)
+    >>> batch.shape, sizes.tolist()
+    ((3, 3, 4, 8), [[2, 5], [0, 0], [4, 3]])
+    """
+    plan = None if normalizer is None else _plan_of(normalizer, layout)
+    layout = layout if plan is None else plan.source_layout
+    entries = read_entries(images, layout, plan)
+    axes, shape, dtype, like = common_slot(entries, plan)
+    if as_held_by(dtype, parameters.check_number("pad_value", pad_value)) is None:
+        raise ValueError(
+            f"The batch is {dtype}, which cannot hold pad_value={pad_value}. "
+            "Choose another pad_value, or convert the images."
+        )
+    sizes = sizes_of(entries)
+    height, width = batch_size(sizes, size, snap_size_to, entries)
+
+    target = layout if plan is None else plan.target_layout
+    batch_axes = "".join(a for a in (target if "N" in target else "N" + target) if a in axes + "N")
+    lengths = dict(zip(axes, shape, strict=True)) | {"N": len(entries), "H": height, "W": width}
+    batch = outputs.allocate(on_host_as_array(like), dtype, tuple(lengths[a] for a in batch_axes))
+    if is_tensor(like) and not is_tensor(batch):
+        batch = view_as_tensor(batch)
+    pad_value = as_held_by(dtype, pad_value)  # type: ignore[assignment]
+    for n, (entry, (h, w)) in enumerate(zip(entries, sizes.tolist(), strict=True)):
+        for margin in ({"H": slice(h, None)}, {"H": slice(h), "W": slice(w, None)}):
+            batch[tuple(n if a == "N" else margin.get(a, slice(None)) for a in batch_axes)] = (
+                pad_value
+            )
+        if entry is not None and plan is None:
+            batch[slot(batch_axes, n, h, w)] = entry.values
+        elif entry is not None and plan is not None:
+            write_into(plan, entry, batch, slot(batch_axes, n, h, w))
+    return Padded(batch, view_as_tensor(sizes) if is_tensor(batch) else sizes)
+
+
+def _plan_of(normalizer: Any, layout: str) -> Plan:
+    if not hasattr(normalizer, "_plan"):
+        raise TypeError(f"normalizer must be one of imgnorm's normalisers; got {normalizer!r:.80}.")
+    plan: Plan = normalizer._plan()
+    if layout not in ("NCHW", plan.source_layout):
+        raise ValueError(
+            f"layout={layout!r}, but the normaliser has layout={plan.source_layout!r}. "
+            "Set the layout on the normaliser."
+        )
+    return plan
+
+
+def unpad_images(images: Array, sizes: Any, *, layout: str = "NCHW") -> list[Array | None]:
+    """Take the images out of a padded batch again, as views.
+
+    Parameters
+    ----------
+    images : array or tensor
+        The batch, with channels or without.
+    sizes : array-like of shape (n_images, 2)
+        Each image's height and width.
+    layout : str, default="NCHW"
+        The batch's axes.
+
+    Returns
+    -------
+    list
+        With None for each size of ``(0, 0)``.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from imgnorm import pad_images, unpad_images
+    >>> unpad_images(*pad_images([np.array([[1, 2]]), None, np.array([[3]])]))
+    [array([[1, 2]]), None, array([[3]])]
+    """
+    check_layouts(layout)
+    _, indices = slots(Padded(images, sizes), layout)
+    return [None if index is None else images[index] for index in indices]
+
+
+def valid_mask(sizes: Any, shape: tuple[int, int]) -> Array:
+    """Mark the real pixels of a padded batch, as Hugging Face's ``pixel_mask`` does.
+
+    Parameters
+    ----------
+    sizes : array-like or tensor of shape (n_images, 2)
+        Each image's height and width.
+    shape : (int, int)
+        The batch's height and width.
+
+    Returns
+    -------
+    bool array of shape (n_images, height, width)
+        True on real pixels. A tensor on the same device, if ``sizes`` is one.
+
+    Examples
+    --------
+    >>> from imgnorm import valid_mask
+    >>> valid_mask([(1, 2)], (2, 3))
+    array([[[ True,  True, False],
+            [False, False, False]]])
+    """
+    mask = np.zeros((len(sizes), *check_size("shape", shape)), bool)
+    for index in filter(None, slots(Padded(mask, sizes), "NHW")[1]):
+        mask[index] = True
+    return view_as_tensor(mask).to(sizes.device) if is_tensor(sizes) else mask
