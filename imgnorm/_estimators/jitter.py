@@ -62,7 +62,7 @@ class JitterNormalizer(Transformer):
     Attributes
     ----------
     normalizer_ : normaliser
-        The fitted copy of ``normalizer``.
+        The fitted copy of ``normalizer``. Set parameters on ``normalizer``, not on this.
     n_features_in_ : int
         The number of channels.
 
@@ -185,7 +185,11 @@ class JitterNormalizer(Transformer):
         return module
 
     def _inner(self) -> Any:
-        return getattr(self, "normalizer_", self.normalizer)
+        """The parameters that ``normalizer`` has now, with what its copy has learned."""
+        fitted = getattr(self, "normalizer_", None)
+        if fitted is None or type(fitted) is not type(self.normalizer):
+            return self.normalizer
+        return self.normalizer._with_state_of(fitted)
 
     def _holding(self, inner: Any, n_draws: int = 0) -> "JitterNormalizer":
         shared = {
@@ -199,7 +203,6 @@ class JitterNormalizer(Transformer):
     def _seed(self) -> int:
         state = self.random_state
         if isinstance(state, Integral):
-            parameters.check_positive("random_state", state, or_zero=True)
             return int(state)
         if isinstance(state, np.random.Generator):
             return int(state.integers(2**63))
@@ -211,6 +214,7 @@ class JitterNormalizer(Transformer):
                 f"normalizer must be one of {', '.join(cls.__name__ for cls in _WRAPPABLE)}; "
                 f"got {self.normalizer!r}."
             )
+        _check_random_state(self.random_state)
         parameters.check_positive("scale", self.scale)
         contrast = parameters.check_positive("max_contrast", self.max_contrast, or_zero=True)
         if contrast > 1:
@@ -219,7 +223,7 @@ class JitterNormalizer(Transformer):
             )
         if not (isinstance(self.mirror, bool | np.bool_) or self.mirror == "random"):
             raise ValueError(f"mirror must be True, False or 'random'; got {self.mirror!r}.")
-        if self.mirror and "W" not in self.normalizer.layout:
+        if self.mirror and "W" not in str(self.normalizer.layout):
             raise ValueError(f"mirror needs a layout with W; got {self.normalizer.layout!r}.")
         return Jitter(
             contrast,
@@ -245,6 +249,15 @@ class JitterNormalizer(Transformer):
         if isinstance(self.normalizer, _WRAPPABLE):
             tags.requires_fit = get_tags(self.normalizer).requires_fit
         return tags
+
+
+def _check_random_state(state: Any) -> None:
+    is_seed = isinstance(state, Integral) and not isinstance(state, bool) and int(state) >= 0
+    if not (is_seed or isinstance(state, np.random.RandomState | np.random.Generator | None)):
+        raise ValueError(
+            "random_state must be None, an integer that is not negative, a RandomState or a "
+            f"Generator; got {state!r}."
+        )
 
 
 def _metadata(inner: Any, sample_weight: Any, mask: Any) -> dict[str, Any]:

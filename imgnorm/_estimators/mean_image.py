@@ -67,6 +67,8 @@ class MeanImageSubtractor(Learner):
     model_order: str | None = None
     input_order: str | None = None
 
+    _copied_from = None  # the file that fit read
+
     def _wanted(self) -> dict[str, Any]:
         parameters.check_flag("crop", self.crop)
         parameters.check_per_channel("std", self.std, positive=True)
@@ -80,36 +82,60 @@ class MeanImageSubtractor(Learner):
     def _learn(self, X: Any, sample_weight: Any, mask: Any, resume: bool) -> dict[str, Any]:
         if self.mean_image is None:
             return super()._learn(X, sample_weight, mask, resume)
-        image, order_unknown = self._given()
-        state = {"mean_image_": image, "_order_unknown": order_unknown}
-        return self._recorded(X, resume=False) | state
+        state = self._fitted_state() if resume and self._has_copy() else self._given_state()
+        return state | self._recorded(X, resume and hasattr(self, "n_features_in_"))
 
     def _merged_state(self, fitted: list[Any]) -> dict[str, Any]:
         base = Learner if self.mean_image is None else Normalizer
         return base._merged_state(self, fitted)
 
-    def _given(self) -> tuple[np.ndarray, bool]:
-        """The given mean, and whether it is from a file that may be RGB or BGR."""
+    def _fitted_state(self) -> dict[str, Any]:
+        state = super()._fitted_state()
+        return state | {"_copied_from": self._copied_from} if "_order_unknown" in state else state
+
+    def _file(self) -> str | None:
         is_file = isinstance(self.mean_image, str | os.PathLike)
-        given = read_mean_image(self.mean_image) if is_file else self.mean_image
+        return os.fspath(self.mean_image) if is_file else None
+
+    def _has_copy(self) -> bool:
+        """Whether ``mean_image_`` is from the file that ``mean_image`` names now."""
+        return hasattr(self, "_order_unknown") and self._copied_from == self._file()
+
+    def _given_state(self) -> dict[str, Any]:
+        path = self._file()
+        if path is None:
+            return {"mean_image_": self._checked(self.mean_image)}
+        return {
+            "mean_image_": self._checked(read_mean_image(path)),
+            "_copied_from": path,
+            "_order_unknown": is_caffe_file(path),
+        }
+
+    def _checked(self, given: Any) -> np.ndarray:
         image = parameters.check_numbers("mean_image", given)
+        if np.ma.is_masked(given) or not np.isfinite(image).all():
+            raise ValueError("mean_image must be finite. Fill its NaN, infinite or masked values.")
+        grey = image.ndim == len(canonical_axes(self.layout)) - 2
+        return self._with_axes_checked(image[None] if grey else image)
+
+    def _with_axes_checked(self, image: np.ndarray) -> np.ndarray:
         axes = canonical_axes(self.layout)[1:]
-        if image.ndim == len(axes) - 1:
-            image = image[None]
-        if image.ndim != len(axes) or image.size == 0 or not np.isfinite(image).all():
+        if image.ndim != len(axes) or image.size == 0:
             raise ValueError(
-                f"mean_image must be finite and have the axes {axes} for layout={self.layout!r}; "
+                f"The mean image must have the axes {axes} for layout={self.layout!r}; "
                 f"got shape {image.shape}."
             )
-        return image, is_file and is_caffe_file(self.mean_image)
+        return image
 
     def _scheme(self, form: Form) -> Scheme:
         units = self._wanted()["units"]
-        if self.mean_image is not None and not hasattr(self, "mean_image_"):
-            image, order_unknown = self._given()
-        else:
-            image = self._learned("mean_image_")
-            order_unknown = getattr(self, "_order_unknown", False)
+        state = self._fitted_state()
+        if self.mean_image is None:
+            state["mean_image_"] = self._learned("mean_image_")
+        elif not self._has_copy():
+            state = self._given_state()
+        image = self._with_axes_checked(np.array(state["mean_image_"], dtype=np.float64))
+        order_unknown = state.get("_order_unknown", False)
         std = parameters.check_per_channel("std", self.std, positive=True)
         if std.ndim and len(std) != len(image):
             raise ValueError(f"std has {len(std)} values, but the mean has {len(image)} channels.")
@@ -121,7 +147,7 @@ class MeanImageSubtractor(Learner):
             len(image),
             mean_image=image,
             crop=bool(self.crop),
-            brightest=_brightest(image),
+            brightest=_brightest(image, state.get("_summary", Summary())),
             has_max_value=False,
             order_unknown=order_unknown and self.model_order is None and len(image) == 3,
         )
@@ -132,9 +158,12 @@ class MeanImageSubtractor(Learner):
         return tags
 
 
-def _brightest(mean_image: np.ndarray) -> float | None:
+def _brightest(mean_image: np.ndarray, summary: Summary) -> float | None:
     """The range of the images that this is evidently the mean of."""
     low, high = np.nanmin(mean_image), np.nanmax(mean_image)
-    if low < 0 or mean_image.size < 32:
+    # Sparse or dark integers have a small mean, however bright their few pixels are.
+    if low < 0 or mean_image.size < 32 or summary.depths.keys() - {"8-bit"}:
         return None
-    return 255 if 32 <= high <= 255 else 1 if 0.25 < high < 1 else None
+    if 32 <= high <= 255:
+        return 255
+    return 1 if 0.25 < high < 1 and not summary.depths else None
