@@ -1,6 +1,6 @@
 """Normalising inside torch models and loaders."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -13,11 +13,10 @@ from imgnorm._estimators.pretrained import ImageNetNormalizer
 from imgnorm._estimators.z import ZNormalizer
 from imgnorm._inputs import records
 from imgnorm._modules.normalize import Normalize
+from imgnorm._padding.entries import check_pad_value
 from imgnorm._padding.functions import pad_images
 
 __all__ = ["Normalize", "PadCollate", "make_imagenet_normalizer", "make_z_normalizer"]
-
-Normalize.__module__ = __name__  # pickles name the public path
 
 
 def make_z_normalizer(dataloader: Any) -> Normalize:
@@ -93,13 +92,13 @@ class PadCollate:
     normalizer: Any = None
 
     def __post_init__(self) -> None:
-        parameters.check_number("pad_value", self.pad_value)
+        check_pad_value(self.pad_value)
         if self.snap_size_to is not None:
             parameters.check_count("snap_size_to", self.snap_size_to)
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         lengths = {len(s) if isinstance(s, list | tuple) else 0 for s in samples}
-        if len(lengths) > 1 or any(isinstance(sample, dict) for sample in samples):
+        if len(lengths) > 1 or any(isinstance(sample, Mapping) for sample in samples):
             raise TypeError(
                 "Samples must all be images, or all be tuples of one length that start with one; "
                 f"got {records.describe(list(samples))}."

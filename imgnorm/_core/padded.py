@@ -45,5 +45,16 @@ def slots(padded: Padded, layout: str) -> tuple[str, list[tuple[Any, ...] | None
 
 
 def slot(axes: str, n: int, height: int, width: int) -> tuple[Any, ...]:
-    index = {"N": n, "H": slice(height), "W": slice(width)}
-    return tuple(index.get(letter, slice(None)) for letter in axes)
+    return _index(axes, N=n, H=slice(height), W=slice(width))
+
+
+def margins(axes: str, n: int, height: int, width: int) -> list[tuple[Any, ...]]:
+    """The padding below an image, and the padding to its right."""
+    return [
+        _index(axes, N=n, H=slice(height, None)),
+        _index(axes, N=n, H=slice(height), W=slice(width, None)),
+    ]
+
+
+def _index(axes: str, **parts: int | slice) -> tuple[Any, ...]:
+    return tuple(parts.get(letter, slice(None)) for letter in axes)

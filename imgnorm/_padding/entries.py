@@ -1,13 +1,15 @@
 """Checking the images that are to share a batch, and sizing it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from imgnorm._core import parameters
 from imgnorm._core.arrays import Array, is_tensor, to_numpy
-from imgnorm._core.dtypes import type_name
+from imgnorm._core.dtypes import as_held_by, type_name
 from imgnorm._core.layout import check_layouts
+from imgnorm._core.padded import Padded
 from imgnorm._engine.plan import Plan
 from imgnorm._inputs import kinds
 from imgnorm._inputs.images import Images, as_images, from_picture
@@ -19,13 +21,21 @@ def read_entries(images: Any, layout: str, plan: Plan | None) -> list[Images | N
         raise ValueError(f"Padding needs a layout with H and W; got {layout!r}.")
     if kinds.is_array_like(images) and "N" in layout[1:]:
         raise ValueError(f"Pass a list of images: a batch in layout={layout!r} is not one.")
-    files = kinds.as_files(images)
+    if isinstance(images, Padded | Mapping):
+        raise TypeError(
+            f"Expected a list of images, but got a {type(images).__name__}. "
+            "Pass its images as a list: for a Padded, unpad_images gives one."
+        )
+    # Paths in a list keep their order, so that they stay beside their labels.
+    files = None if isinstance(images, list | tuple) else kinds.as_files(images)
     entries: list[Images | None] = []
     for number, image in enumerate(images if files is None else files.paths):
         name, axes = f"images[{number}]", layout.replace("N", "")
         if files is not None:
             entries.append(_picture(files[number], layout, image))
             continue
+        if kinds.is_store(image) or kinds.is_dask_array(image) or kinds.is_xarray(image):
+            image = np.asarray(image)
         if plan is None and image is not None and not (kinds.is_pil(image) or kinds.is_path(image)):
             axes = axes.replace("C", "") if np.ndim(image) == len(axes) - 1 else axes
         entries.append(None if image is None else as_images(image, axes, name))
@@ -70,6 +80,18 @@ def common_slot(
                 )
     assert first is not None
     return first[2]
+
+
+def check_pad_value(pad_value: Any, dtype: str = "float64") -> float:
+    """The value as the batch holds it. True and False count, since masks are padded too."""
+    number = int(pad_value) if isinstance(pad_value, bool | np.bool_) else pad_value
+    held = as_held_by(dtype, parameters.check_number("pad_value", number))
+    if held is None:
+        raise ValueError(
+            f"The batch is {dtype}, which cannot hold pad_value={pad_value}. "
+            "Choose another pad_value, or convert the images."
+        )
+    return held
 
 
 def sizes_of(entries: list[Images | None]) -> np.ndarray:

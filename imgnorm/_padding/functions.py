@@ -5,16 +5,21 @@ from typing import Any
 import numpy as np
 
 from imgnorm._backends.host import view_as_tensor
-from imgnorm._core import parameters
 from imgnorm._core.arrays import Array, is_tensor
-from imgnorm._core.dtypes import as_held_by
 from imgnorm._core.layout import check_layouts
-from imgnorm._core.padded import Padded, slot, slots
+from imgnorm._core.padded import Padded, margins, slot, slots
 from imgnorm._engine.plan import Plan
 from imgnorm._engine.transform import write_into
 from imgnorm._inputs import outputs
 from imgnorm._inputs.images import on_host_as_array
-from imgnorm._padding.entries import batch_size, check_size, common_slot, read_entries, sizes_of
+from imgnorm._padding.entries import (
+    batch_size,
+    check_pad_value,
+    check_size,
+    common_slot,
+    read_entries,
+    sizes_of,
+)
 
 
 def pad_images(
@@ -37,7 +42,7 @@ def pad_images(
     snap_size_to : int, default=None
         Round the batch's height and width up to a multiple of this.
     size : (int, int), default=None
-        The batch's height and width. By default, the largest among the images.
+        The batch's height and width, before any rounding. By default, the images' largest.
     layout : str, default="NCHW"
         The batch's axes; the images have them without N. A normaliser brings its own.
     normalizer : normaliser or imgnorm.nn.Normalize, default=None
@@ -60,11 +65,7 @@ def pad_images(
     layout = layout if plan is None else plan.source_layout
     entries = read_entries(images, layout, plan)
     axes, shape, dtype, like = common_slot(entries, plan)
-    if as_held_by(dtype, parameters.check_number("pad_value", pad_value)) is None:
-        raise ValueError(
-            f"The batch is {dtype}, which cannot hold pad_value={pad_value}. "
-            "Choose another pad_value, or convert the images."
-        )
+    pad_value = check_pad_value(pad_value, dtype)
     sizes = sizes_of(entries)
     height, width = batch_size(sizes, size, snap_size_to, entries)
 
@@ -74,16 +75,18 @@ def pad_images(
     batch = outputs.allocate(on_host_as_array(like), dtype, tuple(lengths[a] for a in batch_axes))
     if is_tensor(like) and not is_tensor(batch):
         batch = view_as_tensor(batch)
-    pad_value = as_held_by(dtype, pad_value)  # type: ignore[assignment]
     for n, (entry, (h, w)) in enumerate(zip(entries, sizes.tolist(), strict=True)):
-        for margin in ({"H": slice(h, None)}, {"H": slice(h), "W": slice(w, None)}):
-            batch[tuple(n if a == "N" else margin.get(a, slice(None)) for a in batch_axes)] = (
-                pad_value
-            )
-        if entry is not None and plan is None:
-            batch[slot(batch_axes, n, h, w)] = entry.values
-        elif entry is not None and plan is not None:
-            write_into(plan, entry, batch, slot(batch_axes, n, h, w))
+        for margin in margins(batch_axes, n, h, w):
+            batch[margin] = pad_value
+        if entry is None:
+            continue
+        index = slot(batch_axes, n, h, w)
+        if plan is None:
+            batch[index] = entry.values
+        elif is_tensor(batch) and batch.requires_grad:  # autograd must see every later write
+            batch[index] = plan.prepare(entry, copy=True)()
+        else:
+            write_into(plan, entry, batch, index)
     return Padded(batch, view_as_tensor(sizes) if is_tensor(batch) else sizes)
 
 

@@ -7,11 +7,16 @@ import numpy as np
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
-from imgnorm._core import parameters
 from imgnorm._core.arrays import Array
 from imgnorm._core.padded import Padded
 from imgnorm._estimators.step import Step
-from imgnorm._padding.entries import batch_size, common_slot, read_entries, sizes_of
+from imgnorm._padding.entries import (
+    batch_size,
+    check_pad_value,
+    common_slot,
+    read_entries,
+    sizes_of,
+)
 from imgnorm._padding.functions import pad_images, unpad_images
 
 
@@ -98,14 +103,15 @@ class ImagePadder(Step):
         if size is None:
             raise NotFittedError("This ImagePadder has no size yet. Call fit, or pass size.")
         images = self._listed(X)
-        return pad_images(images, self.pad_value, self.snap_size_to, size=size, layout=self.layout)[
-            0
-        ]
+        padded = pad_images(
+            images, self.pad_value, self.snap_size_to, size=size, layout=self.layout
+        )
+        return padded.images
 
     def _size_for(self, X: Any, least: tuple[int, int]) -> tuple[int, int]:
-        parameters.check_number("pad_value", self.pad_value)
         entries = read_entries(self._listed(X), self.layout, None)
-        common_slot(entries, None)
+        _, _, dtype, _ = common_slot(entries, None)
+        check_pad_value(self.pad_value, dtype)
         sizes = sizes_of(entries)
         size = np.maximum(sizes.max(0), least) if self.size is None else self.size
         return batch_size(sizes, size, self.snap_size_to, entries)
