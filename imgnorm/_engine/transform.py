@@ -12,7 +12,7 @@ from imgnorm._core.dtypes import numpy_type
 from imgnorm._core.layout import rearrange
 from imgnorm._core.padded import Padded, slots
 from imgnorm._core.scheme import Draws
-from imgnorm._engine import dask
+from imgnorm._engine import dask, xarray
 from imgnorm._engine.plan import Plan
 from imgnorm._formats.images import ImageFiles, decode_files
 from imgnorm._inputs import kinds, outputs, records, stores
@@ -39,12 +39,16 @@ def transform(plan: Plan, X: Any, out: Any = None, draw: Draw | None = None) -> 
             return _collection(plan, X if files is None else files, draw)
 
     images = as_images(X, plan.source_layout, table=True)
+    return _array(plan, images, out, _drawn(draw, images))
+
+
+def _array(plan: Plan, images: Images, out: Any, draws: Draws | None) -> Any:
     warn_of_wide_table(images, plan.source_layout)
     if not isinstance(images.values, np.ndarray) and kinds.is_dask_array(images.values):
-        return dask.transform(plan, images, out, _drawn(draw, images))
+        return dask.transform(plan, images, out, draws)
     if stores.is_sliced(images.values) or (out is not None and stores.is_sliced(out)):
-        return _in_slabs(plan, images, out, _drawn(draw, images))
-    return plan(images, out, _drawn(draw, images))
+        return _in_slabs(plan, images, out, draws)
+    return plan(images, out, draws)
 
 
 def _drawn(draw: Draw | None, images: Images) -> Draws | None:
@@ -139,14 +143,14 @@ def _in_slabs(plan: Plan, images: Images, out: Any, draws: Draws | None) -> Arra
         if not plan.copy and isinstance(x, np.ndarray) and outputs.is_writable(x):
             return plan(images, None, draws)
         out = np.empty(shape, numpy_type(target))
-    if not plan.inverse:
+    if not plan.inverse:  # a slab for a store is computed apart from it, but in its type
         form = plan.scheme.form._replace(dtype=target)
         plan = replace(plan, scheme=replace(plan.scheme, form=form))
     for slab in stores.slabs(
         images,
         whole_images=plan.scheme.needs_whole_images or draws is not None,
         itemsize=out.dtype.itemsize,
-        chunks=stores.chunks_by_letter(out, axes),
+        chunks=stores.chunks_by_letter(out, axes, writing=True),
     ):
         own = None if draws is None else draws.select(slab.get("N", slice(None)))
         write_into(plan, stores.read_slab(images, slab), out, stores.index_of(slab, axes), own)
@@ -156,18 +160,9 @@ def _in_slabs(plan: Plan, images: Images, out: Any, draws: Draws | None) -> Arra
 
 
 def _data_array(plan: Plan, X: Any, out: Any, draw: Draw | None) -> Any:
-    """Coordinates follow their pixels. Attributes such as units no longer hold, so they go."""
     images = as_images(X.data, plan.source_layout, table=True)
-    axes = plan.describe(images)[0]
-    names = dict(zip(images.axes, X.dims, strict=True))
-    moved: dict[Any, Any] = {}
-    order = plan.scheme.units.channel_order(images.length("C"))
-    if order is not None:
-        moved[names["C"]] = np.argsort(order) if plan.inverse else list(order)
-    if plan.scheme.mirror and "W" in names:
-        moved[names["W"]] = slice(None, None, -1)
-    if "C" in names and "C" not in axes:
-        moved[names["C"]] = 0
-    coords = X.coords.to_dataset().isel(moved, missing_dims="ignore").coords
-    dims = [names.get(letter, "channel") for letter in axes]
-    return type(X)(transform(plan, X.data, out, draw), coords=coords, dims=dims, name=X.name)
+    draws = _drawn(draw, images)
+    result = _array(plan, images, out, draws)
+    if out is not None and not isinstance(out, np.ndarray):
+        return out  # a DataArray would read a store back into memory
+    return xarray.labelled_like(X, result, plan, images, draws)

@@ -1,0 +1,73 @@
+"""DataArrays, plain and backed by Dask."""
+
+import numpy as np
+import pytest
+import xarray as xr
+
+from imgnorm import JitterNormalizer, VGG16MeanSubtractor, ZNormalizer
+from tests.large.cases import LEARNERS, assert_learned, expected_jitter, random_jitter
+from tests.oracle import VGG16_MEAN, assert_close, from_nchw, standardised
+
+
+@pytest.fixture(params=["plain", "dask"])
+def labelled(request, X):
+    array = xr.DataArray(
+        X,
+        dims=("time", "band", "y", "x"),
+        coords={"band": ["R", "G", "B"], "y": np.arange(10), "x": np.arange(12) * 30},
+        name="radiance",
+        attrs={"units": "counts"},
+    )
+    return array.chunk(time=3, band=2, x=7) if request.param == "dask" else array
+
+
+@pytest.mark.parametrize("name", ["pooled", "stds", "percentiles", "mean image"])
+def test_a_labelled_mask_is_used(X, labelled, name):
+    norm = LEARNERS[name]().fit(labelled, mask=labelled.sel(band="R") > 20)
+    assert_learned(norm, name, X, valid=X[:, :1] > 20)
+
+
+def test_dimensions_follow_the_layout_and_stale_units_go(X, labelled):
+    norm = ZNormalizer(output_layout="NHWC")
+    Y = norm.fit_transform(labelled)
+    assert (Y.dims, Y.name, Y.attrs) == (("time", "y", "x", "band"), "radiance", {})
+    assert (Y.chunks is None) == (labelled.chunks is None)
+    assert_close(Y.values, from_nchw(standardised(X), "NHWC"))
+    xr.testing.assert_equal(norm.inverse_transform(Y, dtype="uint8"), labelled)
+
+
+def test_band_names_follow_reordered_channels(X, labelled):
+    norm = VGG16MeanSubtractor(input_order="GRB")
+    Y = norm.transform(labelled.sel(band=["G", "R", "B"]))
+    assert Y.band.values.tolist() == ["B", "G", "R"]
+    assert_close(Y.values, X[:, ::-1] - VGG16_MEAN, 2e-5)
+    back = norm.inverse_transform(Y, dtype="uint8")
+    xr.testing.assert_equal(back, labelled.sel(band=["G", "R", "B"]))
+
+
+def test_coordinates_follow_the_mirror(X, labelled):
+    Y = JitterNormalizer(ZNormalizer(), mirror=True).fit_transform(labelled)
+    assert Y.x[0] == 330
+    assert_close(Y.sortby("x").values, standardised(X))
+
+
+def test_a_random_mirror_leaves_no_false_coordinates(X, labelled):
+    Y, drawn = random_jitter().fit(X).augment(labelled, return_params=True)
+    assert set(Y.coords) == {"band", "y"}
+    assert_close(Y.values, expected_jitter(X, drawn))
+
+
+@pytest.mark.parametrize("dimension", ["band", "channel"])
+def test_a_selected_band_gets_a_channel_axis_and_loses_it_again(X, labelled, dimension):
+    red = labelled.rename(band=dimension).sel({dimension: "R"})
+    norm = ZNormalizer(layout="NHW", output_layout="NCHW")
+    Y = norm.fit_transform(red)
+    assert Y.dims == ("time", "channel", "y", "x")
+    assert_close(Y.values, standardised(X[:, :1]))
+    xr.testing.assert_equal(norm.inverse_transform(Y, dtype="uint8"), red)
+
+
+def test_a_store_given_as_out_is_not_read_back(X, put):
+    out = put("h5py", np.zeros(X.shape, np.float32))
+    assert ZNormalizer().fit(X).transform(xr.DataArray(X), out=out) is out
+    assert_close(out[...], standardised(X))
