@@ -15,6 +15,8 @@ def merge_across_ranks(normalizer: Normalizer, group: Any = None) -> Normalizer:
 
     ``DistributedSampler`` repeats samples to even out the ranks, which would count them twice.
     Give each rank ``Subset(dataset, range(rank, len(dataset), world_size))`` instead.
+    To merge again later, go on fitting the rank's own normaliser and not the result, which holds
+    every rank's data already.
 
     Parameters
     ----------
@@ -57,4 +59,8 @@ def merge_across_ranks(normalizer: Normalizer, group: Any = None) -> Normalizer:
             first._check_alike((other,))
         except (TypeError, ValueError) as error:
             raise type(error)(f"Ranks 0 and {rank} differ. {error}") from None
-    return normalizer._with_state_of(first.merge(*others))  # type: ignore[attr-defined]
+    try:
+        merged = first.merge(*others)
+    except ValueError as error:
+        raise type(error)(f"The data of the ranks cannot be merged. {error}") from None
+    return normalizer._with_state_of(merged)  # type: ignore[attr-defined]
