@@ -1,8 +1,12 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
+
+from tests import backends
 
 # Seeded, and with no deadline: a first example may have to compile a kernel.
 settings.register_profile(
@@ -23,3 +27,20 @@ def reference_data():
         pytest.skip("IMGNORM_TEST_DATA is not set")
     assert Path(folder).is_dir(), f"IMGNORM_TEST_DATA={folder} is not a folder"
     return Path(folder)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(params=backends.PARAMS)
+def backend(request, monkeypatch):
+    """Runs a test on each back end: see tests/backends.py."""
+    return backends.activate(request.param, monkeypatch)
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="there is no CUDA device"))

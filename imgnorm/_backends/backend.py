@@ -17,11 +17,11 @@ from imgnorm._core.histogram import Histogram
 from imgnorm._core.moments import Moments
 from imgnorm._core.pixel_sums import PixelSums
 from imgnorm._core.pixels import Pixels
-from imgnorm._core.scheme import OwnStatistics
+from imgnorm._core.scheme import Measured, OwnStatistics
 
 
 class Backend(NamedTuple):
-    """Pixels come as NumPy arrays if they are on the host, and otherwise as tensors."""
+    """Its methods take arrays and tensors that have been through ``view``."""
 
     name: str = "auto"
     device: str | int | None = None
@@ -61,9 +61,12 @@ class Backend(NamedTuple):
             return values.device
         return _torch().find_device(self.device)
 
-    def for_cpu_tensors(self) -> "Backend":
-        """With no device named, a tensor stays on its own, whereas an array goes to CUDA."""
-        return self._replace(device="cpu") if self[:2] == ("torch", None) else self
+    def view(self, array: Array) -> Array:
+        """A CPU tensor as a NumPy array, unless torch is to compute on it where it is."""
+        if isinstance(array, np.ndarray) or not array.is_cpu:
+            return array
+        stays = self.name == "torch" and self.device in (None, "cpu")
+        return array if stays else view_as_array(array)
 
     def apply(self, pixels: Pixels, affine: Affine, out: Array, in_place: bool = False) -> None:
         """Write the mapped pixels to ``out``, which lives where they do."""
@@ -100,8 +103,8 @@ class Backend(NamedTuple):
 
     def own_statistics(
         self, pixels: Pixels, nodata: float | None, wanted: OwnStatistics
-    ) -> tuple[Array, Array, Array, Array]:
-        """Each image's mean, std and two percentiles, ``(N, C or 1)``, where the pixels are."""
+    ) -> Measured:
+        """As arrays or tensors, where the pixels are."""
         if not isinstance(pixels.values, np.ndarray):
             return _torch().own_statistics(pixels, nodata, wanted)
         moments = Moments.concatenate(list(self.moments(pixels, nodata)))
@@ -115,7 +118,7 @@ class Backend(NamedTuple):
                 pixels, nodata, wanted.percentiles, wanted.per_channel
             )
         std = np.sqrt(np.nan_to_num(moments.variance()))
-        return np.nan_to_num(moments.average()), std, low, high
+        return Measured(np.nan_to_num(moments.average()), np.zeros_like(std), std, low, high)
 
 
 def _torch() -> ModuleType:

@@ -92,6 +92,11 @@ class Affine:
         return any(term is not None and len(term) != 1 for term in terms)
 
     @property
+    def fills(self) -> bool:
+        """Whether missing pixels need more than NaN going through the arithmetic."""
+        return self.nodata is not None or self.fill == self.fill
+
+    @property
     def image(self) -> Array | None:
         return self.bias_image if self.centre_image is None else self.centre_image
 

@@ -22,7 +22,7 @@ def is_tensor(value: object) -> bool:
 
 def namespace(array: Array) -> Any:
     """``numpy`` or ``torch``, for code that is spelled the same in both."""
-    if isinstance(array, np.ndarray | np.generic):
+    if isinstance(array, (np.ndarray, np.generic)):  # torch.compile cannot trace a union
         return np
     import torch
 

@@ -23,7 +23,7 @@ class Moments(NamedTuple):
 
     @classmethod
     def empty(cls, shape: tuple[int, ...]) -> "Moments":
-        return cls(*np.zeros((4, *shape)), np.full(shape, np.inf), np.full(shape, -np.inf))
+        return cls(*[np.full(shape, value) for value in (0.0, 0.0, 0.0, 0.0, np.inf, -np.inf)])
 
     @classmethod
     def of_values(cls, values: np.ndarray, weight: np.ndarray) -> "Moments":

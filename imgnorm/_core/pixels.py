@@ -61,7 +61,7 @@ def split(
 
 def as_rows(
     arrays: Sequence[Array | None], *, keep_order: bool = False, keep_last: bool = False
-) -> list[list[Array | None]]:
+) -> list[list[Array]]:
     """View arrays with the same pixel axes as ``(N, C, rows, width)``, with rows at their longest.
 
     Pixel axes are sorted by the first array's strides, unless ``keep_order``, and joined where

@@ -105,6 +105,16 @@ class OwnStatistics(NamedTuple):
         return self.percentiles != (0, 100) and (self.method == "minmax" or self.clip)
 
 
+class Measured(NamedTuple):
+    """Each image's own statistics, ``(N, C or 1)``; 0 where it has no valid pixel."""
+
+    mean: Array
+    residual: Array  # of the mean, which matters on a device without float64
+    std: Array
+    low: Array
+    high: Array
+
+
 class Draws(NamedTuple):
     """Jitter, ``(N,)`` each."""
 
@@ -130,6 +140,7 @@ class Scheme:
     units: Units = Units()  # noqa: RUF009
     n_channels: int | None = None  # None takes any number
     clip: tuple[Array, Array] | None = None  # of the result
+    offset: Array | None = None  # added to the result, with own statistics
     mean_image: Array | None = None
     crop: bool = False
     own_statistics: OwnStatistics | None = None
@@ -145,15 +156,18 @@ class Scheme:
     def needs_whole_images(self) -> bool:
         return self.mirror or self.mean_image is not None or self.own_statistics is not None
 
-    def measured(self, mean: Array, std: Array, low: Array, high: Array) -> "Scheme":
+    def measured(self, own: Measured) -> "Scheme":
         """The scheme for images whose own statistics are these."""
         assert self.own_statistics is not None
-        xp = namespace(std)
+        xp = namespace(own.std)
+        mean, residual, std, low, high = own
         if self.own_statistics.method == "minmax":
-            mean, std = low, high - low
+            mean, residual, std = low, xp.zeros_like(low), high - low
         std = xp.where(std > 0, std, xp.ones_like(std))
-        clip = ((low - mean) / std, (high - mean) / std) if self.own_statistics.clip else None
-        return replace(self, mean=mean, std=std, clip=clip, own_statistics=None)
+        offset, clip = -residual / std, None
+        if self.own_statistics.clip:
+            clip = ((low - mean) / std + offset, (high - mean) / std + offset)
+        return replace(self, mean=mean, std=std, offset=offset, clip=clip, own_statistics=None)
 
     def affine(
         self,
@@ -200,7 +214,7 @@ class Scheme:
         affine = Affine(
             centre=mean * divisor,
             gain=1 / (std * divisor),
-            bias=xp.zeros_like(mean),
+            bias=xp.zeros_like(mean) if self.offset is None else self.offset,
             clip=None if self.clip is None else (_as_term(self.clip[0]), _as_term(self.clip[1])),
             centre_image=None if self.mean_image is None else self._mean_image_for(image_shape),
             order=self.units.channel_order(image_shape[0], picture),

@@ -56,7 +56,7 @@ class Summary:
             self.recipe,
             self.grey and other.grey,
             self.source,
-            other.depths | self.depths,
+            self.depths | other.depths | self.depths,
         )
 
     def take(self, channels: tuple[int, ...]) -> "Summary":

@@ -83,51 +83,56 @@ class Plan:
         """Do all that can fail on bad input, and return the function that does the writing."""
         if images.picture and self.scheme.n_channels == 3:
             images = images.in_colour()
-        x, layout = images.values, self.source_layout
-        tensor = not isinstance(x, np.ndarray)
-        if tensor and is_tracked(x):
+        x, scheme, layout = images.values, self.scheme, self.source_layout
+        if not isinstance(x, np.ndarray) and is_tracked(x):
             if out is not None:
                 raise ValueError("Gradients cannot flow into out. Leave it out, or detach X.")
             return lambda: self.tracked(images, draws)
 
         axes, shape, target = self.describe(images, out)
-        backend = self.backend.for_cpu_tensors() if tensor else self.backend
-        pixels = images.pixels(layout)
-        affine = self._affine(pixels, target, images.picture, draws, backend)
-        scheme = self.scheme
+        view = on_host_as_array if isinstance(out, np.ndarray) else self.backend.view
+        source = view(x)
+        pixels = (images if source is x else images._replace(values=source)).pixels(layout)
+        affine = self._affine(pixels, target, images.picture, draws)
         if scheme.brightest is not None and not self.inverse:
             check_range(
                 pixels, scheme.form.nodata, scheme.units, scheme.brightest, scheme.has_max_value
             )
 
         in_place = (
-            not (self.copy or copy or images.picture)
-            and out is None
-            and type_name(x) == target
-            and axes == images.axes
-            and affine.mirror is None
-            and images.hidden is None
-            and outputs.is_writable(x)
-            and (self.scheme.form.output_layout is None or _is_contiguous(x))
+            not (self.copy or copy) and out is None and self._fits(images, axes, target, affine)
         )
-        result = x if in_place else out
-        if result is None:
-            keep_order = self.scheme.form.output_layout is None and not images.picture
-            like = on_host_as_array(x)
-            destination = outputs.allocate(like, target, None if keep_order else shape)
-            result = view_as_tensor(destination) if tensor and like is not x else destination
+        given = x if in_place else out
+        if given is None:
+            keep_order = scheme.form.output_layout is None and not images.picture
+            destination = outputs.allocate(source, target, None if keep_order else shape)
+        elif isinstance(source, np.ndarray):
+            destination = np.asarray(on_host_as_array(given))
         else:
-            destination = on_host_as_array(result)
-            destination = np.asarray(destination) if isinstance(result, np.ndarray) else destination
+            destination = given
 
         def write() -> Array:
             canonical = rearrange(destination, axes, canonical_axes(layout))
-            backend.apply(pixels, affine, canonical, in_place)
-            if (in_place or out is not None) and is_tensor(result):
-                mark_as_written(result)
-            return result
+            self.backend.apply(pixels, affine, canonical, in_place)
+            if given is None:
+                return destination if source is x else view_as_tensor(destination)
+            if is_tensor(given):
+                mark_as_written(given)
+            return given
 
         return write
+
+    def _fits(self, images: Images, axes: str, target: str, affine: Affine) -> bool:
+        """Whether the result can take the place of the input."""
+        x = images.values
+        return (
+            (type_name(x), images.axes) == (target, axes)
+            and not images.picture
+            and images.hidden is None
+            and affine.mirror is None
+            and outputs.is_writable(x)
+            and (self.scheme.form.output_layout is None or _is_contiguous(x))
+        )
 
     def tracked(self, images: Images, draws: Draws | None = None) -> Array:
         """The result for a tensor, by operations that autograd and torch.compile can follow."""
@@ -137,19 +142,19 @@ class Plan:
         x, canonical = images.values, canonical_axes(self.source_layout)
         device = x.device if self.backend.device is None else self.backend.torch_device(x)
         pixels = Pixels(rearrange(x.to(device), images.axes, canonical))
-        affine = self._affine(pixels, target, False, draws, self.backend)
+        affine = self._affine(pixels, target, False, draws)
         y = operations.apply_tracked(pixels, affine, type_name(x), target)
         y = rearrange(y, canonical, axes).to(x.device)
         return y if self.scheme.form.output_layout is None else y.contiguous()
 
-    def _affine(
-        self, pixels: Pixels, target: str, picture: bool, draws: Draws | None, backend: Backend
-    ) -> Affine:
+    def _affine(self, pixels: Pixels, target: str, picture: bool, draws: Draws | None) -> Affine:
         scheme, source, masked = self.scheme, type_name(pixels.values), pixels.hidden is not None
         shape = tuple(pixels.values.shape[1 : 2 if scheme.mean_image is None else None])
         if scheme.own_statistics is not None and 0 not in pixels.values.shape:
             nodata = as_held_by(source, scheme.form.nodata)
-            scheme = scheme.measured(*backend.own_statistics(pixels, nodata, scheme.own_statistics))
+            scheme = scheme.measured(
+                self.backend.own_statistics(pixels, nodata, scheme.own_statistics)
+            )
 
         def build() -> Affine:
             if self.inverse:

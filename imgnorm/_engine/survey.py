@@ -147,7 +147,8 @@ class _Tally:
         self, tile: Pixels, batch: Batch, kind: _Kind
     ) -> tuple[Iterable[Moments], dict[str, Any]]:
         survey = self.survey
-        backend = survey.backend.for_cpu_tensors() if batch.cpu_tensor else survey.backend
+        backend = survey.backend
+        tile = tile.map(backend.view)
         nodata = as_held_by(kind.source, survey.form.nodata)
         extras: dict[str, Any] = {}
         if survey.pixel_sums:

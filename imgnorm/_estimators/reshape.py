@@ -130,7 +130,7 @@ class Unflatten(Step):
         self
         """
         X = _as_batch(X, fitting=True)
-        _unflattened(X[:0], self.shape, self)
+        _unflattened(X, self.shape, self)
         return self._replace_fitted({"n_features_in_": X.shape[1]})
 
     def transform(self, X: Any) -> Array:

@@ -67,7 +67,7 @@ class Step(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type
 
     def __copy__(self: Self) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        twin.__dict__.update(vars(self))
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
@@ -80,7 +80,7 @@ class Step(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         check_format_version(state.pop("_format_version", None), f"This {type(self).__name__}")
-        vars(self).update(state)
+        self.__dict__.update(state)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -34,7 +34,6 @@ class Batch(NamedTuple):
     weights: np.ndarray | None = None
     picture: bool = False
     name: str = "X"
-    cpu_tensor: bool = False
 
 
 class Weights:
@@ -183,10 +182,10 @@ class Reader:
         if kinds.is_dask_array(images.values):  # an entry of a list, so small
             images = as_images(images.values.compute(), images.axes, images.name)
         if not stores.is_sliced(images.values):
-            n_images, cpu_tensor = images.length("N"), getattr(images.values, "is_cpu", False)
+            n_images = images.length("N")
             tiles: Iterable[Pixels] = [with_mask(images, mask, self.layout)]
             weights = self.weights.take(n_images)
-            yield Batch(tiles, n_images, weights, images.picture, images.name, cpu_tensor)
+            yield Batch(tiles, n_images, weights, images.picture, images.name)
             return
         slabs = stores.slabs(images, whole_images=self.whole_images)
         for rows, group in itertools.groupby(slabs, key=lambda slab: slab.get("N", slice(0, 1))):

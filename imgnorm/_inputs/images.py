@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.utils import check_array
 
-from imgnorm._backends.host import view_as_array
+from imgnorm._backends.host import view_as_array, view_as_tensor
 from imgnorm._core.arrays import Array, is_tensor
 from imgnorm._core.dtypes import REAL_TYPES, type_name
 from imgnorm._core.layout import (
@@ -36,10 +36,10 @@ class Images(NamedTuple):
         return self.values.shape[self.axes.index(letter)] if letter in self.axes else 1
 
     def pixels(self, layout: str) -> Pixels:
-        """In canonical order, and as NumPy arrays if on the host."""
+        """In canonical order."""
         canonical = canonical_axes(layout)
         return Pixels(
-            rearrange(on_host_as_array(self.values), self.axes, canonical),
+            rearrange(self.values, self.axes, canonical),
             None if self.hidden is None else rearrange(self.hidden, self.axes, canonical),
         )
 
@@ -101,7 +101,8 @@ def _as_array(value: Any, name: str) -> tuple[Array, np.ndarray | None]:
                 f"{name} is a sparse or nested tensor; pass a dense one, or a list of them."
             )
     elif isinstance(value, np.ma.MaskedArray):
-        hidden = None if value.mask is np.ma.nomask else np.asarray(value.mask)
+        # One without a mask still counts as masked, so that no rule depends on the values.
+        hidden = np.broadcast_to(value.mask, value.shape)
         value = np.asarray(value.data)
     elif hasattr(value, "toarray") or hasattr(value, "columns"):
         value = _checked_table(value)
@@ -188,6 +189,6 @@ def with_mask(images: Images, mask: Array | None, layout: str) -> Pixels:
         valid = np.broadcast_to(rearrange(mask, axes, canonical_axes(layout)), values.shape)
     else:
         if not is_tensor(mask):
-            mask = values.new_tensor(np.ascontiguousarray(mask), dtype=bool)
+            mask = view_as_tensor(np.require(mask, requirements=["C", "W"]))
         valid = rearrange(mask.to(values.device), axes, canonical_axes(layout)).expand(values.shape)
     return pixels._replace(valid=valid)

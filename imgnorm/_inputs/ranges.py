@@ -5,6 +5,7 @@ from functools import lru_cache
 import numpy as np
 
 from imgnorm._backends.cpu.blocks import as_floats
+from imgnorm._backends.host import view_as_array
 from imgnorm._core.dtypes import INTEGER_RANGES, as_held_by, type_name
 from imgnorm._core.pixels import Pixels
 from imgnorm._core.scheme import Units
@@ -37,16 +38,18 @@ def check_range(
     full = 1 if brightest <= 2 else 255 if brightest <= 510 else max(brightest, 65535)
     limit = _TOO_BRIGHT * full * divisor
     integers = name in INTEGER_RANGES
-    if not isinstance(values, np.ndarray) or values.size == 0:
+    if (integers and INTEGER_RANGES[name][1] <= limit) or 0 in values.shape:
         return
-    if integers and INTEGER_RANGES[name][1] <= limit:
-        return
-    positions = _sample_positions(values.size)
+    if not isinstance(values, np.ndarray):
+        if not values.is_cpu:  # looking would wait for the device
+            return
+        pixels = pixels.map(view_as_array)
+    positions = _sample_positions(pixels.values.size)
     sample = as_floats(pixels.map(lambda array: array.flat[positions]), as_held_by(name, nodata))
-    peak = np.fmax.reduce(sample)
+    peak = float(np.fmax.reduce(sample))
     if peak > limit:
         finite = sample[np.isfinite(sample)]
-        peak = finite.max(initial=0)
+        peak = float(finite.max(initial=0))
         found = 255 if peak <= 300 else 65535 if peak <= 70000 else None
         if peak <= limit:
             return

@@ -63,6 +63,7 @@ class Normalize(torch.nn.Module):
     tensor([[[[-2.,  2.]]]])
     """
 
+    __module__ = "imgnorm.nn"  # pickles name the public path
     _version = FORMAT_VERSION  # torch records it in every state_dict
 
     mean: torch.Tensor
@@ -113,12 +114,16 @@ class Normalize(torch.nn.Module):
         """Arrays become buffers, and the rest plain values that any later version can unpickle."""
         arrays = (scheme.mean, scheme.std, *(scheme.clip or (None, None)), scheme.mean_image)
         for name, array in zip(_BUFFERS, arrays, strict=True):
-            self.register_buffer(name, None if array is None else torch.from_numpy(np.array(array)))
+            if array is None:  # a buffer that is None confuses torch.export
+                setattr(self, name, None)
+            else:
+                vars(self).pop(name, None)
+                self.register_buffer(name, torch.from_numpy(np.array(array)))
         values = {field.name: getattr(scheme, field.name) for field in fields(scheme)}
         self._settings = {
             name: value._asdict() if hasattr(value, "_asdict") else value
             for name, value in values.items()
-            if name not in (*_BUFFERS, "clip")
+            if name not in (*_BUFFERS, "clip", "offset")
         }
         self._n_threads = n_threads
         self._jitter: dict[str, Any] | None = None
@@ -181,7 +186,7 @@ class Normalize(torch.nn.Module):
 
     def _plan(self, inverse: bool = False, dtype: str | None = None) -> Plan:
         """Kept until a buffer is replaced or written to, which is seen without reading it."""
-        buffers = [buffer for buffer in map(self.__getattr__, _BUFFERS) if buffer is not None]
+        buffers = [buffer for name in _BUFFERS if (buffer := getattr(self, name)) is not None]
         stamp = [(id(b), b.data_ptr(), 0 if b.is_inference() else b._version) for b in buffers]
         entry = self._plans.get((inverse, dtype))
         if entry is None or entry[0] != stamp:

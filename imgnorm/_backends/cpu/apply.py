@@ -98,7 +98,7 @@ def _prepare(affine: Affine, source: str, target: str, n_channels: int) -> _Term
             mirror=host.mirror,
             nodata=host.nodata,
             fill=host.fill,
-            guarded=host.clip is not None or host.nodata is not None or not math.isnan(host.fill),
+            guarded=host.clip is not None or host.fills,
         )
     return affine.prepared[key]
 

@@ -1,4 +1,4 @@
-# mypy: disable-error-code="no-untyped-def"
+# mypy: disable-error-code="no-untyped-def, assignment"
 """The kernels behind every fit: moments, value counts and per-pixel sums."""
 
 from collections.abc import Callable

@@ -37,9 +37,8 @@ def apply(pixels: Pixels, affine: Affine, terms: Terms, out: torch.Tensor) -> bo
     mirror = _as_bytes(terms.mirror)
     table = terms.table.expand(5, *out.shape[:2])
     lowest, highest = INTEGER_RANGES.get(type_name(out), (None, None))
-    fills = affine.nodata is not None or pixels.hidden is not None or not math.isnan(affine.fill)
+    fills = affine.fills or pixels.hidden is not None
     arrays = (out, pixels.values, _as_bytes(pixels.hidden), terms.image)
-    views: list[Any]
     for views in as_rows(arrays, keep_last=mirror is not None):
         target, x, hidden, image = views
         n_images, n_channels, n_rows, width = target.shape
@@ -88,7 +87,6 @@ def moments(pixels: Pixels, nodata: float | None) -> torch.Tensor | None:
     if pixels.hidden is not None and pixels.valid is not None:
         mask = pixels.valid & ~pixels.hidden
     tables = []
-    views: list[Any]
     for views in as_rows((pixels.values, _as_bytes(mask))):
         x = views[0]
         n_images, n_channels, n_rows, width = x.shape

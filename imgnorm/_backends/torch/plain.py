@@ -8,15 +8,19 @@ from imgnorm._backends.torch.devices import Terms, widest_float
 from imgnorm._core.affine import Affine
 from imgnorm._core.dtypes import INTEGER_RANGES, saturation_limits
 from imgnorm._core.pixels import Pixels
-from imgnorm._core.scheme import OwnStatistics
+from imgnorm._core.scheme import Measured, OwnStatistics
 
 
 def apply(pixels: Pixels, affine: Affine, terms: Terms, target: str) -> torch.Tensor:
     x = pixels.values.to(terms.table.dtype)
-    if affine.nodata is not None or pixels.hidden is not None:
-        x = torch.where(_valid(pixels, x, affine.nodata), x, math.nan)
+    valid = None
+    # NaN would come through the arithmetic by itself, but would spoil the terms' gradients.
+    if affine.fills or pixels.hidden is not None or terms.table.requires_grad:
+        valid = _valid(pixels, x, affine.nodata)
+        x = torch.where(valid, x, 0.0)
     if affine.order is not None:
         x = _reorder(x, affine.order)
+        valid = None if valid is None else _reorder(valid, affine.order)
 
     pixel_axes = (1,) * (x.ndim - 2)
     centre, gain, bias, low, high = terms.table.reshape(*terms.table.shape, *pixel_axes).unbind()
@@ -28,8 +32,8 @@ def apply(pixels: Pixels, affine: Affine, terms: Terms, target: str) -> torch.Te
         y = (y + terms.image[1]) + terms.image[0]
     if affine.clip is not None:
         y = torch.where(y < low, low, torch.where(y > high, high, y))
-    if not math.isnan(affine.fill):
-        y = torch.where(x.isnan(), float(affine.fill), y)
+    if valid is not None:
+        y = torch.where(valid, y, y.new_full((), affine.fill))
     if terms.mirror is not None:
         y = torch.where(terms.mirror.reshape(-1, 1, *pixel_axes), y.flip(-1), y)
 
@@ -91,22 +95,20 @@ def pixel_sums(pixels: Pixels, nodata: float | None, weights: torch.Tensor) -> t
     return torch.stack([(valid * weights).sum(0), (x * weights).sum(0)])
 
 
-def own_statistics(
-    pixels: Pixels, nodata: float | None, wanted: OwnStatistics
-) -> tuple[torch.Tensor, ...]:
-    """Each image's mean, std and two percentiles, ``(N, C or 1)``; 0 where no pixel is valid."""
+def own_statistics(pixels: Pixels, nodata: float | None, wanted: OwnStatistics) -> Measured:
     x, valid = [part[..., None].flatten(2) for part in _widened(pixels, nodata)]
     if not wanted.per_channel:
         x, valid = x.flatten(1)[:, None], valid.flatten(1)[:, None]
     count, mean, residual, squares, low, high = _moments(x, valid)
     varies = (low < high) & (squares > 0)
-    mean = torch.where(low == high, low, mean + residual)
+    mean, residual = torch.where(low == high, low, mean), torch.where(varies, residual, 0.0)
     # The square root has no gradient at 0, so a constant image must not reach it.
     std = torch.where(varies, torch.where(varies, squares / count.clamp(min=1), 1.0).sqrt(), 0.0)
     if wanted.needs_percentiles:
         ordered = torch.where(valid, x, math.inf).sort(-1).values
         low, high = [_percentile(ordered, count, percent) for percent in wanted.percentiles]
-    return mean, std, torch.where(count > 0, low, 0.0), torch.where(count > 0, high, 0.0)
+    low, high = torch.where(count > 0, low, 0.0), torch.where(count > 0, high, 0.0)
+    return Measured(mean, residual, std, low, high)
 
 
 def _percentile(ordered: torch.Tensor, count: torch.Tensor, percent: float) -> torch.Tensor:

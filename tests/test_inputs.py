@@ -1,0 +1,200 @@
+"""What X can be, and the warnings about its layout and range."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from PIL import Image
+from torch.utils.data import DataLoader, TensorDataset
+
+from imgnorm import (
+    FixedNormalizer,
+    ImageNetNormalizer,
+    LayoutWarning,
+    MinMaxNormalizer,
+    RangeWarning,
+    VGG16MeanSubtractor,
+    ZNormalizer,
+)
+from tests.oracle import VGG16_MEAN, assert_close, assert_exact_statistics, from_nchw, imagenet
+
+
+@pytest.fixture
+def X(rng):
+    return rng.integers(0, 256, (7, 3, 6, 5), "uint8")
+
+
+def as_pil(image):
+    return Image.fromarray(image.transpose(1, 2, 0))
+
+
+def loader(items, **options):
+    return DataLoader(list(items), batch_size=3, **options)
+
+
+class Wrapping:
+    """A map-style dataset that never raises IndexError."""
+
+    def __init__(self, X):
+        self.X = X
+
+    def __len__(self):
+        return len(self.X)
+
+    def __getitem__(self, index):
+        return self.X[index % len(self.X)], 0
+
+
+SOURCES = {
+    "nested numbers": lambda X: X.tolist(),
+    "images and batches": lambda X: (X[0], None, X[1:]),
+    "generator": lambda X: (image for image in X),
+    "pairs": lambda X: loader((x, 1) for x in X),
+    "triples": lambda X: loader((x, 1, 0.5) for x in X),
+    "label maps": lambda X: loader((x, x[0].astype(int)) for x in X),
+    "dicts": lambda X: loader({"label": 1, "pixel_values": x} for x in X),
+    "mednet": lambda X: loader(({"image": x}, {"name": "a"}) for x in X),
+    "detection": lambda X: loader(
+        ((x, {"boxes": []}) for x in X), collate_fn=lambda b: tuple(zip(*b, strict=True))
+    ),
+    "lists of dicts": lambda X: loader(({"image": x, "id": 1} for x in X), collate_fn=list),
+    "dict of lists": lambda X: iter([{"images": list(X)}]),
+    "dataset": lambda X: TensorDataset(torch.from_numpy(X), torch.arange(7)),
+    "endless dataset": Wrapping,
+    "PIL": lambda X: [as_pil(x) for x in X],
+    "PIL pairs": lambda X: [(as_pil(x), "cat") for x in X],
+}
+
+
+@pytest.mark.parametrize("make", SOURCES.values(), ids=SOURCES)
+def test_every_image_is_read_once(X, make):
+    norm = ZNormalizer().fit(make(X))
+    assert_exact_statistics(norm, X)
+    assert norm.n_samples_seen_ == 7
+
+
+UNCLEAR = {
+    "several images": (lambda X: loader(X, collate_fn=list), r"uint8\[3, 6, 5\].*several images"),
+    "list of pairs": (lambda X: loader(((x, x[:1]) for x in X), collate_fn=list), "several images"),
+    "label first": (lambda X: [(1, x) for x in X], "found int"),
+    "unknown key": (lambda X: [{"data": X}], r"keys \['data'\]"),
+    "two keys": (lambda X: [{"image": X, "pixel_values": X / 255}], "exactly one"),
+    "labels": (lambda X: [X, np.arange(7)], "labels"),
+    "label maps": (lambda X: [X[:3], X[:3, 0].astype(int)], "labels"),
+    "one pair": (lambda X: (X[0], 4), "Labels go in y"),
+    "mapping": (lambda X: {"image": X}, "mapping"),
+    "none": (lambda X: None, "must be an image"),
+    "sparse": (lambda X: torch.from_numpy(X).to_sparse(), "sparse"),
+    "three axes": (lambda X: X[0], "layout='NHW'.*layout='CHW'"),
+}
+
+
+@pytest.mark.parametrize(("make", "message"), UNCLEAR.values(), ids=UNCLEAR)
+def test_nothing_is_guessed(X, make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        ZNormalizer().fit(make(X))
+
+
+def test_a_list_gives_a_list(X):
+    image, nothing, batch = ImageNetNormalizer().transform(
+        (X[0], None, torch.from_numpy(X[1:, :, :2]))
+    )
+    assert_close(image, imagenet(X[0]))
+    assert nothing is None
+    assert_close(batch.numpy(), imagenet(X[1:, :, :2]))
+
+
+@pytest.mark.parametrize("method", ["transform", "fit_transform", "inverse_transform"])
+def test_a_stream_is_refused_before_it_is_read(X, method):
+    stream = iter(X)
+    with pytest.raises(TypeError, match=r"map\(.*to_torch\(\)"):
+        getattr(ZNormalizer().fit(X), method)(stream)
+    assert len(list(stream)) == 7
+
+
+def test_pictures_are_rgb_whatever_input_order_says(X):
+    picture = as_pil(X[0])
+    assert_close(VGG16MeanSubtractor().transform(picture), X[0, ::-1] - VGG16_MEAN, 2e-5)
+    Y = ImageNetNormalizer(input_order="BGR", layout="NHWC").transform(picture.convert("RGBA"))
+    assert_close(Y, imagenet(X[0]).transpose(1, 2, 0))
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_grey_picture_among_colour_is_rgb(X, step):
+    X[0] = X[0, :1]
+    pictures = [Image.fromarray(X[0, 0]), *map(as_pil, X[1:])][::step]
+    chunked = ZNormalizer()
+    for picture in pictures:
+        chunked.partial_fit([picture])
+    assert_exact_statistics(ZNormalizer().fit(pictures), X)
+    assert_exact_statistics(chunked, X)
+    assert_close(np.stack(FixedNormalizer(1, 2).transform(pictures)), (X[::step] - 1.0) / 2)
+    assert_close(ImageNetNormalizer().transform(Image.fromarray(X[0, 0])), imagenet(X[0]))
+
+
+def test_a_wrong_channel_count_names_the_layout_that_fits(X):
+    with pytest.raises(ValueError, match="has 6 channel.*expects 3.*layout='NHWC'"):
+        ImageNetNormalizer().transform(from_nchw(X, "NHWC"))
+    with pytest.raises(ValueError, match="has 5 channel.*expects 3.*layout='NCHW'"):
+        ImageNetNormalizer(layout="NHWC").transform(X[0])
+
+
+def test_reordered_columns_are_refused(rng):
+    frame = pd.DataFrame(rng.random((5, 2)), columns=["red", "nir"])
+    norm = ZNormalizer().partial_fit(frame).partial_fit(frame)
+    assert_allclose(norm.mean_, frame.mean())
+    for method in (norm.transform, norm.partial_fit):
+        with pytest.raises(ValueError, match="feature names"):
+            method(frame[["nir", "red"]])
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout", "message"),
+    [
+        ((2, 224, 224, 3), "NCHW", "layout='NHWC'"),
+        ((2, 3, 32, 32), "NHWC", "layout='NCHW'"),
+        ((5, 64), "NCHW", r"Unflatten.*layout='NC'"),
+    ],
+)
+def test_a_suspect_layout_warns(shape, layout, message):
+    with pytest.warns(LayoutWarning, match=message) as caught:
+        ZNormalizer(layout=layout).fit(np.zeros(shape, "uint8"))
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("make", "scale", "message"),
+    [
+        (lambda X: ImageNetNormalizer(), 1, "max_value=255"),
+        (lambda X: ImageNetNormalizer(), 257, "max_value=65535"),
+        (lambda X: ImageNetNormalizer(max_value=255), 1 / 255, "max_value=1"),
+        (lambda X: VGG16MeanSubtractor(), 1 / 255, "max_value=1"),
+        (lambda X: FixedNormalizer(0.5, 0.5), 1, "max_value=255"),
+        (lambda X: ZNormalizer().fit(X / 255), 1, "max_value=255"),
+        (lambda X: ZNormalizer(max_value="auto").fit(X), 1, "max_value=255"),
+        (lambda X: ZNormalizer().fit(X), 1 / 255, "units that were fitted"),
+        (lambda X: MinMaxNormalizer().fit(X / 255), 1, "units that were fitted"),
+    ],
+)
+@pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
+def test_other_units_warn(X, make, scale, message, wrap):
+    with pytest.warns(RangeWarning, match=message):
+        make(X).transform(wrap(X * float(scale)))
+
+
+def test_other_units_warn_while_fitting(X):
+    with pytest.warns(RangeWarning, match="max_value=255"):
+        ZNormalizer(max_value="auto").fit(X.astype("float32"))
+    with pytest.warns(RangeWarning, match="0..255"):
+        ZNormalizer().partial_fit(X / 255).partial_fit(X)
+
+
+def test_dark_flat_and_missing_pixels_are_no_evidence(X, recwarn):
+    for image in (X % 2, (X % 2).astype("float32"), np.full(X.shape, 0.5), X * np.nan):
+        VGG16MeanSubtractor().transform(image)
+        ZNormalizer().fit(X).transform(image)
+    ZNormalizer().fit(X % 2).transform(X)
+    ImageNetNormalizer(nodata=9999).transform(np.where(X > 99, 9999, X / 255))
+    ImageNetNormalizer().transform(np.ma.masked_greater(np.where(X > 99, X, 0.5), 99))
+    assert not recwarn

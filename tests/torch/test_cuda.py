@@ -1,0 +1,106 @@
+"""What only a real GPU can show. The tests that take ``backend`` run there too."""
+
+import joblib
+import numpy as np
+import pytest
+import torch
+
+from imgnorm import ImageNetNormalizer, JitterNormalizer, PerImageNormalizer, ZNormalizer
+from imgnorm._backends.torch import devices
+from tests import backends, processes
+from tests.oracle import assert_close, assert_exact_statistics, imagenet, standardised
+
+pytestmark = pytest.mark.cuda
+
+
+@pytest.fixture(autouse=True)
+def no_fallback(monkeypatch):
+    backends.activate("cuda", monkeypatch)
+
+
+@pytest.fixture
+def X(rng):
+    return rng.integers(0, 256, (4, 3, 60, 70), "uint8")
+
+
+@pytest.fixture
+def x(X):
+    return torch.from_numpy(X).cuda()
+
+
+def test_fit_on_cuda_and_load_where_there_is_none(X, x, tmp_path):
+    norm = ZNormalizer().fit(x)
+    norm.transform(x)
+    joblib.dump((norm, X), tmp_path / "norm.joblib")
+    script = """
+        import sys, joblib, numpy
+        norm, X = joblib.load(sys.argv[1] + "/norm.joblib")
+        numpy.save(sys.argv[1] + "/Y.npy", norm.transform(X))
+    """
+    processes.run(script, tmp_path, CUDA_VISIBLE_DEVICES="")
+    assert_close(np.load(tmp_path / "Y.npy"), standardised(X))
+
+
+def test_transform_never_synchronises_and_sends_its_constants_once(X, x, monkeypatch):
+    norm = ZNormalizer().fit(X)
+    jitter = JitterNormalizer(norm, max_contrast=0.1, mirror="random")
+    steady = [norm.transform, norm.to_torch().cuda()]
+    for function in (*steady, jitter.augment, PerImageNormalizer().transform):
+        function(x)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            assert function(x).device == x.device
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    monkeypatch.setattr(devices, "_send", lambda *_: pytest.fail("constants were sent again"))
+    for function in steady:
+        assert_close(function(x).cpu().numpy(), standardised(X))
+
+
+def test_a_side_stream(X, x):
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        y = ImageNetNormalizer().transform(255 - x)
+    stream.synchronize()
+    assert_close(y.cpu().numpy(), imagenet(255 - X))
+
+
+def test_a_cuda_graph(X, x):
+    norm, graph, static = ImageNetNormalizer(), torch.cuda.CUDAGraph(), torch.zeros_like(x)
+    norm.transform(static)
+    with torch.cuda.graph(graph):
+        y = norm.transform(static)
+    static.copy_(x)
+    graph.replay()
+    assert_close(y.cpu().numpy(), imagenet(X))
+
+
+def test_results_come_back_where_the_input_was(X, x):
+    there = ZNormalizer(device="cuda").fit(X)
+    assert_exact_statistics(there, X)
+    assert_close(there.transform(X), standardised(X))
+    assert_close(there.transform(torch.from_numpy(X)).numpy(), standardised(X))
+    y = ZNormalizer(backend="numpy").fit_transform(x)
+    assert y.is_cuda
+    assert_close(y.cpu().numpy(), standardised(X))
+    with pytest.raises(ValueError, match="out is on cpu"):
+        there.transform(x, out=torch.empty(x.shape))
+
+
+def test_the_last_device_while_the_first_is_current(X):
+    x = torch.from_numpy(X).to(torch.cuda.device_count() - 1)
+    y = ZNormalizer().fit_transform(x)
+    assert y.device == x.device
+    assert_close(y.cpu().numpy(), standardised(X))
+
+
+@pytest.mark.parametrize("shape", [(15_000, 3, 224, 224), (1, 1, 47_000, 47_000)])
+def test_offsets_beyond_32_bits(shape):
+    if torch.cuda.mem_get_info()[0] < 8e9:
+        pytest.skip("needs 8 GB on the GPU")
+    x = torch.zeros(shape, dtype=torch.uint8, device="cuda")
+    x[-1, :, -1, -1] = 255
+    norm = ZNormalizer(with_mean=False, with_std=False, dtype="float16").fit(x)
+    np.testing.assert_allclose(norm.mean_, 255 / x[:, 0].numel(), rtol=1e-12)
+    assert norm.transform(x)[-1, -1, -1, -2:].tolist() == [0, 255]

@@ -1,0 +1,157 @@
+"""Dispatch, device placement and the Triton kernels' build, all without a GPU."""
+
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from imgnorm import (
+    ImageNetNormalizer,
+    JitterNormalizer,
+    MeanImageSubtractor,
+    PerImageNormalizer,
+    ZNormalizer,
+)
+from imgnorm._backends.torch import devices, fused, operations
+from imgnorm._engine import plan
+from tests import backends, processes
+from tests.oracle import assert_close, assert_exact_statistics, imagenet, standardised
+
+needs_triton = pytest.mark.skipif(
+    sys.platform != "linux", reason="Triton comes with torch on Linux"
+)
+
+
+@pytest.fixture
+def X(rng):
+    return rng.integers(0, 256, (4, 3, 6, 8), "uint8")
+
+
+@needs_triton
+def test_the_kernels_compile_for_sm_80_and_sm_90():
+    script = "from tests.torch.compile_kernels import main; main()"
+    lines = processes.run(script, TRITON_INTERPRET=None).splitlines()
+    assert {line.split()[0] for line in lines} == {"apply_kernel", "moments_kernel"}
+    assert sum(" sm_80" in line for line in lines) == sum(" sm_90" in line for line in lines) >= 10
+    # The first two are plain planar float32, which must move 16 bytes at a time.
+    assert all("vectorised" in line for line in lines[:4])
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")
+@pytest.mark.parametrize(
+    "norm",
+    [
+        ZNormalizer(clip_percentiles=(1, 99), nodata=0, dtype="bfloat16"),
+        ImageNetNormalizer(input_order="BGR"),
+        JitterNormalizer(MeanImageSubtractor(), mirror=True),
+    ],
+    ids=repr,
+)
+def test_every_constant_goes_to_a_fake_cuda_tensors_device(X, norm):
+    module = norm.fit(X).to_torch().eval()
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        x = torch.empty(X.shape, dtype=torch.uint8, device="cuda:0")
+        for y in (norm.transform(x), norm.inverse_transform(norm.transform(x)), module(x)):
+            assert (y.device, y.shape) == (x.device, x.shape)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The kernels that are launched, under the interpreter."""
+    backends.activate("interpreter", monkeypatch)
+    names, launch = [], fused._launch
+    monkeypatch.setattr(
+        fused, "_launch", lambda name, *a, **k: names.append(name) or launch(name, *a, **k)
+    )
+    return names
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "float16", "bfloat16", "float32"])
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_fit_and_transform_are_one_launch_each(launches, X, dtype, memory_format):
+    x = torch.from_numpy(X).to(getattr(torch, dtype), memory_format=memory_format)
+    y = ZNormalizer(backend="torch", dtype="float32").fit_transform(x)
+    assert launches == ["moments_kernel", "apply_kernel"]
+    assert y.is_contiguous(memory_format=memory_format)
+    assert_close(y.numpy(), standardised(X))
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.names.append(function.overloadpacket.__name__)
+        return function(*args, **(kwargs or {}))
+
+
+def test_a_warm_transform_only_allocates_and_launches(X, monkeypatch):
+    backends.activate("interpreter", monkeypatch)
+    monkeypatch.setattr(fused, "_launch", lambda *_, **__: True)
+    monkeypatch.setattr(plan, "is_tracked", lambda _: False)
+    norm, x = ImageNetNormalizer(backend="torch", input_order="BGR"), torch.from_numpy(X)
+    norm.transform(x)
+    with Recorder() as recorder:
+        norm.transform(x)
+    views = {"view", "expand", "select", "permute", "alias", "_unsafe_view"}
+    assert [name for name in recorder.names if name not in views] == ["empty_like"]
+
+
+def test_host_arrays_travel_in_bounded_blocks_of_bytes_and_are_read_back_once(X, monkeypatch):
+    sent, read, send, view = [], [], devices._send_pinned, operations.view_as_array
+    monkeypatch.setattr(operations, "block_size", lambda _: 100)
+    monkeypatch.setattr(devices, "_send_pinned", lambda a, d: sent.append(a.nbytes) or send(a, d))
+    monkeypatch.setattr(operations, "view_as_array", lambda t: read.append(t) or view(t))
+    norm = ZNormalizer(device="cpu").fit(X)
+    assert_exact_statistics(norm, X)
+    assert (sum(sent), len(read)) == (X.nbytes, 1)
+    assert_close(norm.transform(X), standardised(X))
+    assert max(sent) <= 100
+
+
+def test_a_kernel_that_cannot_compile_warns_once_and_falls_back(X, monkeypatch, recwarn):
+    monkeypatch.setattr(fused, "DEVICE_TYPES", ("cpu",))
+    monkeypatch.setattr(fused, "_broken", False)
+    monkeypatch.setitem(sys.modules, "imgnorm._backends.torch.triton_kernels", None)
+    monkeypatch.delattr("imgnorm._backends.torch.triton_kernels", raising=False)
+    for _ in range(2):
+        y = ZNormalizer(backend="torch").fit_transform(torch.from_numpy(X))
+        assert_close(y.numpy(), standardised(X))
+    assert ["plain torch operations" in str(warning.message) for warning in recwarn] == [True]
+
+
+def test_a_device_without_float64(rng, monkeypatch):
+    class NoDoubles(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            assert getattr(result, "dtype", None) != torch.float64, function
+            return result
+
+    for module in (devices, operations):
+        monkeypatch.setattr(module, "has_float64", lambda _: False)
+    X = rng.normal(1e4, 1, (3, 2, 40, 40)).astype("float32")
+    with NoDoubles():
+        Y = ZNormalizer(device="cpu").fit_transform(X)
+        integers = ImageNetNormalizer(device="cpu").transform(np.full((1, 3, 1, 1), 9))
+        each = PerImageNormalizer().transform(torch.from_numpy(X[:1]))
+    assert_close(Y, standardised(X))
+    assert_close(integers, imagenet(np.full((1, 3, 1, 1), 9)))
+    assert_close(each.numpy(), standardised(X[:1]))
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "nonsense", "meta"])
+def test_an_absent_device_is_an_error_and_changes_nothing(X, device):
+    norm = ZNormalizer().fit(X).set_params(device=device)
+    for method in (
+        norm.fit,
+        norm.partial_fit,
+        norm.transform,
+        ImageNetNormalizer(device=device).fit,
+    ):
+        with pytest.raises(ValueError, match=f"device='{device}'"):
+            method(X[:1])
+    assert_exact_statistics(norm, X)
