@@ -1,0 +1,8 @@
+"""``python -m imgnorm``."""
+
+import sys
+
+from imgnorm._cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,51 @@
+"""Running a command, and turning however it ends into an exit status."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+from imgnorm._cli import apply, fit, messages, show
+from imgnorm._cli.arguments import parse
+
+_COMMANDS: dict[str, Callable[..., str]] = {"fit": fit.run, "apply": apply.run, "show": show.run}
+# As a shell reports a command that SIGINT or SIGPIPE has ended.
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run ``imgnorm`` with these arguments, or else those of the process."""
+    try:
+        status = _run(sys.argv[1:] if argv is None else argv)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        messages.say("interrupted")
+        return _INTERRUPTED
+    except BrokenPipeError:
+        _discard_output()
+        return _PIPE_CLOSED
+    except OSError as error:
+        _discard_output()
+        messages.say(f"error: Cannot write to standard output: {error.strerror}.")
+        return 1
+    return status
+
+
+def _run(argv: Sequence[str]) -> int:
+    try:
+        options = vars(parse(argv))
+    except SystemExit as stop:  # After the help, or a mistake in the arguments.
+        return int(stop.code or 0)
+    command = options.pop("command")
+    try:
+        with messages.warnings_as_lines(command):
+            result = _COMMANDS[command](**options)
+    except Exception as error:
+        messages.report_error(error, command)
+        return 1
+    print(result)
+    return 0
+
+
+def _discard_output() -> None:
+    """Or Python would fail once more, aloud, when it flushes on the way out."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

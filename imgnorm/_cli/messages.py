@@ -1,0 +1,53 @@
+"""All that goes to standard error: errors and warnings of one line each, and progress."""
+
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+from imgnorm._cli.wording import for_command_line
+
+
+def say(text: str) -> None:
+    """Write one line, above the progress bar if there is one."""
+    # A file's name may hold a newline, or a sequence that a terminal would obey.
+    printable = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    tqdm.write(f"imgnorm: {printable}", file=sys.stderr)
+
+
+def report_error(error: Exception, command: str) -> None:
+    text = str(error)
+    if isinstance(error, OSError) and error.strerror and error.filename:
+        text = f"{error.strerror}: {error.filename}"
+    elif not (text and isinstance(error, OSError | ValueError | ImportError | MemoryError)):
+        text = f"{type(error).__name__}: {text}".removesuffix(": ")
+    say(f"error: {for_command_line(text, command)}")
+
+
+@contextmanager
+def warnings_as_lines(command: str) -> Iterator[None]:
+    said = set()
+
+    def show(message: Warning | str, *details: object, **more: object) -> None:
+        if str(message) not in said:
+            said.add(str(message))
+            say(f"warning: {for_command_line(str(message), command)}")
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", UserWarning)
+        warnings.showwarning = show
+        yield
+
+
+def wants_progress() -> bool:
+    return sys.stderr.isatty()
+
+
+def progress_bar(description: str, n_images: int) -> tqdm:
+    return tqdm(total=n_images, desc=description, unit="image", disable=not wants_progress())
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,116 @@
+"""The picture that ``fit --plot`` draws. Importing this needs matplotlib."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
+from matplotlib.figure import Figure
+
+from imgnorm import ImageFiles, ZNormalizer
+from imgnorm._cli.messages import counted
+from imgnorm._cli.samples import Sample, spread_out, take_samples
+from imgnorm._cli.scales import Scales
+from imgnorm._formats.atomic import atomic_write
+
+_N_THUMBNAILS = 6
+_N_BINS = 128
+_MAX_LEGEND_ENTRIES = 10
+_SHOWN_STDS = 2.5
+
+
+def draw(normalizer: ZNormalizer, files: ImageFiles, scales: Scales, path: Path) -> None:
+    samples = list(take_samples(normalizer, files))
+    # Not through pyplot, which would look for a display.
+    figure = Figure(figsize=(12, 8.5), layout="constrained")
+    figure.suptitle(
+        f"Pixels sampled from {len(samples)} of {counted(normalizer.n_samples_seen_, 'image')}"
+    )
+    halves = figure.add_gridspec(2, 1)
+    top, bottom = figure.add_subfigure(halves[0]), figure.add_subfigure(halves[1])
+    _draw_histograms(top.add_subplot(121), top.add_subplot(122), normalizer, samples, scales)
+
+    shown = spread_out(samples, _N_THUMBNAILS)
+    grid = bottom.subplots(2, len(shown), squeeze=False)
+    for (before, after), sample in zip(grid.T, shown, strict=True):
+        _draw_thumbnails(before, after, normalizer, sample)
+    grid[0, 0].set_ylabel("Before\n(min to max)")
+    grid[1, 0].set_ylabel(f"After\n(-{_SHOWN_STDS} to {_SHOWN_STDS})")
+    n_channels = normalizer.n_features_in_
+    bands = "" if n_channels in (1, 3) else "Channels 0, 1 and 2 as RGB. "
+    bands = "Channel 0. " if n_channels == 2 else bands
+    bottom.supxlabel(f"{bands}Any missing pixels are magenta.", fontsize="small")
+
+    with atomic_write(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)
+
+
+def _draw_histograms(
+    before: Axes, after: Axes, normalizer: ZNormalizer, samples: list[Sample], scales: Scales
+) -> None:
+    n_channels, factor = normalizer.n_features_in_, scales.to_files or 1
+    for channel, colour in enumerate(_colours(n_channels)):
+        counts, edges = _histogram(samples, channel, factor)
+        if not counts.any():
+            continue
+        normalised = (edges - normalizer.mean_[channel]) / normalizer.scale_[channel]
+        for axes, bins in ((before, edges * factor), (after, normalised)):
+            density = counts / counts.sum() / np.diff(bins)
+            axes.stairs(density, bins, color=colour, label=f"channel {channel}")
+    units = "in 0..1" if scales.to_files is None else "in the files' units"
+    before.set(title="Before", xlabel=f"value, {units}", ylabel="density")
+    after.set(title="After", xlabel="(value - mean) / std")
+    if n_channels > _MAX_LEGEND_ENTRIES:
+        key = ScalarMappable(Normalize(0, n_channels - 1), "viridis")
+        after.figure.colorbar(key, ax=after, label="channel")
+    elif after.has_data():
+        after.legend(frameon=False, fontsize="small")
+
+
+def _histogram(samples: list[Sample], channel: int, factor: float) -> tuple[np.ndarray, np.ndarray]:
+    """Each sampled pixel counts for those that it stands for."""
+    pieces = [(piece[channel].ravel(), each.step) for each in samples for piece in each.pieces]
+    values = np.concatenate([piece for piece, _ in pieces])
+    weights = np.concatenate([np.full(len(piece), step**2) for piece, step in pieces])
+    valid = ~np.isnan(values)
+    values, weights = values[valid] * factor, weights[valid]
+    if len(values) == 0:
+        return values, values
+    low, high = values.min(), values.max()
+    edges = np.histogram_bin_edges(values, _N_BINS)
+    if np.allclose(values, np.rint(values), rtol=0):
+        # Bins that held unequal numbers of integers would draw a comb.
+        width = np.ceil((high - low + 1) / _N_BINS)
+        edges = low - 0.5 + width * np.arange(np.ceil((high - low + 1) / width) + 1)
+    return np.histogram(values, edges, weights=weights)[0], edges / factor
+
+
+def _colours(n_channels: int) -> list:
+    if n_channels == 3:
+        return ["tab:red", "tab:green", "tab:blue"]
+    if n_channels <= _MAX_LEGEND_ENTRIES:
+        return [f"C{channel}" for channel in range(n_channels)]
+    return list(colormaps["viridis"](np.linspace(0, 1, n_channels)))
+
+
+def _draw_thumbnails(before: Axes, after: Axes, normalizer: ZNormalizer, sample: Sample) -> None:
+    bands = [0, 1, 2] if normalizer.n_features_in_ >= 3 else [0, 0, 0]
+    fullest = max(sample.pieces, key=lambda piece: np.isfinite(piece).sum())
+    image = np.moveaxis(fullest[bands], 0, -1)
+    # One range for all the channels, so that the colours are the file's own.
+    low = np.fmin.reduce(normalizer.data_min_[bands])
+    span = np.fmax.reduce(normalizer.data_max_[bands]) - low
+    _show(before, (image - low) / (span or 1))
+    normalised = (image - normalizer.mean_[bands]) / normalizer.scale_[bands]
+    _show(after, 0.5 + normalised / (2 * _SHOWN_STDS))
+    name = ascii(Path(sample.path).name)[1:-1][-24:]  # The font may lack any other letters.
+    part = " (part)" if len(sample.pieces) > 1 else ""
+    before.set_title(name + part, fontsize="small", parse_math=False)
+
+
+def _show(axes: Axes, rgb: np.ndarray) -> None:
+    missing = np.isnan(rgb).any(axis=-1, keepdims=True)
+    axes.imshow(np.where(missing, (1, 0, 1), rgb.clip(0, 1)))
+    axes.set(xticks=[], yticks=[])

@@ -1,0 +1,107 @@
+"""Statistics as text for people."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from imgnorm._cli.scales import Scales
+from imgnorm._core.scheme import Scheme
+
+_DIGITS = 6
+_CODE_HEADING = "# torchvision"
+
+
+def paragraphs(*texts: str | None) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def statistics(normalizer: Any, scales: Scales) -> list[str | None]:
+    """The paragraphs about a fitted ``ZNormalizer`` or ``MinMaxNormalizer``."""
+    notes = "\n".join(_notes(normalizer, scales))
+    return [table(_columns(normalizer, scales)), notes, _fitted_line(normalizer, scales)]
+
+
+def table(columns: dict[str, list[str]]) -> str:
+    """With a row for each channel."""
+    n_channels = len(next(iter(columns.values())))
+    columns = {"channel": [str(number) for number in range(n_channels)], **columns}
+    widths = [max(map(len, [title, *cells])) for title, cells in columns.items()]
+    rows = [tuple(columns), *zip(*columns.values(), strict=True)]
+    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+
+
+def numbers(values: np.ndarray, spreads: np.ndarray | None = None) -> list[str]:
+    """With more digits where a value is large beside its spread, which rounding would swamp."""
+    texts = []
+    for value, spread in zip(values, values if spreads is None else spreads, strict=True):
+        extra = int(math.log10(abs(value) / spread)) if abs(value) > spread > 0 else 0
+        if not math.isfinite(value):
+            texts.append("-")
+        elif abs(value) < 1e15 and value == round(value):
+            texts.append(str(round(value)))
+        else:
+            texts.append(f"{value:.{min(_DIGITS + extra, 17)}g}")
+    return texts
+
+
+def torchvision_line(scheme: Scheme, factor: float, pixels: str) -> str | None:
+    """Nothing, unless ``Normalize`` can do the whole job. ``factor`` gives its input's units."""
+    if scheme.needs_whole_images or scheme.clip is not None:
+        return None
+    mean, std = np.broadcast_arrays(np.atleast_1d(scheme.mean), scheme.std)
+    mean, std = mean * factor, std * factor
+    order = scheme.units.model_order
+    return (
+        f"{_CODE_HEADING}, for {pixels}{f', in {order} order' if order else ''}\n"
+        f"transforms.Normalize(mean=[{', '.join(numbers(mean, std))}], "
+        f"std=[{', '.join(numbers(std))}])"
+    )
+
+
+def is_code(paragraph: str | None) -> bool:
+    return paragraph is not None and paragraph.startswith(_CODE_HEADING)
+
+
+def _columns(normalizer: Any, scales: Scales) -> dict[str, list[str]]:
+    units = {"": scales.to_files, " 0..1": scales.to_unit_range}
+    factors = {suffix: factor for suffix, factor in units.items() if factor is not None}
+    span = normalizer.data_max_ - normalizer.data_min_
+    columns = {}
+    if hasattr(normalizer, "mean_"):
+        for suffix, factor in factors.items():
+            columns[f"mean{suffix}"] = numbers(normalizer.mean_ * factor, normalizer.std_ * factor)
+            columns[f"std{suffix}"] = numbers(normalizer.std_ * factor)
+    suffix, factor = next(iter(factors.items()))
+    for title in ("low", "high", "min", "max"):
+        values = getattr(normalizer, f"{title}_", getattr(normalizer, f"data_{title}_", None))
+        if values is not None:
+            columns[title + suffix] = numbers(values * factor, span * factor)
+    return columns | {"valid pixels": [f"{count:,}" for count in normalizer.n_pixels_seen_]}
+
+
+def _notes(normalizer: Any, scales: Scales) -> Iterator[str]:
+    if not hasattr(normalizer, "mean_"):
+        return
+    if scales.to_unit_range is None:
+        yield "No 0..1 figures: full brightness is not known. Give it to fit as --max-value N."
+    else:
+        low = np.nanmin(normalizer.data_min_) * scales.to_unit_range
+        high = np.nanmax(normalizer.data_max_) * scales.to_unit_range
+        if low < 0 or high > 1 + 1e-9:
+            yield f"The values called 0..1 really run from {low:g} to {high:g}."
+    if constant := np.flatnonzero(normalizer.data_min_ == normalizer.data_max_).tolist():
+        yield f"Channel(s) {constant} are constant, so a stand-in for their std of 0 is used."
+
+
+def _fitted_line(normalizer: Any, scales: Scales) -> str | None:
+    if not normalizer.n_pixels_seen_.all():
+        return None
+    scheme = normalizer._plan().scheme
+    if scales.to_unit_range is None:
+        return torchvision_line(scheme, 1, "pixels in their own units, not rescaled")
+    if scales.to_files is None:
+        return torchvision_line(scheme, 1, "pixels in 0..1")
+    full = scales.to_files / scales.to_unit_range
+    return torchvision_line(scheme, scales.to_unit_range, f"pixels divided by {full:.12g}")

@@ -1,0 +1,52 @@
+"""A bounded sample of the files' pixels, to draw."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+
+from imgnorm import ImageFiles, ZNormalizer
+from imgnorm._core.dtypes import as_held_by, input_divisor
+from imgnorm._formats.images import ImagePieces, decode_files
+
+_MAX_IMAGES = 48
+_VALUES_PER_IMAGE = 200_000
+
+
+class Sample(NamedTuple):
+    """Every ``step``-th row and column of one file, in the normaliser's units. NaN is missing."""
+
+    path: str
+    pieces: list[np.ndarray]  # Several, if the file is too large to decode whole.
+    step: int
+
+
+def take_samples(normalizer: ZNormalizer, files: ImageFiles) -> Iterator[Sample]:
+    """From files that are spread evenly through the list."""
+    skipped = set(files.skipped)
+    readable = [path for path in files.paths if path not in skipped]
+    chosen = files._subset(spread_out(readable, _MAX_IMAGES))
+    with closing(decode_files(chosen, 1, piecewise=True)) as decoded:
+        for path, image in decoded:
+            if image is None:
+                continue
+            step = math.ceil(math.sqrt(math.prod(image.shape) / _VALUES_PER_IMAGE))
+            pieces: Iterable[np.ndarray] = image if isinstance(image, ImagePieces) else [image]
+            yield Sample(path, [_as_floats(normalizer, p[:, ::step, ::step]) for p in pieces], step)
+
+
+def spread_out(items: list, limit: int) -> list:
+    positions = np.linspace(0, len(items) - 1, min(limit, len(items)))
+    return [items[round(position)] for position in positions]
+
+
+def _as_floats(normalizer: ZNormalizer, piece: np.ndarray) -> np.ndarray:
+    source = piece.dtype.name
+    values = np.ma.filled(piece.astype(np.float64), np.nan)
+    if (nodata := as_held_by(source, normalizer.nodata)) is not None:
+        values[np.ma.getdata(piece) == nodata] = np.nan
+    values /= input_divisor(normalizer.max_value, 1, source)
+    # A grey file among colour ones counts as RGB.
+    return np.broadcast_to(values, (normalizer.n_features_in_, *values.shape[1:]))

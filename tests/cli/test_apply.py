@@ -1,0 +1,170 @@
+import os
+from pathlib import Path
+
+import joblib
+import numpy as np
+import pytest
+import tifffile
+from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image
+
+import imgnorm
+from tests.cli.files import files_in, pixels_of, read_tiff, write_png, write_tiff
+
+MEAN, STD = np.array([10.0, 50.0, 90.0]), np.array([2.0, 4.0, 8.0])
+CAFFE_MEAN = np.array([103.939, 116.779, 123.68])
+
+
+def z(image, mean, std=1.0):
+    return (image - np.reshape(mean, (-1, 1, 1))) / np.reshape(std, (-1, 1, 1))
+
+
+def round_trip(cli, normalizer, source):
+    assert cli("apply", normalizer, source, "-o", "out").text.startswith("Wrote")
+    assert cli("apply", normalizer, "out", "-o", "back", "--inverse").text.startswith("Wrote")
+
+
+@pytest.mark.parametrize("flags", [(), ("--max-value", "auto")])
+def test_a_folder_is_mirrored_and_brought_back(cli, photos, flags):
+    cli("fit", "photos", "-o", "n.json", *flags)
+    round_trip(cli, "n.json", "photos")
+    assert files_in("out") == files_in("back") == sorted(f"{name}.tif" for name in photos)
+    pixels = pixels_of(photos.values())
+    for name, image in photos.items():
+        result = tifffile.imread(f"out/{name}.tif")
+        assert result.dtype == np.float32
+        assert_allclose(result, z(image, pixels.mean(1), pixels.std(1)), atol=1e-5)
+        with Image.open(f"back/{name}.tif") as restored:
+            assert_array_equal(np.moveaxis(np.array(restored), -1, 0), image, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("normalizer", "formula"),
+    [
+        (imgnorm.VGG16MeanSubtractor(), lambda x: z(x[::-1], CAFFE_MEAN)),
+        (imgnorm.FixedNormalizer.from_preset("vgg16"), lambda x: z(x[::-1], CAFFE_MEAN)),
+        (
+            imgnorm.FixedNormalizer(MEAN, STD, input_order="BGR", layout="NHWC", dtype="float16"),
+            lambda x: z(x, MEAN, STD),
+        ),
+        (
+            imgnorm.FixedNormalizer(MEAN, STD, model_order="GBR", output_layout="NWHC"),
+            lambda x: z(x[[1, 2, 0]], MEAN, STD),
+        ),
+        (
+            imgnorm.FixedNormalizer(MEAN, STD, layout="NC", dtype="uint8", device="cuda"),
+            lambda x: z(x, MEAN, STD),
+        ),
+        (
+            imgnorm.JitterNormalizer(imgnorm.VGG16MeanSubtractor(), scale=2, mirror=True),
+            lambda x: z(x[::-1, :, ::-1], CAFFE_MEAN) * 2,
+        ),
+        (
+            imgnorm.MeanImageSubtractor(np.full((3, 9, 14), 99.0), model_order="BGR", layout="HWC"),
+            lambda x: x[::-1] - 99.0,
+        ),
+    ],
+)
+def test_any_layout_and_channel_order(cli, photos, normalizer, formula):
+    joblib.dump(normalizer, "n.joblib")
+    round_trip(cli, "n.joblib", "photos/a.png")
+    assert_allclose(read_tiff("out/a.tif"), formula(photos["a"]), atol=1e-4)
+    assert_array_equal(read_tiff("back/a.tif"), photos["a"], strict=True)
+
+
+@pytest.mark.parametrize("n_channels", [1, 2, 3, 4, 13])
+@pytest.mark.parametrize(("dtype", "top"), [("uint16", 65535), ("int32", 2**31 - 1)])
+def test_bands_depth_and_declared_nodata_come_back(cli, rng, n_channels, dtype, top):
+    image = rng.integers(0, top, (n_channels, 5, 3)).astype(dtype)
+    image[0, 1:3] = top
+    write_tiff("a.tif", image, nodata=top)
+    cli("fit", "a.tif", "-o", "n.json")
+    round_trip(cli, "n.json", "a.tif")
+    assert_array_equal(np.isnan(read_tiff("out/a.tif")), image == top)
+    assert_array_equal(read_tiff("back/a.tif"), image, strict=True)
+    assert_array_equal(imgnorm.read_image("back/a.tif").mask, image == top)
+
+
+def test_the_normalisers_nodata_comes_back(cli):
+    image = np.array([[[-9999, 3, 5]]], np.int16)
+    write_tiff("a.tif", image)
+    cli("fit", "a.tif", "-o", "n.json", "--nodata", -9999)
+    round_trip(cli, "n.json", "a.tif")
+    assert_array_equal(read_tiff("out/a.tif"), [[[np.nan, -1, 1]]])
+    assert_array_equal(read_tiff("back/a.tif"), image, strict=True)
+
+
+def test_a_mask_page_comes_back(cli, rng):
+    image, valid = rng.integers(0, 255, (8, 8)).astype(np.uint8), rng.random((8, 8)) > 0.3
+    with tifffile.TiffWriter("a.tif") as tiff:
+        tiff.write(image, metadata=None)
+        tiff.write(valid, photometric="mask", subfiletype=4, metadata=None)
+    round_trip(cli, "imagenet", "a.tif")
+    restored = imgnorm.read_image("back/a.tif")
+    assert restored.shape == (1, 8, 8)
+    assert_array_equal(restored.mask[0], ~valid)
+    assert_array_equal(restored.compressed(), image[valid])
+
+
+def test_floats_from_elsewhere_are_inverted_to_floats(cli, photos):
+    np.save("y.npy", z(photos["a"] / 255, 0.5, 0.5))
+    cli("apply", "inception", "y.npy", "-o", "back", "--inverse")
+    assert_allclose(read_tiff("back/y.tif"), photos["a"] / 255, atol=1e-12)
+    assert "floats" in cli("apply", "inception", "photos", "-o", "back", "--inverse").error
+
+
+def test_inputs_with_one_stem_do_not_collide(cli, photos):
+    for name in ("x/a.png", "x/A.bmp", "x/b.png", "y/b.png"):
+        write_png(name, photos["a"])
+    assert cli("apply", "clip", "x", "y/*.png", "x/b.png", "-o", "out").text == "Wrote 4 images\n"
+    assert files_in("out") == ["x/A.bmp.tif", "x/a.png.tif", "x/b.tif", "y/b.tif"]
+    write_png("x/a.png.bmp", photos["a"])
+    assert "both be written" in cli("apply", "clip", "x", "-o", "other").error
+    assert not Path("other").exists()
+
+
+@pytest.mark.parametrize("link", [None, os.symlink, os.link])
+def test_inputs_are_never_overwritten(cli, photos, link):
+    cli("apply", "clip", "photos/a.png", "-o", "x")
+    before = Path("x/a.tif").read_bytes()
+    if link:
+        Path("y").mkdir()
+        link(Path("x/a.tif").resolve(), "y/a.tif")
+    assert "overwrite the input" in cli("apply", "clip", "x", "-o", "y" if link else "x").error
+    assert Path("x/a.tif").read_bytes() == before
+
+
+def test_only_its_own_files_are_replaced(cli, photos):
+    write_tiff("x/a.tif", photos["a"])
+    round_trip(cli, "clip", "x")
+    round_trip(cli, "imagenet", "x")
+    assert "did not write" in cli("apply", "clip", "out", "-o", "x", "--inverse").error
+
+
+def test_errors_name_the_file_and_no_flag_that_apply_lacks(cli, photos):
+    write_tiff("bands.tif", np.zeros((5, 4, 4), np.uint8))
+    write_tiff("signed.tif", np.zeros((3, 4, 4), np.int16))
+    Path("cut.png").write_bytes(Path("photos/a.png").read_bytes()[:200])
+    for name in ("bands.tif", "signed.tif", "cut.png"):
+        error = cli("apply", "imagenet", name, "-o", "out").error
+        assert name in error
+        assert not any(word in error for word in (" --", "layout", "ImageFiles"))
+    assert "is a file" in cli("apply", "imagenet", "photos", "-o", "cut.png").error
+
+
+def test_a_normaliser_without_an_inverse(cli, photos):
+    imgnorm.save(imgnorm.PerImageNormalizer(), "n.json")
+    cli("apply", "n.json", "photos", "-o", "out")
+    image = photos["a"]
+    expected = z(image, image.mean((1, 2)), image.std((1, 2)))
+    assert_allclose(read_tiff("out/a.tif"), expected, atol=1e-5)
+    assert "no inverse" in cli("apply", "n.json", "out", "-o", "back", "--inverse").error
+
+
+def test_an_interrupted_write_leaves_no_file(cli, photos, monkeypatch):
+    def interrupt(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(tifffile.TiffWriter, "write", interrupt)
+    assert cli("apply", "clip", "photos", "-o", "out") == (130, "", "imgnorm: interrupted\n")
+    assert files_in("out") == []

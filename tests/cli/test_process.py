@@ -1,0 +1,78 @@
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.cli.files import files_in
+
+COMMAND = [sys.executable, "-m", "imgnorm"]
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and pipes")
+
+
+@pytest.mark.parametrize("command", [(), ("fit",), ("apply",), ("show",)])
+def test_help_warns_of_joblib(cli, command):
+    assert "joblib file runs code" in " ".join(cli(*command, "--help").text.split())
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        (),
+        ("fit",),
+        ("fit", ""),
+        ("fit", "x", "--js"),
+        ("fit", "x", "--nodata"),
+        ("fit", "x", "--max-value", "0"),
+        ("fit", "x", "--max-bytes", "lots"),
+        ("apply", "imagenet", "x"),
+    ],
+)
+def test_mistakes_in_the_arguments_take_one_line(cli, arguments):
+    outcome = cli(*arguments)
+    assert outcome.status == 2
+    assert "--help" in outcome.error
+
+
+def test_missing_and_empty_folders(cli):
+    assert cli("fit", "x").error == "imgnorm: error: No such file or folder: x"
+    assert "No images found" in cli("fit", ".").error
+
+
+def test_no_command_imports_torch(cli, photos):
+    script = """
+import sys
+from imgnorm._cli.main import main
+for command in ("fit photos -o n.json", "apply n.json photos -o out", "show n.json"):
+    assert main(command.split()) == 0
+assert not {"torch", "matplotlib", "distributed"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+@posix_only
+def test_a_closed_pipe_is_quiet():
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([*COMMAND, "show", "clip"], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+@posix_only
+def test_ctrl_c_stops_a_fit_that_is_waiting_for_a_file(cli, photos):
+    os.mkfifo("slow.png")
+    process = subprocess.Popen(
+        [*COMMAND, "fit", "photos", "slow.png", "-o", "n.json"],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        # A test run in the background would pass on an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    with process, Path("slow.png").open("wb"):  # Which returns once the fit has opened it.
+        process.send_signal(signal.SIGINT)
+        output = process.communicate(timeout=60)
+    assert (process.returncode, *output) == (130, b"", b"imgnorm: interrupted\n")
+    assert all(name.startswith("photos/") for name in files_in("."))

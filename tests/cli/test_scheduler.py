@@ -1,0 +1,53 @@
+import socket
+from pathlib import Path
+
+import pytest
+from numpy.testing import assert_allclose
+
+from tests.cli.files import pixels_of, write_png
+
+distributed = pytest.importorskip("distributed")
+
+
+@pytest.fixture(scope="module")
+def address():
+    """Its workers start in another folder than the tests run in."""
+    with distributed.LocalCluster(
+        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+    ) as cluster:
+        yield cluster.scheduler_address
+
+
+def test_a_cluster_gives_the_local_result(cli, photos, address):
+    grey = photos["a"][:1]
+    write_png("photos/0.png", grey)
+    record = cli("fit", "photos", "--json", "--scheduler", address).json
+    pixels = pixels_of([grey.repeat(3, 0), *photos.values()])
+    assert record["images"] == 5
+    assert_allclose([record["mean"], record["std"]], [pixels.mean(1), pixels.std(1)], rtol=1e-12)
+    assert cli("fit", "photos", "--scheduler", address) == cli("fit", "photos")
+
+
+def test_bad_files_are_reported_by_the_client(cli, photos, address):
+    Path("photos/0.png").touch()
+    assert "0.png" in cli("fit", "photos", "--scheduler", address).error
+    arguments = ("fit", "photos", "missing.png", "--skip-errors", "--json")
+    remote, local = cli(*arguments, "--scheduler", address), cli(*arguments)
+    assert remote.json["images"] == 4
+    assert remote.json["skipped_paths"] == ["missing.png", "photos/0.png"]
+    assert remote.err == local.err
+
+
+def test_mixed_depths_are_named(cli, photos, address):
+    write_png("photos/z.png", photos["a"][:1].astype("uint16"))
+    error = cli("fit", "photos", "--scheduler", address).error
+    assert all(words in error for words in ("a.png", "z.png", "--max-value auto"))
+
+
+def test_an_unreachable_scheduler(cli, photos, monkeypatch):
+    monkeypatch.setattr("imgnorm._cli.cluster.CONNECT_SECONDS", 0.5)
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{reserved.getsockname()[1]}"
+        error = cli("fit", "photos", "--scheduler", address).error
+    assert f"Cannot reach a Dask scheduler at {address}" in error
