@@ -17,7 +17,14 @@ from imgnorm import (
     VGG16MeanSubtractor,
     ZNormalizer,
 )
-from tests.oracle import VGG16_MEAN, assert_close, assert_exact_statistics, from_nchw, imagenet
+from tests.oracle import (
+    VGG16_MEAN,
+    assert_close,
+    assert_exact_statistics,
+    from_nchw,
+    imagenet,
+    standardised,
+)
 
 
 @pytest.fixture
@@ -198,3 +205,12 @@ def test_dark_flat_and_missing_pixels_are_no_evidence(X, recwarn):
     ImageNetNormalizer(nodata=9999).transform(np.where(X > 99, 9999, X / 255))
     ImageNetNormalizer().transform(np.ma.masked_greater(np.where(X > 99, X, 0.5), 99))
     assert not recwarn
+
+
+@pytest.mark.parametrize("method", ["transform", "partial_fit"])
+def test_max_value_set_after_fitting_in_other_units_warns(X, method):
+    norm = ZNormalizer().fit(X).set_params(max_value=255)
+    with pytest.warns(RangeWarning, match="reach 255.*0..1"):
+        getattr(norm, method)(X)
+    late = ZNormalizer().fit(X / 255).set_params(max_value=255)
+    assert_close(late.transform(X), standardised(X))

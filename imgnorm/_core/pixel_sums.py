@@ -14,16 +14,8 @@ class PixelSums(NamedTuple):
     weight: np.ndarray
     total: np.ndarray
 
-    def merge(self, *others: "PixelSums") -> "PixelSums":
-        weight, total = self
-        for other in others:
-            if other.total.shape != total.shape:
-                raise ValueError(
-                    f"A mean image needs images of one size, but got {other.total.shape[1:]} "
-                    f"after {total.shape[1:]}. Resize or crop them first."
-                )
-            weight, total = weight + other.weight, total + other.total
-        return PixelSums(weight, total)
+    def merge(self, other: "PixelSums") -> "PixelSums":
+        return PixelSums(self.weight + other.weight, self.total + other.total)
 
     def divided(self, divisor: float) -> "PixelSums":
         return PixelSums(self.weight, self.total / divisor)

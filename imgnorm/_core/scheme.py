@@ -224,19 +224,17 @@ class Scheme:
             affine = affine.then(draws.contrast[:, None], draws.illumination[:, None] / std)
         return affine if self.scale == 1 else affine.then(self.scale)
 
+    def check_size(self, size: tuple[int, ...], name: str) -> None:
+        """Check that images with these pixel axes suit the mean image."""
+        ours = size if self.mean_image is None else tuple(self.mean_image.shape[1:])
+        covers = not [a for a, b in zip(ours, size, strict=True) if a < b]
+        if ours != size and not (self.crop and covers):
+            cure = "Pass crop=True to use its centre" if covers else "Resize or crop the images"
+            raise ValueError(f"{name} has the size {size}, but the mean image has {ours}. {cure}.")
+
     def _mean_image_for(self, image_shape: tuple[int, ...]) -> Array:
         image: Array = self.mean_image
-        ours, theirs = tuple(image.shape[1:]), tuple(image_shape[1:])
-        if ours == theirs:
-            return image
-        covers = len(ours) == len(theirs) and all(
-            [a >= b for a, b in zip(ours, theirs, strict=True)]  # noqa: C419
-        )
-        if not (self.crop and covers):
-            cure = "Pass crop=True to use its centre" if covers else "Resize or crop the images"
-            raise ValueError(
-                f"X has images of size {theirs}, but the mean image is {ours}. {cure}."
-            )
+        ours, theirs = image.shape[1:], image_shape[1:]
         window = [slice((a - b) // 2, (a - b) // 2 + b) for a, b in zip(ours, theirs, strict=True)]
         return image[(slice(None), *window)]
 

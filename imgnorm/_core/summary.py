@@ -22,7 +22,7 @@ class Summary:
     n_images: int = 0
     n_channels: int = 0  # 0 until the first image
     statistics: dict[str, Any] = field(default_factory=dict)
-    recipe: str = ""  # the parameters that decide which statistics are kept
+    recipe: dict[str, Any] = field(default_factory=dict)  # how they were gathered
     grey: bool = False  # only grey files so far, which count as RGB once colour joins them
     # For messages: what set the channel count, and the first input of each bit depth.
     source: str = "the earlier data"
@@ -33,8 +33,8 @@ class Summary:
             return self if self.n_channels else other
         if self.recipe != other.recipe:
             raise ValueError(
-                f"Statistics gathered with ({self.recipe}) cannot be combined with ones gathered "
-                f"with ({other.recipe}). Set the parameters back, or start again with fit."
+                f"Statistics gathered with {self.recipe} cannot be combined with ones gathered "
+                f"with {other.recipe}. Set the parameters back, or start again with fit."
             )
         if self.grey and other.n_channels == 3:
             return replace(self.take((0, 0, 0)), source=other.source).merge(other)
@@ -45,6 +45,13 @@ class Summary:
                 f"Channel counts differ: {other.source} has {other.n_channels}, but {self.source} "
                 f"has {self.n_channels}. Fit them separately, or give them the same channels: "
                 "for files, ImageFiles(..., mode='RGB') does."
+            )
+        ours, theirs = (each.statistics.get("pixel_sums") for each in (self, other))
+        if ours and theirs and ours.total.shape != theirs.total.shape:
+            raise ValueError(
+                f"A mean image needs images of one size, but {other.source} is "
+                f"{theirs.total.shape[1:]} and {self.source} is {ours.total.shape[1:]}. "
+                "Resize or crop them first."
             )
         statistics = other.statistics | self.statistics
         for name in self.statistics.keys() & other.statistics.keys():

@@ -58,6 +58,8 @@ class Plan:
         n_channels = scheme.n_channels if "C" in self.target_layout else scheme.n_channels or 1
         check_channels(shape, images.axes, layout, n_channels, scheme.owner, images.name)
         check_has_channels(images)
+        if scheme.mean_image is not None:
+            scheme.check_size(tuple(map(images.length, canonical_axes(layout)[2:])), images.name)
         axes = images.axes
         if scheme.form.output_layout is not None:
             axes = matching_axes(axes, layout, self.target_layout)

@@ -14,7 +14,7 @@ from imgnorm._core.scheme import Form, Units
 from imgnorm._core.summary import Summary
 from imgnorm._formats.images import SkippedFile
 from imgnorm._inputs.batches import Batch
-from imgnorm._inputs.ranges import check_range, fitted_brightest
+from imgnorm._inputs.ranges import check_range, expected_brightest
 
 # Pooling costs about the same for one image as for thousands, so their moments wait for company.
 _MAX_WAITING_BATCHES = 256
@@ -36,14 +36,14 @@ class Survey:
     owner: str = "the normaliser"
 
     @property
-    def recipe(self) -> str:
-        order = self.units.model_order or self.units.input_order
-        parts = [
-            f"mean of each image's {self.spread}, ddof={self.ddof:g}" if self.spread else "pooled",
-            "with percentiles" if self.histogram else None,
-            f"in {order} order" if order else None,
-        ]
-        return ", ".join(filter(None, parts))
+    def recipe(self) -> dict[str, Any]:
+        """What must stay the same for statistics to add up. Pickles hold it as it is."""
+        return {
+            "spread": self.spread or "pooled",
+            "ddof": self.ddof if self.spread else None,
+            "percentiles": self.histogram,
+            "order": self.units.model_order or self.units.input_order,
+        }
 
     def summarise(self, batches: Iterable[Batch], earlier: Summary | None = None) -> Summary:
         tally = _Tally(self, earlier or Summary())
@@ -136,9 +136,7 @@ class _Tally:
 
     def _check_range(self, tile: Pixels) -> None:
         survey = self.survey
-        brightest = fitted_brightest(self.summary)
-        if survey.units.max_value is not None:
-            brightest = max(brightest or 1, 1)
+        brightest = expected_brightest(self.summary, survey.units)
         if brightest is not None:
             adaptable = survey.has_max_value and (survey.units.max_value is not None)
             check_range(tile, survey.form.nodata, survey.units, brightest, adaptable)

@@ -9,11 +9,12 @@ from sklearn.utils import Tags
 
 from imgnorm._core import parameters
 from imgnorm._core.saved import summary_from_plain, summary_to_plain
+from imgnorm._core.scheme import Units
 from imgnorm._core.summary import Summary
 from imgnorm._engine.fit import fit, no_data
 from imgnorm._engine.survey import Survey
 from imgnorm._estimators.base import Normalizer
-from imgnorm._inputs.ranges import fitted_brightest
+from imgnorm._inputs.ranges import expected_brightest
 
 Self = TypeVar("Self", bound="Learner")
 
@@ -126,8 +127,8 @@ class Learner(Normalizer):
             )
         return array
 
-    def _fitted_brightest(self) -> float | None:
-        return fitted_brightest(getattr(self, "_summary", Summary()))
+    def _brightest(self, units: Units) -> float | None:
+        return expected_brightest(getattr(self, "_summary", Summary()), units)
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()

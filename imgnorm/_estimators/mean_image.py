@@ -89,10 +89,6 @@ class MeanImageSubtractor(Learner):
         base = Learner if self.mean_image is None else Normalizer
         return base._merged_state(self, fitted)
 
-    def _fitted_state(self) -> dict[str, Any]:
-        state = super()._fitted_state()
-        return state | {"_copied_from": self._copied_from} if "_order_unknown" in state else state
-
     def _file(self) -> str | None:
         is_file = isinstance(self.mean_image, str | os.PathLike)
         return os.fspath(self.mean_image) if is_file else None

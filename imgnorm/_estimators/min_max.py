@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from imgnorm._core import parameters
-from imgnorm._core.scheme import Form, Scheme
+from imgnorm._core.scheme import Form, Scheme, Units
 from imgnorm._core.summary import Summary
 from imgnorm._estimators.learner import Learner, pixel_attributes
 
@@ -79,6 +79,6 @@ class MinMaxNormalizer(Learner):
             form,
             n_channels=len(low),
             clip=(bottom, top) if self.clip else None,
-            brightest=self._fitted_brightest(),
+            brightest=self._brightest(Units()),
             has_max_value=False,
         )

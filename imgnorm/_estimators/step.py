@@ -12,7 +12,7 @@ from imgnorm._inputs import kinds
 
 Self = TypeVar("Self", bound="Step")
 
-_PRIVATE_STATE = ("_summary", "_n_draws", "_order_unknown")
+_PRIVATE_STATE = ("_summary", "_n_draws", "_order_unknown", "_copied_from")
 
 
 class Step(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]

@@ -120,9 +120,7 @@ class ZNormalizer(Learner):
         if self.clip_percentiles is not None:
             low, high = self._learned("low_"), self._learned("high_")
             clip = ((low - mean) / scale, (high - mean) / scale)
-        brightest = self._fitted_brightest()
-        if units.max_value is not None:
-            brightest = max(brightest or 1, 1)
+        brightest = self._brightest(units)
         adaptable = units.max_value is not None or (brightest or 0) <= 2
         return Scheme(
             mean, scale, form, units, len(mean), clip, brightest=brightest, has_max_value=adaptable

@@ -2,6 +2,7 @@
 
 import sys
 from itertools import pairwise
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from imgnorm._core.arrays import Array, is_tensor
 from imgnorm._core.dtypes import numpy_type, type_name
-from imgnorm._inputs import kinds
+from imgnorm._inputs import kinds, stores
 from imgnorm._inputs.images import on_host_as_array
 
 
@@ -102,10 +103,29 @@ def _overlap(a: Array, b: Array) -> bool:
         return a is b or (hasattr(a, "id") and hasattr(b, "id") and a.id == b.id)
     if 0 in a.shape:
         return False
+    if _overlap_in_file(a, b):
+        return True
     try:
         return np.shares_memory(_memory_of(a), _memory_of(b), max_work=100_000)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
+
+
+def _overlap_in_file(out: Array, x: Array) -> bool:
+    """Two maps of one file have different addresses, so compare their places in the file."""
+    maps = [stores.map_under(array) for array in (out, x)]
+    if maps[0] is None or maps[1] is None or maps[0] is maps[1] or maps[0].mode == "c":
+        return False
+    try:
+        if not Path(maps[0].filename).samefile(maps[1].filename):
+            return False
+    except (OSError, TypeError):  # deleted, or never named
+        return False
+    (start, end), (other_start, other_end) = (
+        [address - whole.ctypes.data + whole.offset for address in _bounds(array)]
+        for array, whole in zip((out, x), maps, strict=True)
+    )
+    return start < other_end and other_start < end
 
 
 def _memory_of(array: Array) -> np.ndarray:

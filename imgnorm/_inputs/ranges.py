@@ -17,8 +17,22 @@ _TOO_BRIGHT = 8  # times the expected range: resampling and noise overshoot by f
 _WELL_ABOVE_ONE = 32
 
 
-def fitted_brightest(summary: Summary) -> float | None:
-    """The largest value that was fitted, unless the data say nothing about their units."""
+def expected_brightest(summary: Summary, units: Units) -> float | None:
+    """About the largest value to expect after the data in ``summary``, in the model's units."""
+    fitted = _fitted_brightest(summary)
+    if units.max_value is None:
+        return fitted
+    if fitted is not None and fitted > _TOO_BRIGHT:
+        warn(
+            f"The fitted pixels reach {fitted:g}, but max_value={units.max_value!r} is to bring X "
+            "to 0..1. Fit again, with a max_value that suits the data.",
+            RangeWarning,
+        )
+    return max(fitted or 1, 1)
+
+
+def _fitted_brightest(summary: Summary) -> float | None:
+    """None if the data say nothing about their units."""
     moments = summary.statistics.get("pixels")
     if moments is None or moments.weight.sum() < 32:
         return None

@@ -101,9 +101,15 @@ def release_pages(array: Any) -> None:
             mapping.madvise(mmap.MADV_DONTNEED)
 
 
-def _shared_mapping(array: Any) -> mmap.mmap | None:
-    while isinstance(array.base, np.ndarray):
+def map_under(array: Any) -> Any:
+    """The memory map that an array is a view of, or None."""
+    while isinstance(getattr(array, "base", None), np.ndarray):
         array = array.base
+    return array if isinstance(array, np.memmap) else None
+
+
+def _shared_mapping(array: Any) -> mmap.mmap | None:
+    whole = map_under(array)
     # Changes to a copy-on-write map exist only in its pages.
-    shared = isinstance(array, np.memmap) and array.mode != "c"
-    return array.base if shared and isinstance(array.base, mmap.mmap) else None
+    shared = whole is not None and whole.mode != "c"
+    return whole.base if shared and isinstance(whole.base, mmap.mmap) else None

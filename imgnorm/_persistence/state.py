@@ -64,8 +64,8 @@ def _describe_summary(normalizer: Any) -> dict[str, Any]:
     plain, recipe = summary_to_plain(normalizer._summary), normalizer._survey().recipe
     if plain["recipe"] != recipe:
         raise ValueError(
-            f"its statistics were gathered with ({plain['recipe']}), but its parameters now ask "
-            f"for ({recipe}). Set them back, or fit again."
+            f"its statistics were gathered with {plain['recipe']}, but its parameters now ask "
+            f"for {recipe}. Set them back, or fit again."
         )
     kept = {name: plain[name] for name in ("grey", "depths", "statistics")}
     return {"learned_with": _learned_with(normalizer), **kept}
