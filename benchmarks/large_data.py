@@ -1,0 +1,174 @@
+"""``make bench-data``: folders, large TIFFs, stores and Dask. It needs Linux and 12 GB of disk."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import dask
+import dask.array
+import h5py
+import imagecodecs
+import numpy as np
+import tifffile
+import torch
+import zarr
+from PIL import Image
+from sklearn.datasets import load_sample_images
+from torch.utils.data import DataLoader
+from torchvision import datasets, transforms
+
+from benchmarks.timing import N_THREADS, at_least, describe_machine, on_threads, print_table, race
+from imgnorm import ZNormalizer
+
+rng = np.random.default_rng(0)
+
+# The peak is read from /proc, because getrusage would include the parent's.
+FIT = """
+import sys, time
+import h5py, imagecodecs, numpy, tifffile, zarr
+from imgnorm import ZNormalizer
+
+def peak():
+    return next(int(line.split()[1]) for line in open("/proc/self/status") if "VmHWM" in line) / 1e3
+
+path, imports = sys.argv[1], peak()
+ZNormalizer().fit(numpy.zeros((1, 3, 2, 2), "uint8"))
+start = time.perf_counter()
+norm = ZNormalizer().fit({source})
+print(time.perf_counter() - start, peak() - imports, peak(), norm.n_samples_seen_)
+"""
+
+
+def fit_in_a_new_process(name: str, source: str, path: Path) -> list[object]:
+    output = subprocess.check_output([sys.executable, "-c", FIT.format(source=source), path])
+    seconds, above, peak, n_images = map(float, output.split())
+    rate = f"{n_images / seconds:,.0f}" if n_images > 1 else ""
+    return [name, f"{seconds:.2f}", rate, f"{above:.0f}", f"{peak:.0f}"]
+
+
+def write_jpegs(folder: Path) -> list[Path]:
+    (folder / "class").mkdir(parents=True)
+    photographs, paths = load_sample_images().images, []
+    for n in range(2000):
+        y, x = rng.integers(0, 52), rng.integers(0, 140)
+        paths.append(folder / "class" / f"{n}.jpg")
+        Image.fromarray(photographs[n % 2][y : y + 375, x : x + 500]).save(paths[-1], quality=90)
+    return paths
+
+
+def jpeg_speeds(folder: Path, paths: list[Path]) -> None:
+    import cv2
+
+    def decoding(decode: Any) -> Any:
+        return lambda: on_threads(lambda s: sum(decode(path).size for path in paths[s]), len(paths))
+
+    def recipe() -> torch.Tensor:
+        dataset = datasets.ImageFolder(str(folder), transforms.ToTensor())
+        sums = torch.zeros(2, 3)
+        for x, _ in DataLoader(dataset, batch_size=32, num_workers=N_THREADS):
+            sums += torch.stack([x.mean((2, 3)).sum(0), (x * x).mean((2, 3)).sum(0)])
+        return sums[0] / len(paths)
+
+    np.testing.assert_allclose(recipe() * 255, ZNormalizer().fit(folder).mean_, rtol=1e-4)
+    timings = race(
+        {
+            "imgnorm's `fit`": lambda: ZNormalizer().fit(folder),
+            "Decoding alone: imagecodecs": decoding(
+                lambda p: imagecodecs.jpeg8_decode(p.read_bytes())
+            ),
+            "Decoding alone: OpenCV": decoding(lambda path: cv2.imread(str(path))),
+            "Decoding alone: Pillow": decoding(lambda path: np.asarray(Image.open(path))),
+            "`ImageFolder`, `ToTensor` and `DataLoader`": recipe,
+        }
+    )
+    ours = timings["imgnorm's `fit`"].median
+    rows = [
+        [
+            name,
+            f"{2000 / t.median:,.0f} ±{t.spread / 2:.0%}",
+            at_least(t.median / ours, 4 if "Loader" in name else 0.8),
+        ]
+        for name, t in timings.items()
+    ]
+    print_table(
+        "2,000 JPEGs of 500×375", ["", "Images a second", "imgnorm's speed against it"], rows
+    )
+
+
+def memory_rows(root: Path, paths: list[Path]) -> Iterator[list[object]]:
+    yield fit_in_a_new_process("2,000 JPEGs", "path", root / "jpegs")
+    for copy in range(9):
+        for path in paths:
+            os.link(path, path.with_stem(f"{path.stem}-{copy}"))
+    yield fit_in_a_new_process("20,000 JPEGs", "path", root / "jpegs")
+
+    tile, path = rng.integers(0, 4096, (512, 512, 3), "uint16"), root / "scene.tif"
+    options = {"photometric": "rgb", "tile": (512, 512), "bigtiff": True}
+    tifffile.imwrite(
+        path, (tile for _ in range(50 * 50)), shape=(25600, 25600, 3), dtype="uint16", **options
+    )
+    yield fit_in_a_new_process("A tiled TIFF of 3.9 GB", "path", path)
+    path.unlink()
+
+    block = rng.integers(0, 256, (64, 3, 224, 224), "uint8")
+    for kind in ("Memory map", "HDF5", "zarr"):
+        for gigabytes in (1, 10):
+            with tempfile.TemporaryDirectory(dir=root) as folder:
+                path = Path(folder) / "store"
+                source = write_store(kind, path, block, round(gigabytes * 1e9 / block.nbytes))
+                yield fit_in_a_new_process(f"{kind}, {gigabytes} GB", source, path)
+
+
+def write_store(kind: str, path: Path, block: np.ndarray, n_blocks: int) -> str:
+    """Uncompressed, in chunks of one block. Returns the expression that opens it."""
+    layout: dict[str, Any] = {"shape": (n_blocks * len(block), *block.shape[1:]), "dtype": "uint8"}
+    if kind == "Memory map":
+        store = np.lib.format.open_memmap(path, "w+", **layout)
+        source = "numpy.load(path, mmap_mode='r')"
+    elif kind == "HDF5":
+        store = h5py.File(path, "w").create_dataset("X", chunks=block.shape, **layout)
+        source = "h5py.File(path)['X']"
+    else:
+        store = zarr.create_array(path, chunks=block.shape, compressors=None, **layout)
+        source = "zarr.open_array(path, mode='r')"
+    for start in range(0, store.shape[0], len(block)):
+        store[start : start + len(block)] = block
+    if kind == "HDF5":
+        store.file.close()
+    os.sync()
+    return source
+
+
+def dask_row(dtype: str) -> list[object]:
+    X = rng.integers(0, 256, (2048, 3, 224, 224), "uint8").astype(dtype)
+    x = dask.array.from_array(X, chunks=(128, -1, -1, -1), name=False).persist()
+
+    def with_dask() -> Any:
+        return dask.compute(x.mean((0, 2, 3)), x.std((0, 2, 3)))
+
+    np.testing.assert_allclose(with_dask()[1], ZNormalizer().fit(x).std_, rtol=1e-3)
+    ours, theirs = race({1: lambda: ZNormalizer().fit(x), 2: with_dask}).values()
+    return [dtype, ours, theirs, at_least(theirs.median / ours.median, 3)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", help="where to put the temporary files")
+    print(describe_machine("imagecodecs", "pillow", "tifffile", "h5py", "zarr", "dask"))
+    with tempfile.TemporaryDirectory(dir=parser.parse_args().folder) as folder:
+        root = Path(folder)
+        paths = write_jpegs(root / "jpegs")
+        jpeg_speeds(root / "jpegs", paths)
+        header = ["Source", "Seconds", "Images a second", "Peak MB above the imports", "Peak MB"]
+        print_table("One `fit` in a new process", header, memory_rows(root, paths))
+    header = ["2,048 images", "`fit`, ms", "`x.mean` and `x.std`, ms", "Speed"]
+    print_table("A Dask array in memory", header, map(dask_row, ("uint8", "float32")))
+
+
+if __name__ == "__main__":
+    main()
