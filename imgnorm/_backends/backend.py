@@ -1,6 +1,6 @@
 """Choosing where to compute, behind one interface."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -79,6 +79,11 @@ class Backend(NamedTuple):
             result = view_as_array(out.new_empty(out.shape, device="cpu"))
             cpu_apply.apply(_on_host(pixels), affine, result, self.n_threads)
             out.copy_(view_as_tensor(result))
+
+    def bind(self, pixels: Pixels, affine: Affine, out: Array) -> Callable[..., None] | None:
+        """``apply`` for other arrays just like these, where that saves time."""
+        on_kernels = self.name != "torch" and isinstance(out, np.ndarray)
+        return cpu_apply.bind(pixels, affine, out) if on_kernels else None
 
     def moments(self, pixels: Pixels, nodata: float | None) -> Iterable[Moments]:
         """The ``(n, C)`` moments of consecutive groups of images."""

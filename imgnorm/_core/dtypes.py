@@ -26,10 +26,6 @@ NARROW_TYPES = ("bool", "uint8", "int8", "uint16", "int16", "float16", "bfloat16
 _FULL_BRIGHTNESS = {"bool": 1, "uint8": 255, "int32": 255, "int64": 255, "uint16": 65535}
 
 
-def _name_of(dtype: Any) -> str:
-    return _numpy_name(dtype) if isinstance(dtype, np.dtype) else str(dtype).split(".")[-1]
-
-
 @cache
 def _numpy_name(dtype: np.dtype) -> str:
     if dtype == BFLOAT16:
@@ -37,8 +33,13 @@ def _numpy_name(dtype: np.dtype) -> str:
     return "longdouble" if dtype.kind == "f" and dtype.itemsize > 8 else dtype.name
 
 
+def _torch_name(dtype: Any) -> str:
+    return str(dtype).split(".")[-1]
+
+
 def type_name(array: Array) -> str:
-    return _name_of(array.dtype)
+    dtype = array.dtype
+    return _numpy_name(dtype) if isinstance(dtype, np.dtype) else _torch_name(dtype)
 
 
 def numpy_type(name: str) -> np.dtype:
@@ -49,8 +50,9 @@ def parse_dtype(dtype: Any, allowed: tuple[str, ...]) -> str | None:
     """The name of a type given as a string, or as a NumPy or torch dtype."""
     if dtype is None or (isinstance(dtype, str) and dtype in allowed):
         return dtype
+    from_torch = is_instance(dtype, "torch", "dtype")
     try:
-        name = _name_of(dtype if is_instance(dtype, "torch", "dtype") else np.dtype(dtype))
+        name = _torch_name(dtype) if from_torch else _numpy_name(np.dtype(dtype))
     except TypeError:
         name = None
     if name not in allowed:

@@ -20,11 +20,10 @@ from imgnorm._core.layout import (
 )
 from imgnorm._core.pixels import Pixels
 from imgnorm._core.scheme import Draws, Scheme
-from imgnorm._inputs import outputs
+from imgnorm._inputs import outputs, ranges
 from imgnorm._inputs.images import Images, check_has_channels, on_host_as_array
-from imgnorm._inputs.ranges import check_range
 
-_MAX_AFFINES = 64
+_MAX_KEPT = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +37,7 @@ class Plan:
     inverse_type: str | None = None
     keeps_affines: bool = True  # not under a tracer, whose constants belong to one graph
     _affines: dict[Any, Affine] = field(default_factory=dict, init=False, repr=False)
+    shortcuts: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan, (self.scheme, self.backend, self.copy, self.inverse, self.inverse_type)
@@ -95,11 +95,8 @@ class Plan:
         view = on_host_as_array if isinstance(out, np.ndarray) else self.backend.view
         source = view(x)
         pixels = (images if source is x else images._replace(values=source)).pixels(layout)
-        affine = self._affine(pixels, target, images.picture, draws)
-        if scheme.brightest is not None and not self.inverse:
-            check_range(
-                pixels, scheme.form.nodata, scheme.units, scheme.brightest, scheme.has_max_value
-            )
+        affine = self.affine(pixels, target, images.picture, draws)
+        self.check_range(pixels)
 
         in_place = (
             not (self.copy or copy) and out is None and self._fits(images, axes, target, affine)
@@ -124,6 +121,12 @@ class Plan:
 
         return write
 
+    def check_range(self, pixels: Pixels) -> None:
+        scheme = self.scheme
+        if scheme.brightest is not None and not self.inverse:
+            nodata = scheme.form.nodata
+            ranges.check_range(pixels, nodata, scheme.units, scheme.brightest, scheme.has_max_value)
+
     def _fits(self, images: Images, axes: str, target: str, affine: Affine) -> bool:
         """Whether the result can take the place of the input."""
         x = images.values
@@ -144,12 +147,12 @@ class Plan:
         x, canonical = images.values, canonical_axes(self.source_layout)
         device = x.device if self.backend.device is None else self.backend.torch_device(x)
         pixels = Pixels(rearrange(x.to(device), images.axes, canonical))
-        affine = self._affine(pixels, target, False, draws)
+        affine = self.affine(pixels, target, False, draws)
         y = operations.apply_tracked(pixels, affine, type_name(x), target)
         y = rearrange(y, canonical, axes).to(x.device)
         return y if self.scheme.form.output_layout is None else y.contiguous()
 
-    def _affine(self, pixels: Pixels, target: str, picture: bool, draws: Draws | None) -> Affine:
+    def affine(self, pixels: Pixels, target: str, picture: bool, draws: Draws | None) -> Affine:
         scheme, source, masked = self.scheme, type_name(pixels.values), pixels.hidden is not None
         shape = tuple(pixels.values.shape[1 : 2 if scheme.mean_image is None else None])
         if scheme.own_statistics is not None and 0 not in pixels.values.shape:
@@ -168,10 +171,15 @@ class Plan:
         key = (source, target, shape, picture, masked)
         affine = self._affines.get(key)
         if affine is None:
-            if len(self._affines) >= _MAX_AFFINES:  # a mean image cropped to ever new sizes
-                self._affines.clear()
-            affine = self._affines[key] = build()
+            affine = keep(self._affines, key, build())
         return affine
+
+
+def keep(cache: dict[Any, Any], key: Any, value: Any) -> Any:
+    if len(cache) >= _MAX_KEPT:  # images may come in ever new sizes
+        cache.clear()
+    cache[key] = value
+    return value
 
 
 def _is_contiguous(x: Array) -> bool:

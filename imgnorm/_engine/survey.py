@@ -110,7 +110,7 @@ class _Tally:
         if kind is None:
             return
 
-        if extras or kind not in self.waiting:
+        if extras or kind not in self.waiting:  # now, so that a mismatch names this batch
             self._merge(kind, extras, batch.name)
             self.waiting.setdefault(kind, [])
         self.n_images += batch.n_images

@@ -14,6 +14,7 @@ from imgnorm._core.padded import Padded, slots
 from imgnorm._core.scheme import Draws
 from imgnorm._engine import dask, xarray
 from imgnorm._engine.plan import Plan
+from imgnorm._engine.shortcut import take_shortcut
 from imgnorm._formats.images import ImageFiles, decode_files
 from imgnorm._inputs import kinds, outputs, records, stores
 from imgnorm._inputs.batches import is_collection
@@ -23,6 +24,8 @@ Draw = Callable[[int], Draws]  # jitter for so many images
 
 
 def transform(plan: Plan, X: Any, out: Any = None, draw: Draw | None = None) -> Any:
+    if out is None and draw is None and (result := take_shortcut(plan, X)) is not None:
+        return result
     if not (isinstance(X, np.ndarray) or is_tensor(X)):
         kinds.refuse_stream(X)
         if kinds.is_xarray(X):
@@ -127,7 +130,8 @@ def write_into(
 ) -> None:
     """Put the result in ``out[index]``: straight there, where it can be."""
     x = images.values
-    if plan.inverse or kinds.is_store(out) or (is_tensor(x) and is_tracked(x)):
+    tracked = any(is_tensor(array) and is_tracked(array) for array in (x, out))
+    if plan.inverse or kinds.is_store(out) or tracked:
         result = plan.prepare(images, None, draws, copy=True)()
         out[index] = view_as_array(result) if is_tensor(result) and not is_tensor(out) else result
     else:

@@ -128,11 +128,13 @@ class Transformer(Step):
         source = self
         if resume:
             self._check_columns(X)
-        else:
+        elif hasattr(X, "columns"):
             source = copy.copy(self)._replace_fitted({})
-            if hasattr(X, "columns"):
-                validate_data(source, X, skip_check_array=True)
-        return {name: value for name, value in vars(source).items() if name == "feature_names_in_"}
+            validate_data(source, X, skip_check_array=True)
+        else:
+            return {}
+        names = getattr(source, "feature_names_in_", None)
+        return {} if names is None else {"feature_names_in_": names}
 
     def _check_alike(self, others: tuple[Any, ...]) -> None:
         ours = self._meaning()

@@ -92,4 +92,4 @@ class Step(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type
 
 
 def _is_fitted_state(name: str) -> bool:
-    return name in _PRIVATE_STATE or (name.endswith("_") and not name.startswith("_"))
+    return name[-1] == "_" != name[0] or name in _PRIVATE_STATE

@@ -59,7 +59,7 @@ def check_range(
             return
         pixels = pixels.map(view_as_array)
     positions = _sample_positions(pixels.values.size)
-    sample = as_floats(pixels.map(lambda array: array.flat[positions]), as_held_by(name, nodata))
+    sample = as_floats(pixels.map(lambda array: _take(array, positions)), as_held_by(name, nodata))
     peak = float(np.fmax.reduce(sample))
     if peak > limit:
         finite = sample[np.isfinite(sample)]
@@ -95,6 +95,10 @@ def _spans_unit_range(sample: np.ndarray, peak: float) -> bool:
         return False
     valid = sample[~np.isnan(sample)]
     return bool(-0.25 <= valid.min() < peak - 0.1 and (valid != np.rint(valid)).any())
+
+
+def _take(array: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    return array.take(positions) if array.flags.c_contiguous else array.flat[positions]
 
 
 @lru_cache(maxsize=64)

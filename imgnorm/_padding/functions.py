@@ -1,11 +1,15 @@
 """Padding, and undoing it."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from imgnorm._backends.host import view_as_tensor
+from imgnorm._backends.cpu.blocks import thread_count
+from imgnorm._backends.cpu.threads import run_tasks
+from imgnorm._backends.host import is_tracked, view_as_tensor
 from imgnorm._core.arrays import Array, is_tensor
+from imgnorm._core.dtypes import type_name
 from imgnorm._core.layout import check_layouts
 from imgnorm._core.padded import Padded, margins, slot, slots
 from imgnorm._engine.plan import Plan
@@ -73,21 +77,35 @@ def pad_images(
     batch_axes = "".join(a for a in (target if "N" in target else "N" + target) if a in axes + "N")
     lengths = dict(zip(axes, shape, strict=True)) | {"N": len(entries), "H": height, "W": width}
     batch = outputs.allocate(on_host_as_array(like), dtype, tuple(lengths[a] for a in batch_axes))
-    if is_tensor(like) and not is_tensor(batch):
-        batch = view_as_tensor(batch)
-    for n, (entry, (h, w)) in enumerate(zip(entries, sizes.tolist(), strict=True)):
+
+    def fill(n: int, batch: Array, plan: Plan | None) -> None:
+        entry, (h, w) = entries[n], sizes[n].tolist()
+        if entry is not None and plan is None:
+            batch[slot(batch_axes, n, h, w)] = entry.values
+        elif entry is not None and plan is not None:
+            write_into(plan, entry, batch, slot(batch_axes, n, h, w))
         for margin in margins(batch_axes, n, h, w):
             batch[margin] = pad_value
-        if entry is None:
-            continue
-        index = slot(batch_axes, n, h, w)
-        if plan is None:
-            batch[index] = entry.values
-        elif is_tensor(batch) and batch.requires_grad:  # autograd must see every later write
-            batch[index] = plan.prepare(entry, copy=True)()
-        else:
-            write_into(plan, entry, batch, index)
+
+    tensors = [entry.values for entry in entries if entry and is_tensor(entry.values)]
+    if plan is not None and _runs_on_kernels(plan, batch, tensors):
+        # A thread for each image: threads that shared one would wait on the same page faults.
+        entries = [e and e._replace(values=on_host_as_array(e.values)) for e in entries]
+        n_threads = thread_count(plan.backend.n_threads, batch.size)
+        share = max(n_threads // len(entries), 1)
+        each = replace(plan, backend=plan.backend._replace(n_threads=share))
+        run_tasks(lambda n: fill(n, batch, each), range(len(entries)), n_threads // share)
+        batch = view_as_tensor(batch) if tensors else batch
+    else:
+        batch = view_as_tensor(batch) if tensors and not is_tensor(batch) else batch
+        for n in range(len(entries)):
+            fill(n, batch, plan)
     return Padded(batch, view_as_tensor(sizes) if is_tensor(batch) else sizes)
+
+
+def _runs_on_kernels(plan: Plan, batch: Array, tensors: list[Array]) -> bool:
+    on_host = isinstance(batch, np.ndarray) and type_name(batch) != "bfloat16"
+    return on_host and plan.backend.name != "torch" and not any(map(is_tracked, tensors))
 
 
 def _plan_of(normalizer: Any, layout: str) -> Plan:

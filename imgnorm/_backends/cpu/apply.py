@@ -1,7 +1,8 @@
 """Applying an ``Affine`` to host arrays."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +28,11 @@ class _Terms(NamedTuple):
     fill: float
     guarded: bool
 
+    def select(self, images: slice) -> "_Terms":
+        if self.mirror is not None and len(self.mirror) > 1:
+            self = self._replace(mirror=self.mirror[images])
+        return self._replace(table=self.table[:, images]) if self.table.shape[1] > 1 else self
+
 
 def apply(
     pixels: Pixels, affine: Affine, out: np.ndarray, n_threads: int | None, in_place: bool = False
@@ -34,31 +40,19 @@ def apply(
     """Write the mapped pixels to ``out``, which overlaps them only if it is ``in_place``."""
     if out.size == 0:
         return
-    if are_single_pixels(out) and _is_per_channel(affine):
-        pixels, out = pixels.map(as_one_image), as_one_image(out)
     direct = blocks.is_readable(pixels) and blocks.is_direct(out)
-    terms = _prepare(affine, type_name(pixels.values), type_name(out), out.shape[1])
+    terms, rows = _arrange(pixels, affine, out)
     n_threads = blocks.thread_count(n_threads, out.size, not direct)
-    mirrors = terms.mirror is not None
-    rows = as_rows(
-        (out, pixels.values, pixels.hidden, terms.image),
-        keep_order=terms.image is not None,
-        keep_last=mirrors,
-    )
-    if direct and n_threads == 1 and out.size <= blocks.TASK_SIZE:
-        for views in rows:
-            _run_kernel(terms, in_place, *views)
-        return
+    run = _run_kernel if direct else _run_converted
+    limit = blocks.CONVERTED_SIZE
+    if direct:
+        n_tasks = n_threads * math.ceil(out.size / n_threads / blocks.TASK_SIZE)
+        limit = math.ceil(out.size / n_tasks)
 
     def work(task: tuple[list, tuple[slice, ...]]) -> None:
         (target, values, hidden, image), index = task
-        own = terms._replace(
-            table=terms.table[:, index[0]] if terms.table.shape[1] > 1 else terms.table,
-            mirror=_select(terms.mirror, index[0]),
-        )
-        run = _run_kernel if direct else _run_converted
         run(
-            own,
+            terms.select(index[0]),
             in_place,
             target[index],
             values[index],
@@ -66,21 +60,48 @@ def apply(
             None if image is None else image[(slice(None), *index[1:])],
         )
 
-    limit = blocks.CONVERTED_SIZE
-    if direct:
-        n_tasks = n_threads * math.ceil(out.size / n_threads / blocks.TASK_SIZE)
-        limit = math.ceil(out.size / n_tasks)
-    whole = (1, 3) if mirrors else (1,)
-    tasks = ((views, index) for views in rows for index in split(views[0].shape, limit, whole))
-    run_tasks(work, tasks, n_threads)
+    if out.size <= limit:
+        for views in rows:
+            run(terms, in_place, *views)
+    else:
+        whole = (1,) if terms.mirror is None else (1, 3)
+        tasks = ((views, index) for views in rows for index in split(views[0].shape, limit, whole))
+        run_tasks(work, tasks, n_threads)
+
+
+def bind(pixels: Pixels, affine: Affine, out: np.ndarray) -> Callable[..., None] | None:
+    """``apply`` with every decision made, for other contiguous arrays of just these forms.
+
+    Returns None unless the work is one call of a kernel, which deciding could outweigh.
+    """
+    if not (blocks.is_small(out) and blocks.is_readable(pixels) and blocks.is_direct(out)):
+        return None
+    terms, ((target, values, _, image), *others) = _arrange(pixels, affine, out)
+    if others:
+        return None
+    kernel, (values, *constants, target) = _kernel_call(terms, False, target, values, None, image)
+    source_form, source_strides = (values.shape, values.dtype), values.strides
+    target_form, target_strides = (target.shape, target.dtype), target.strides
+
+    def run(x: np.ndarray, y: np.ndarray) -> None:
+        source = np.ndarray(*source_form, x, 0, source_strides)
+        kernel(source, *constants, np.ndarray(*target_form, y, 0, target_strides))
+
+    return run
+
+
+def _arrange(pixels: Pixels, affine: Affine, out: np.ndarray) -> tuple[_Terms, list[list[Any]]]:
+    """The terms, and views of the output, the pixels, their mask and any image as rows."""
+    if are_single_pixels(out) and _is_per_channel(affine):
+        pixels, out = pixels.map(as_one_image), as_one_image(out)
+    terms = _prepare(affine, type_name(pixels.values), type_name(out), out.shape[1])
+    arrays = (out, pixels.values, pixels.hidden, terms.image)
+    keep_order, keep_last = terms.image is not None, terms.mirror is not None
+    return terms, as_rows(arrays, keep_order=keep_order, keep_last=keep_last)
 
 
 def _is_per_channel(affine: Affine) -> bool:
     return affine.image is None and affine.mirror is None and not affine.per_image
-
-
-def _select(mirror: np.ndarray | None, images: slice) -> np.ndarray | None:
-    return mirror if mirror is None or len(mirror) == 1 else mirror[images]
 
 
 def _prepare(affine: Affine, source: str, target: str, n_channels: int) -> _Terms:
@@ -103,14 +124,19 @@ def _prepare(affine: Affine, source: str, target: str, n_channels: int) -> _Term
     return affine.prepared[key]
 
 
-def _run_kernel(
+def _run_kernel(terms: _Terms, in_place: bool, *views: Any) -> None:
+    kernel, arguments = _kernel_call(terms, in_place, *views)
+    kernel(*arguments)
+
+
+def _kernel_call(
     terms: _Terms,
     in_place: bool,
     out: np.ndarray,
     values: np.ndarray,
     hidden: np.ndarray | None,
     image: np.ndarray | None,
-) -> None:
+) -> tuple[Callable[..., None], tuple[Any, ...]]:
     source, target = type_name(values), type_name(out)
     target_step = blocks.literal_step(out)
     if target_step > 1 and (target_step != out.shape[1] or out.strides[1] != out.itemsize):
@@ -129,7 +155,7 @@ def _run_kernel(
         in_place or mirrors or target_step != 1,
         mirrors,
     )
-    apply_kernel(variant)(
+    return apply_kernel(variant), (
         blocks.storage(values, source),
         None if hidden is None else hidden.view(np.uint8),
         None if terms.nodata is None else float(terms.nodata),

@@ -28,6 +28,11 @@ def thread_count(n_threads: int | None, size: int, converting: bool = False) -> 
     return min(useful, n_threads or default_thread_count()) if useful > 1 else 1
 
 
+def is_small(array: np.ndarray) -> bool:
+    """Whether it is one thread's work, however many there are."""
+    return 0 < array.size < 2 * _ELEMENTS_PER_THREAD
+
+
 def is_direct(array: np.ndarray) -> bool:
     return type_name(array) in KERNEL_TYPES and is_kernel_safe(array)
 
@@ -52,8 +57,7 @@ def as_floats(pixels: Pixels, nodata: float | None) -> np.ndarray:
     values, name = pixels.values, type_name(pixels.values)
     if name == "bfloat16":
         values = (values.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-    with np.errstate(over="ignore"):
-        floats = values.astype(np.float32 if name in NARROW_TYPES else np.float64, order="C")
+    floats = values.astype(np.float32 if name in NARROW_TYPES else np.float64, order="C")
     if nodata is not None:
         np.copyto(floats, np.nan, where=values == nodata)
     if pixels.hidden is not None:

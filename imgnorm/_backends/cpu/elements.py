@@ -8,6 +8,7 @@ return the code for those types.
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, overload
@@ -49,6 +50,28 @@ def accumulate(_, total, term):
     return total(total, term), generate
 
 
+def _comparison(float_name, operator):
+    @intrinsic
+    def choose(_, a, b):
+        def generate(context, builder, signature, arguments):
+            if isinstance(a, types.Integer):
+                compare = builder.icmp_signed if a.signed else builder.icmp_unsigned
+                return builder.select(compare(operator, *arguments), *arguments)
+            kind = arguments[0].type
+            function = cgutils.get_or_insert_function(
+                builder.module, ir.FunctionType(kind, [kind, kind]), f"{float_name}.f{a.bitwidth}"
+            )
+            return builder.call(function, arguments, fastmath=("nnan", "nsz"))
+
+        return a(a, a), generate
+
+    return choose
+
+
+# min and max of floats vectorise only on the promise that there is no NaN.
+lesser, greater = _comparison("llvm.minnum", "<"), _comparison("llvm.maxnum", ">")
+
+
 @intrinsic
 def reinterpret(_, value, kind):
     """The same bits as another type of the same size."""
@@ -76,14 +99,6 @@ def decode(stored: Any, name: str) -> Any:
 
 def encode(number: Any, name: str) -> Any:
     """A float as a stored element, rounded to the nearest. Integers saturate; NaN becomes 0."""
-
-
-def sortable(value: Any) -> Any:
-    """An integer that sorts as ``value`` does, because float min and max do not vectorise."""
-
-
-def unsortable(key: Any, like: Any) -> Any:
-    """The value, in the type of ``like``, that ``sortable`` made ``key`` from."""
 
 
 @overload(decode, prefer_literal=True, jit_options={"forceinline": True})
@@ -143,31 +158,3 @@ def _encode_bfloat16(number, name):
     bits = reinterpret(np.float32(number), np.uint32)
     rounded = np.uint32(bits + np.uint32(0x7FFF) + np.uint32((bits >> 16) & 1))
     return np.uint16((rounded if number == number else np.uint32(0x7FC00000)) >> 16)
-
-
-def _integer_twin(kind):
-    integer = np.int32 if kind.bitwidth == 32 else np.int64
-    return integer, integer(np.iinfo(integer).max)
-
-
-@overload(sortable, jit_options={"forceinline": True})
-def _sortable(value):
-    if isinstance(value, types.Integer):
-        return lambda value: value
-    integer, all_but_sign = _integer_twin(value)
-    sign = value.bitwidth - 1
-
-    def to_key(value):
-        bits = reinterpret(value, integer)
-        return integer(bits ^ ((bits >> sign) & all_but_sign))
-
-    return to_key
-
-
-@overload(unsortable, jit_options={"forceinline": True})
-def _unsortable(key, like):
-    if isinstance(like, types.Integer):
-        return lambda key, like: key
-    integer, all_but_sign = _integer_twin(like)
-    real = np.dtype(like.name).type
-    return lambda key, like: reinterpret(integer(key ^ all_but_sign) if key < 0 else key, real)

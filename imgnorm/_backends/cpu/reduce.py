@@ -1,5 +1,6 @@
 """Measuring host arrays."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -7,10 +8,10 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from imgnorm._backends.cpu import blocks
+from imgnorm._backends.cpu.moments_kernel import moments_kernel
 from imgnorm._backends.cpu.reduce_kernels import (
     Variant,
     counts_kernel,
-    moments_kernel,
     pixel_sums_kernel,
 )
 from imgnorm._backends.cpu.threads import run_tasks
@@ -46,25 +47,28 @@ def _moments(pixels: Pixels, nodata: float | None, n_threads: int | None) -> Mom
     if size == 0:
         return Moments.empty((n_images, n_channels))
 
-    # A part is the same region of every image. Small images are one part each.
-    parts = (
-        Pixels(*views).select((slice(None), *index))
-        for views in as_rows(pixels)
-        for index in split(views[0].shape[1:], limit, whole=(0,))
-    )
-    total = None
-    while some := list(itertools.islice(parts, max(_MAX_RESULTS // (n_images * n_channels), 1))):
-        tables = _empty_tables(len(some), n_images, n_channels)
+    def measure(parts: list[Pixels]) -> Moments:
+        tables = _empty_tables(len(parts), n_images, n_channels)
         tasks = []
-        for number, part in enumerate(some):
-            step = _images_per_task(part, direct, n_threads if len(some) == 1 else 1)
+        for number, part in enumerate(parts):
+            step = _images_per_task(part, direct, n_threads if len(parts) == 1 else 1)
             for images in (slice(start, start + step) for start in range(0, n_images, step)):
                 tasks.append((part.select((images,)), nodata, tables[:, number, images]))
         run_tasks(lambda task: _run(moments_kernel, *task), tasks, n_threads)
-        result = Moments(*tables).pool()
-        total = result if total is None else total.merge(result)
-    assert total is not None
-    return total
+        return Moments(*tables[:, 0]) if len(parts) == 1 else Moments(*tables).pool()
+
+    # A part is the same region of every image. Small images are one part each.
+    rows = as_rows(pixels)
+    if size <= limit * n_images and len(rows) == 1:
+        return measure([Pixels(*rows[0])])
+    parts = (
+        Pixels(*views).select((slice(None), *index))
+        for views in rows
+        for index in split(views[0].shape[1:], limit, whole=(0,))
+    )
+    n_at_once = max(_MAX_RESULTS // (n_images * n_channels), 1)
+    groups = iter(lambda: list(itertools.islice(parts, n_at_once)), [])
+    return functools.reduce(Moments.merge, map(measure, groups))
 
 
 def _images_per_task(part: Pixels, direct: bool, n_shares: int) -> int:

@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import TypeVar
 
@@ -49,20 +49,23 @@ def run_tasks(work: Callable[[Task], object], tasks: Iterable[Task], n_threads: 
 
     After an error or Ctrl-C no new task starts, and none is still running when this returns.
     """
-    remaining = iter(tasks)
-    lock, stop = threading.Lock(), threading.Event()
+    if n_threads == 1:
+        for task in tasks:
+            work(task)
+        return
+    remaining, lock, stopped = iter(tasks), threading.Lock(), False
 
     def drain() -> None:
+        nonlocal stopped
         try:
-            while not stop.is_set():
+            while not stopped:
                 with lock:
                     task = next(remaining, None)
                 if task is None:
                     return
                 work(task)
-        except BaseException:
-            stop.set()
-            raise
+        finally:
+            stopped = True
 
     helpers = []
     try:
@@ -73,8 +76,7 @@ def run_tasks(work: Callable[[Task], object], tasks: Iterable[Task], n_threads: 
                 break
         drain()
     finally:
-        stop.set()
-        started = [helper for helper in helpers if not helper.cancel()]
-        wait(started)
-    for helper in started:
-        helper.result()
+        stopped = True
+        errors = [helper.exception() for helper in helpers if not helper.cancel()]
+    for error in filter(None, errors):
+        raise error
