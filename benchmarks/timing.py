@@ -1,5 +1,6 @@
 """Timing contenders fairly, and printing tables."""
 
+import math
 import platform
 import statistics
 import time
@@ -28,8 +29,12 @@ def race(contenders: dict[Any, Callable[[], object]], rounds: int = 9) -> dict[A
     samples: dict[Any, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, run in contenders.items():
-            if samples[name][2:] and min(samples[name]) > 0.5:
-                continue  # three rounds say enough of the very slow
+            seconds, fastest = (
+                samples[name],
+                min(min(s, default=math.inf) for s in samples.values()),
+            )
+            if len(seconds) >= 2 and min(seconds) > max(0.15, 10 * fastest):
+                continue  # two rounds say enough of one that is so far behind
             time.sleep(0.02)  # lets the last contender's threads stop spinning
             turn = [_seconds(run)]
             while sum(turn) < 0.1:

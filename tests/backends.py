@@ -19,6 +19,8 @@ if not torch.cuda.is_available():
 
 from imgnorm._backends.torch import fused
 
+# By the version of torch that brings it, so that a missing Triton fails instead of skipping.
+HAS_TRITON = sys.platform == "linux" and torch.__version__ >= "2.11"
 PARAMS = ["kernels", "plain", "interpreter", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
@@ -48,8 +50,8 @@ class Backend:
 
 def activate(name, monkeypatch):
     if name == "interpreter":
-        if os.environ.get("TRITON_INTERPRET") != "1" or sys.platform != "linux":
-            pytest.skip("needs Linux and TRITON_INTERPRET=1")
+        if os.environ.get("TRITON_INTERPRET") != "1" or not HAS_TRITON:
+            pytest.skip("needs Linux, torch 2.11 or later and TRITON_INTERPRET=1")
         monkeypatch.setattr(fused, "DEVICE_TYPES", ("cpu",))
     # A kernel that fails would fall back to plain operations, and pass.
     monkeypatch.setattr(fused, "_broken", False)

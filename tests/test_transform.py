@@ -6,7 +6,13 @@ import torch
 from numpy.testing import assert_array_equal
 from torchvision.transforms import v2
 
-from imgnorm import FixedNormalizer, ImageNetNormalizer, VGG16MeanSubtractor, ZNormalizer
+from imgnorm import (
+    FixedNormalizer,
+    ImageNetNormalizer,
+    RangeWarning,
+    VGG16MeanSubtractor,
+    ZNormalizer,
+)
 from tests.oracle import VGG16_MEAN, assert_close, from_nchw, imagenet, standardised, to_nchw
 
 
@@ -277,3 +283,14 @@ def test_no_stale_constants_survive_a_change(X):
     learned.mean_[:], learned.scale_[:] = 4, 8
     assert_close(learned.transform(X), (X - 4.0) / 8)
     assert_close(learned.fit(X[:1]).transform(X[:1]), standardised(X[:1]))
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
+def test_a_repeated_form_gets_a_result_of_its_own(rng, wrap):
+    norm = ImageNetNormalizer(layout="NHWC", output_layout="NCHW", input_order="BGR")
+    images = rng.integers(0, 256, (3, 9, 40, 3), "uint8")
+    results = [norm.transform(wrap(image)) for image in images]
+    assert_close(np.stack(results), imagenet(to_nchw(images, "NHWC")[:, ::-1]))
+    assert_close(np.asarray(norm.transform(wrap(images[0] / 255))), np.asarray(results[0]))
+    with pytest.warns(RangeWarning):
+        norm.transform(wrap(images[0] / 1))

@@ -20,17 +20,13 @@ from imgnorm._engine import plan
 from tests import backends, processes
 from tests.oracle import assert_close, assert_exact_statistics, imagenet, standardised
 
-needs_triton = pytest.mark.skipif(
-    sys.platform != "linux", reason="Triton comes with torch on Linux"
-)
-
 
 @pytest.fixture
 def X(rng):
     return rng.integers(0, 256, (4, 3, 6, 8), "uint8")
 
 
-@needs_triton
+@pytest.mark.skipif(not backends.HAS_TRITON, reason="needs Linux and torch 2.11 or later")
 def test_the_kernels_compile_for_sm_80_and_sm_90():
     script = "from tests.torch.compile_kernels import main; main()"
     lines = processes.run(script, TRITON_INTERPRET=None).splitlines()

@@ -41,8 +41,9 @@ def moments_kernel(variant: Variant) -> Callable[..., None]:
         tile_rows = min(max(tile // width, 1), n_rows)
         scratch = np.empty(tile, value_type)
 
-        def gather(n, c, top, start, length, pivot, has_pivot):
+        def gather(corner, length, pivot, has_pivot):
             """Copy a tile to the scratch. By default the pivot is its first valid pixel."""
+            n, c, top, start = corner
             size, n_valid = 0, np.int32(0)
             for row in range(top, min(top + tile_rows, n_rows)):
                 pixels, mask = pointer(x, (n, c, row, start)), pointer(masks, (n, c, row, start))
@@ -68,15 +69,13 @@ def moments_kernel(variant: Variant) -> Callable[..., None]:
                     length = min(tile, width - start)
                     for c in range(n_channels):
                         values, size, count = pointer(scratch, (0,)), length, length
-                        pivot, centred = value_type(0), False
+                        corner, pivot, centred = (n, c, top, start), value_type(0), False
                         while True:
                             if gathers:
                                 values = pointer(scratch, (0,))
-                                size, count, pivot = gather(
-                                    n, c, top, start, length, pivot, centred
-                                )
+                                size, count, pivot = gather(corner, length, pivot, centred)
                             elif plain:
-                                values = pointer(x, (n, c, top, start))
+                                values = pointer(x, corner)
                                 pivot = pivot if centred else values[0]
                             if is_bytes:
                                 total, squares = _sum_byte_deviations(values, size, pivot)

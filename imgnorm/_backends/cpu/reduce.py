@@ -23,8 +23,7 @@ from imgnorm._core.pixels import Pixels, as_rows, split
 
 # Per-image results held at once, in images times channels, which bounds fit's memory.
 _MAX_RESULTS = 1 << 15
-# Cuts depend on the shape alone, so that the number of threads cannot change a result.
-_REDUCED_SIZE = 1 << 20
+_SMALLEST_PART = 1 << 20
 
 
 def moments(pixels: Pixels, nodata: float | None, n_threads: int | None) -> Iterator[Moments]:
@@ -43,9 +42,11 @@ def _moments(pixels: Pixels, nodata: float | None, n_threads: int | None) -> Mom
     direct = blocks.is_readable(pixels)
     size = pixels.values.size
     n_threads = blocks.thread_count(n_threads, size, not direct)
-    limit = _REDUCED_SIZE if direct else blocks.CONVERTED_SIZE
     if size == 0:
         return Moments.empty((n_images, n_channels))
+    # Cuts depend on the shape alone, so that the number of threads cannot change a result.
+    limit = min(max(size // 64, _SMALLEST_PART), blocks.TASK_SIZE)
+    limit = limit if direct else blocks.CONVERTED_SIZE
 
     def measure(parts: list[Pixels]) -> Moments:
         tables = _empty_tables(len(parts), n_images, n_channels)

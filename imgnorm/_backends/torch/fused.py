@@ -154,7 +154,7 @@ def _launch(name: str, n_programs: int, n_pixels: int, *arguments: Any, **consta
         warn(
             f"The fused CUDA kernels are not available ({type(error).__name__}: {error}), so "
             "plain torch operations run instead: the same results, more slowly. "
-            "The kernels need Triton 3.3 or later and a C compiler."
+            "The kernels need a C compiler and a recent Triton, such as that of torch 2.11."
         )
         return False
     return True
