@@ -82,8 +82,8 @@ def test_depths_do_not_mix_without_auto(X):
 
 
 def test_auto_does_not_guess_for_other_integers(X):
-    with pytest.raises(ValueError, match="int16.*max_value=255"):
-        ZNormalizer(max_value="auto").fit(X.astype("int16"))
+    with pytest.raises(ValueError, match=r"X\[1\].*int16.*max_value=255"):
+        ZNormalizer(max_value="auto").fit([X, X.astype("int16")])
 
 
 def test_fit_forgets(X):

@@ -190,6 +190,11 @@ def test_other_units_warn(X, make, scale, message, wrap):
         make(X).transform(wrap(X * float(scale)))
 
 
+def test_bytes_where_16_bits_were_fitted_warn(X):
+    with pytest.warns(RangeWarning, match=r"X\[0\] seems to be in 0..255.*0..65535"):
+        ZNormalizer().fit(X * np.uint16(257)).transform([X])
+
+
 def test_other_units_warn_while_fitting(X):
     with pytest.warns(RangeWarning, match="max_value=255"):
         ZNormalizer(max_value="auto").fit(X.astype("float32"))

@@ -5,7 +5,6 @@ import re
 _SKIP = r"leave bad files out with ImageFiles\(\.\.\., on_error='skip'\)"
 _SHARED = {
     r"^X seems\b": "The data seem",
-    r"^X has images of size": "The size is",
     r"^X\b": "An image",
     r"\brescale it\b": "rescale the images",
     r": for files, ImageFiles\(\.\.\., mode='RGB'\) does": "",

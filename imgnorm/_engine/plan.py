@@ -96,7 +96,7 @@ class Plan:
         source = view(x)
         pixels = (images if source is x else images._replace(values=source)).pixels(layout)
         affine = self.affine(pixels, target, images.picture, draws)
-        self.check_range(pixels)
+        self.check_range(pixels, images.name)
 
         in_place = (
             not (self.copy or copy) and out is None and self._fits(images, axes, target, affine)
@@ -121,11 +121,13 @@ class Plan:
 
         return write
 
-    def check_range(self, pixels: Pixels) -> None:
+    def check_range(self, pixels: Pixels, name: str = "X") -> None:
         scheme = self.scheme
         if scheme.brightest is not None and not self.inverse:
             nodata = scheme.form.nodata
-            ranges.check_range(pixels, nodata, scheme.units, scheme.brightest, scheme.has_max_value)
+            ranges.check_range(
+                pixels, nodata, scheme.units, scheme.brightest, scheme.has_max_value, name
+            )
 
     def _fits(self, images: Images, axes: str, target: str, affine: Affine) -> bool:
         """Whether the result can take the place of the input."""

@@ -100,7 +100,7 @@ class _Tally:
             first = kind is None
             kind = _Kind(type_name(tile.values), tile.values.shape[1], batch.picture)
             if first and kind not in self.waiting:
-                self._check_range(tile)
+                self._check_range(tile, batch.name)
             more, more_extras = self._measure(tile, batch, kind)
             if first:
                 groups, extras = more, more_extras
@@ -134,12 +134,16 @@ class _Tally:
             self.summary.statistics["pixels"].check_finite("X")
         return replace(self.summary, n_images=self.summary.n_images + self.n_images)
 
-    def _check_range(self, tile: Pixels) -> None:
+    def _check_range(self, tile: Pixels, name: str) -> None:
         survey = self.survey
+        try:
+            survey.units.divisor(type_name(tile.values))
+        except ValueError as error:
+            raise ValueError(f"Cannot fit {name}: {error}") from None
         brightest = expected_brightest(self.summary, survey.units)
         if brightest is not None:
             adaptable = survey.has_max_value and (survey.units.max_value is not None)
-            check_range(tile, survey.form.nodata, survey.units, brightest, adaptable)
+            check_range(tile, survey.form.nodata, survey.units, brightest, adaptable, name)
 
     def _measure(
         self, tile: Pixels, batch: Batch, kind: _Kind

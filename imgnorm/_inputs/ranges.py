@@ -1,5 +1,6 @@
 """Noticing pixels that are plainly in other units than expected."""
 
+import math
 from functools import lru_cache
 
 import numpy as np
@@ -28,6 +29,7 @@ def expected_brightest(summary: Summary, units: Units) -> float | None:
             "to 0..1. Fit again, with a max_value that suits the data.",
             RangeWarning,
         )
+        return None
     return max(fitted or 1, 1)
 
 
@@ -44,46 +46,50 @@ def _fitted_brightest(summary: Summary) -> float | None:
 
 
 def check_range(
-    pixels: Pixels, nodata: float | None, units: Units, brightest: float, has_max_value: bool
+    pixels: Pixels,
+    nodata: float | None,
+    units: Units,
+    brightest: float,
+    has_max_value: bool,
+    name: str = "X",
 ) -> None:
     """Warn if a sample of host pixels is far from ``0..brightest`` in the model's units."""
-    values, name = pixels.values, type_name(pixels.values)
-    divisor = units.divisor(name)
-    full = 1 if brightest <= 2 else 255 if brightest <= 510 else max(brightest, 65535)
-    limit = _TOO_BRIGHT * full * divisor
-    integers = name in INTEGER_RANGES
-    if (integers and INTEGER_RANGES[name][1] <= limit) or 0 in values.shape:
+    source = type_name(pixels.values)
+    divisor = units.divisor(source)
+    full = divisor * (1 if brightest <= 2 else 255 if brightest <= 510 else max(brightest, 65535))
+    limit, expected = _TOO_BRIGHT * full, brightest * divisor
+    ceiling = INTEGER_RANGES[source][1] if source in INTEGER_RANGES else math.inf
+    if expected / _TOO_BRIGHT <= ceiling <= limit or 0 in pixels.values.shape:
         return
-    if not isinstance(values, np.ndarray):
-        if not values.is_cpu:  # looking would wait for the device
+    if not isinstance(pixels.values, np.ndarray):
+        if not pixels.values.is_cpu:  # looking would wait for the device
             return
         pixels = pixels.map(view_as_array)
     positions = _sample_positions(pixels.values.size)
-    sample = as_floats(pixels.map(lambda array: _take(array, positions)), as_held_by(name, nodata))
+    sample = as_floats(pixels.map(lambda a: _take(a, positions)), as_held_by(source, nodata))
     peak = float(np.fmax.reduce(sample))
+    if peak == math.inf:
+        peak = float(sample[np.isfinite(sample)].max(initial=0))
+
     if peak > limit:
-        finite = sample[np.isfinite(sample)]
-        peak = float(finite.max(initial=0))
         found = 255 if peak <= 300 else 65535 if peak <= 70000 else None
-        if peak <= limit:
-            return
-    elif (
-        not integers and brightest * divisor >= _WELL_ABOVE_ONE and _spans_unit_range(sample, peak)
-    ):
+    elif expected >= _WELL_ABOVE_ONE and _spans_unit_range(sample, peak):
         found = 1
+    elif ceiling == 255 and _WELL_ABOVE_ONE <= peak > np.fmin.reduce(sample):
+        found = 255  # bytes could never be as bright as expected
     else:
         return
 
     cure = "rescale it"
     if found is None:
         cure += ", or pass nodata if the large values mark missing pixels"
-    elif has_max_value:
-        cure += f", or pass max_value={found}"
     else:
-        cure += " to the units that were fitted"
+        cure += (
+            f", or pass max_value={found}" if has_max_value else " to the units that were fitted"
+        )
     seen = f"to be in 0..{found}" if found else "to have far larger values"
     warn(
-        f"X seems {seen}, but values of about 0..{full * divisor:g} were expected. "
+        f"{name} seems {seen}, but values of about 0..{full:g} were expected. "
         f"If so, the result is wrong: {cure}.",
         RangeWarning,
     )

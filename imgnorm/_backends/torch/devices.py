@@ -47,7 +47,6 @@ class Terms(NamedTuple):
     table: torch.Tensor
     image: torch.Tensor | None
     mirror: torch.Tensor | None
-    order: torch.Tensor | None = None  # for the kernel; plain operations use the tuple
 
 
 def make_terms(affine: Affine, source: str, target: str, device: torch.device) -> Terms:
@@ -63,16 +62,16 @@ def cached_terms(affine: Affine, source: str, target: str, device: torch.device)
     stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
     if stream not in copies:
         if stream is not None and is_capturing():
-            if not copies:
-                raise RuntimeError(
-                    "The constants are not on the device yet, and a CUDA graph cannot send them. "
-                    "Transform one batch of this type before capturing."
-                )
-            return next(iter(copies.values()))
-        order = None if affine.order is None else np.array(affine.order)
+            if copies:
+                return next(iter(copies.values()))
+            if getattr(affine.gain, "device", None) == device:  # computed within the graph
+                return make_terms(affine, source, target, device)
+            raise RuntimeError(
+                "A CUDA graph cannot send constants from the host. Transform one batch of this "
+                "type before capturing, and to jitter, use to_torch().cuda()."
+            )
         with torch.inference_mode(False):  # a later call may have to save them for backward
-            terms = make_terms(affine, source, target, device)
-            copies[stream] = terms._replace(order=_send(order, device))
+            copies[stream] = make_terms(affine, source, target, device)
     return copies[stream]
 
 

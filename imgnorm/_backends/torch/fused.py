@@ -34,6 +34,11 @@ def apply(pixels: Pixels, affine: Affine, terms: Terms, out: torch.Tensor) -> bo
     """Write the mapped pixels to ``out`` and return True, or return False."""
     if not _takes(pixels.values, out) or terms.table.dtype != torch.float32:
         return False
+    order = None
+    if affine.order is not None:
+        if len(affine.order) > 15:
+            return False
+        order = sum(source << (4 * c) for c, source in enumerate(affine.order))
     mirror = _as_bytes(terms.mirror)
     table = terms.table.expand(5, *out.shape[:2])
     lowest, highest = INTEGER_RANGES.get(type_name(out), (None, None))
@@ -50,7 +55,7 @@ def apply(pixels: Pixels, affine: Affine, terms: Terms, out: torch.Tensor) -> bo
             n_images * n_blocks * (1 if interleaved else n_channels),
             n_rows * width,
             *_with_strides(x, hidden, target, table, image),
-            terms.order,
+            order,
             mirror,
             int(mirror is not None and len(mirror) > 1),
             None if affine.nodata is None else float(affine.nodata),
@@ -64,9 +69,7 @@ def apply(pixels: Pixels, affine: Affine, terms: Terms, out: torch.Tensor) -> bo
             LOWEST=None if lowest is None else float(lowest),
             HIGHEST=None if highest is None else float(highest),
             INTERLEAVED=n_channels if interleaved else 0,
-            SAME_OFFSETS=(
-                interleaved and _is_interleaved(x) and terms.order is None and mirror is None
-            ),
+            SAME_OFFSETS=(interleaved and _is_interleaved(x) and order is None and mirror is None),
             MANY_ROWS=n_rows > 1,
             PIXELS=block_pixels,
             BLOCK=_BLOCK,

@@ -34,7 +34,7 @@ def apply_kernel(
     term_strides,
     image,
     image_strides,
-    order,
+    order,  # four bits for each output channel: the input channel that it comes from
     mirror,
     mirror_stride,
     nodata,
@@ -79,7 +79,7 @@ def apply_kernel(
 
     source_c = c
     if order is not None:
-        source_c = tl.load(order + c)
+        source_c = (tl.cast(order, tl.int64) >> (4 * c)) & 15
     if mirror is not None:
         column = tl.where(tl.load(mirror + n * mirror_stride) != 0, width - 1 - column, column)
     if SAME_OFFSETS:
