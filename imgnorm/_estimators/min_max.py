@@ -21,7 +21,8 @@ class MinMaxNormalizer(Learner):
         The range of the result. A constant channel maps to its lower end.
     percentiles : (float, float), default=(0, 100)
         Which percentiles are ``low_`` and ``high_``. They equal ``np.percentile`` for up to
-        65,536 distinct float32 values, and so for all 8- and 16-bit data.
+        65,536 distinct float32 values, and so for all 8- and 16-bit data. Beyond that, they
+        are within ``2**-8`` of the value, relative.
     clip : bool, default=False
         Whether to clip the result to ``feature_range``.
     {shared parameters}

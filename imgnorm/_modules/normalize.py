@@ -52,7 +52,8 @@ class Normalize(torch.nn.Module):
     Attributes
     ----------
     mean, std : Tensor
-        float64 buffers. ``.to()`` and ``.half()`` move them, but never round them.
+        float64 buffers. ``.to()`` and ``.half()`` move them, but never round them. The
+        ``state_dict`` holds the statistics, but not settings such as ``max_value`` and ``layout``.
 
     Examples
     --------

@@ -49,6 +49,7 @@ def load(path: str | os.PathLike[str]) -> Any:
     that decided what was learned, such as ``max_value``. So may the numbers that ``transform``
     reads: ``mean_``, ``scale_``, ``low_``, ``high_`` and ``mean_image_``. That gives a warning,
     because ``partial_fit`` and ``merge`` go on from the data that was seen, not from the edit.
+    A new ``nodata`` applies from then on, and does not change what was learned.
 
     Parameters
     ----------
