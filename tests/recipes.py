@@ -31,7 +31,6 @@ class Recipe(NamedTuple):
     needs_colour: bool = False
     auto: bool = False  # it has max_value="auto"
     brightest_float: float = 1
-    invertible: bool = True
 
 
 def _each_channel(function, x, *arguments, **options):
@@ -123,9 +122,7 @@ RECIPES = {
     "z_of_stds": Recipe(
         partial(ZNormalizer, std_method="mean_of_stds", max_value="auto"), _z_of_stds, auto=True
     ),
-    "z_clipped": Recipe(
-        partial(ZNormalizer, clip_percentiles=(10, 85)), _z_clipped, invertible=False
-    ),
+    "z_clipped": Recipe(partial(ZNormalizer, clip_percentiles=(10, 85)), _z_clipped),
     "fixed": Recipe(
         partial(
             FixedNormalizer,
@@ -139,7 +136,6 @@ RECIPES = {
         learns=False,
         needs_colour=True,
         auto=True,
-        invertible=False,
     ),
     "imagenet": Recipe(ImageNetNormalizer, _imagenet, learns=False, needs_colour=True, auto=True),
     "vgg16": Recipe(
@@ -155,14 +151,12 @@ RECIPES = {
     "min_max_percentiles": Recipe(
         partial(MinMaxNormalizer, percentiles=(5, 90), clip=True),
         _min_max_percentiles,
-        invertible=False,
     ),
-    "per_image_z": Recipe(PerImageNormalizer, _per_image_z, learns=False, invertible=False),
+    "per_image_z": Recipe(PerImageNormalizer, _per_image_z, learns=False),
     "per_image_percentiles": Recipe(
         partial(PerImageNormalizer, "minmax", percentiles=(5, 90), per_channel=False, clip=True),
         _per_image_percentiles,
         learns=False,
-        invertible=False,
     ),
     "jitter": Recipe(_make_jitter, _jitter),
 }
