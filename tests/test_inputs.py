@@ -1,5 +1,7 @@
 """What X can be, and the warnings about its layout and range."""
 
+from collections import UserDict
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,10 +14,13 @@ from imgnorm import (
     FixedNormalizer,
     ImageNetNormalizer,
     LayoutWarning,
+    MeanImageSubtractor,
     MinMaxNormalizer,
+    PerImageNormalizer,
     RangeWarning,
     VGG16MeanSubtractor,
     ZNormalizer,
+    pad_images,
 )
 from tests.oracle import (
     VGG16_MEAN,
@@ -69,6 +74,8 @@ SOURCES = {
     "dict of lists": lambda X: iter([{"images": list(X)}]),
     "dataset": lambda X: TensorDataset(torch.from_numpy(X), torch.arange(7)),
     "endless dataset": Wrapping,
+    "named Padded": lambda X: [("name", pad_images(X[:3], 9, 8)), {"x": pad_images(X[3:], 9, 8)}],
+    "missing image": lambda X: [(None, 0), (X, 1)],
     "PIL": lambda X: [as_pil(x) for x in X],
     "PIL pairs": lambda X: [(as_pil(x), "cat") for x in X],
 }
@@ -84,6 +91,10 @@ def test_every_image_is_read_once(X, make):
 UNCLEAR = {
     "several images": (lambda X: loader(X, collate_fn=list), r"uint8\[3, 6, 5\].*several images"),
     "list of pairs": (lambda X: loader(((x, x[:1]) for x in X), collate_fn=list), "several images"),
+    "PIL modes": (lambda X: [[as_pil(X[0]), as_pil(X[1]).convert("CMYK")]], "several images"),
+    "nested labels": (lambda X: [[(X[0], X[0].astype(int))]], "labels"),
+    "weights too": (lambda X: [X, X.astype(int), X], "labels"),
+    "other mapping": (lambda X: UserDict(pixel_values=X), "mapping"),
     "label first": (lambda X: [(1, x) for x in X], "found int"),
     "unknown key": (lambda X: [{"data": X}], r"keys \['data'\]"),
     "two keys": (lambda X: [{"image": X, "pixel_values": X / 255}], "exactly one"),
@@ -219,3 +230,25 @@ def test_max_value_set_after_fitting_in_other_units_warns(X, method):
         getattr(norm, method)(X)
     late = ZNormalizer().fit(X / 255).set_params(max_value=255)
     assert_close(late.transform(X), standardised(X))
+
+
+def test_units_that_change_within_one_fit_warn(X):
+    for chunks in ([X, X / 255], [X / 255, X / 255, X / 1], [X / 127.5 - 1, X]):
+        with pytest.warns(RangeWarning, match=rf"X\[{len(chunks) - 1}\] seems"):
+            ZNormalizer().fit(chunks)
+
+
+def test_a_tensor_with_gradients_is_checked_too(X):
+    with pytest.warns(RangeWarning):
+        ImageNetNormalizer().transform(torch.tensor(X / 1, requires_grad=True))
+
+
+def test_ct_constants_and_sparse_floats_are_not_taken_for_photographs(rng, recwarn):
+    FixedNormalizer(99.4, 39.4).transform(rng.integers(-1000, 3000, (2, 1, 8, 8), "int16"))
+    MeanImageSubtractor().fit_transform(rng.gamma(0.1, 4, (500, 1, 8, 8)))
+    assert not recwarn
+
+
+def test_a_suspect_layout_warns_where_no_fit_would():
+    with pytest.warns(LayoutWarning, match="layout='NHWC'"):
+        PerImageNormalizer().transform(np.zeros((2, 32, 32, 3), "uint8"))

@@ -330,3 +330,13 @@ def test_bad_parameter_is_named(X, params, method):
 def test_mirror_needs_a_width():
     with pytest.raises(ValueError, match="layout with W"):
         jitter(FixedNormalizer(layout="NC")).augment(np.zeros((2, 3)))
+
+
+def test_a_call_that_fails_uses_up_no_draws():
+    X = np.zeros((4, 3, 2, 2), "uint8")
+    fresh, failed = (
+        JitterNormalizer(ImageNetNormalizer(), max_contrast=0.5, random_state=0) for _ in "ab"
+    )
+    with pytest.raises(ValueError, match="channel"):
+        failed.augment(X[:, :2])
+    np.testing.assert_array_equal(failed.augment(X), fresh.augment(X))

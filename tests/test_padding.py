@@ -78,7 +78,7 @@ def test_label_maps_keep_their_type_and_gain_no_channel(backend, images, dtype, 
         ({"snap_size_to": 1}, (5, 7)),
         ({"snap_size_to": 5}, (5, 10)),
         ({"size": (6, 7)}, (6, 7)),
-        ({"size": (9, 7), "snap_size_to": 4}, (12, 8)),
+        ({"size": (9, 7), "snap_size_to": 4}, (9, 7)),
     ],
 )
 def test_snapping_rounds_up_only_what_is_not_a_multiple(images, options, size):

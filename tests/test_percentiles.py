@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
@@ -127,6 +128,12 @@ def test_per_image_terms_follow_their_images_across_threads(rng):
     X = (rng.random((6, 2, 400, 400)) + np.arange(6).reshape(6, 1, 1, 1)).astype("float32")
     expected = np.concatenate([standardised(image[None]) for image in X])
     assert_close(PerImageNormalizer(n_threads=3).transform(X), expected)
+
+
+@pytest.mark.parametrize("params", [{}, {"backend": "torch"}])
+def test_infinity_does_not_spoil_an_image_in_silence(params):
+    with pytest.raises(ValueError, match="infinity"):
+        PerImageNormalizer(**params).transform(torch.tensor([[[[1, np.inf, 3]]]]))
 
 
 def test_per_image_has_no_inverse():

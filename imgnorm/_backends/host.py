@@ -1,4 +1,4 @@
-"""Sharing memory between CPU tensors and NumPy arrays."""
+"""Sharing memory between tensors and NumPy arrays, and when torch must not be bypassed."""
 
 import sys
 
@@ -39,6 +39,12 @@ def is_tracked(tensor: Array) -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
     )
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being recorded, so that no operation is really run."""
+    cuda = sys.modules["torch"].cuda
+    return cuda.is_initialized() and cuda.is_current_stream_capturing()
 
 
 def mark_as_written(tensor: Array) -> None:

@@ -92,6 +92,11 @@ class Affine:
         return any(term is not None and len(term) != 1 for term in terms)
 
     @property
+    def per_channel(self) -> bool:
+        """Whether a pixel's result depends on its value and its channel alone."""
+        return self.image is None and self.mirror is None and not self.per_image
+
+    @property
     def fills(self) -> bool:
         """Whether missing pixels need more than NaN going through the arithmetic."""
         return self.nodata is not None or self.fill == self.fill

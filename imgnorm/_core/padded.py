@@ -30,7 +30,7 @@ def slots(padded: Padded, layout: str) -> tuple[str, list[tuple[Any, ...] | None
             "which must have its axes, H and W among them."
         )
     n_images, height, width = (shape[axes.index(letter)] for letter in "NHW")
-    if (
+    if (sizes.size or n_images) and (
         sizes.shape != (n_images, 2)
         or sizes.dtype.kind not in "iu"
         or not ((sizes >= 0) & (sizes <= (height, width))).all()
@@ -42,6 +42,12 @@ def slots(padded: Padded, layout: str) -> tuple[str, list[tuple[Any, ...] | None
     return axes, [
         slot(axes, n, h, w) if h or w else None for n, (h, w) in enumerate(sizes.tolist())
     ]
+
+
+def batch_axes(image_axes: str, layout: str) -> str:
+    """The axes of a batch of such images. N leads, unless the layout has a place for it."""
+    letters = layout if "N" in layout else "N" + layout
+    return "".join(letter for letter in letters if letter in image_axes + "N")
 
 
 def slot(axes: str, n: int, height: int, width: int) -> tuple[Any, ...]:

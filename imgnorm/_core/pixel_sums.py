@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from imgnorm._core.moments import infinity_error
-
 
 class PixelSums(NamedTuple):
     """Weighted sums over the images, in float64 and in the shape of one image, ``(C, ...)``."""
@@ -22,10 +20,6 @@ class PixelSums(NamedTuple):
 
     def take(self, channels: Sequence[int]) -> "PixelSums":
         return PixelSums(self.weight[list(channels)], self.total[list(channels)])
-
-    def check_finite(self, name: str) -> None:
-        if not np.isfinite(self.total).all():
-            raise infinity_error(name)
 
     def average(self) -> np.ndarray:
         """NaN where no image had a valid pixel."""

@@ -278,7 +278,9 @@ def brightest_for(mean: np.ndarray, std: np.ndarray, units: Units) -> float | No
     """The range that the constants were evidently made for."""
     if units.model_max_value != 1:
         return units.model_max_value
-    if 32 <= mean.max() <= 255 and std.max() <= 255:
+    # One channel with such a mean could as well be CT, or 12-bit data.
+    for_photographs = mean.size == 3 or mean.max() in (127.5, 128)
+    if for_photographs and 32 <= mean.max() <= 255 and std.max() <= 255:
         return 255.0
     if units.max_value is not None or (0 < mean.min() <= mean.max() < 1 and std.max() <= 1):
         return 1.0

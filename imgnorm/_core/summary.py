@@ -73,8 +73,7 @@ class Summary:
     @property
     def is_blank(self) -> bool:
         """Whether no pixel at all has counted."""
-        parts = [self.statistics.get(name) for name in ("pixels", "pixel_sums")]
-        return not any(part.weight.any() for part in parts if part is not None)
+        return not self.statistics["pixels"].weight.any()
 
     def percentile(self, percent: float) -> np.ndarray:
         minimum, maximum = self.statistics["pixels"].extremes()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from imgnorm._backends.backend import Backend
-from imgnorm._backends.host import is_tracked, mark_as_written, view_as_tensor
+from imgnorm._backends.host import is_capturing, is_tracked, mark_as_written, view_as_tensor
 from imgnorm._core.affine import Affine
 from imgnorm._core.arrays import Array, is_tensor
 from imgnorm._core.dtypes import as_held_by, default_output_type, type_name
@@ -21,7 +21,12 @@ from imgnorm._core.layout import (
 from imgnorm._core.pixels import Pixels
 from imgnorm._core.scheme import Draws, Scheme
 from imgnorm._inputs import outputs, ranges
-from imgnorm._inputs.images import Images, check_has_channels, on_host_as_array
+from imgnorm._inputs.images import (
+    Images,
+    check_has_channels,
+    on_host_as_array,
+    warn_of_other_layout,
+)
 
 _MAX_KEPT = 64
 
@@ -89,9 +94,13 @@ class Plan:
         if not isinstance(x, np.ndarray) and is_tracked(x):
             if out is not None:
                 raise ValueError("Gradients cannot flow into out. Leave it out, or detach X.")
+            if not is_tracked(x.detach()):  # only autograd, so the values can be looked at
+                self.check_range(Pixels(x.detach()), images.name)
             return lambda: self.tracked(images, draws)
 
         axes, shape, target = self.describe(images, out)
+        if scheme.own_statistics is not None and scheme.n_channels is None:  # no fit has looked
+            warn_of_other_layout(images, layout)
         view = on_host_as_array if isinstance(out, np.ndarray) else self.backend.view
         source = view(x)
         pixels = (images if source is x else images._replace(values=source)).pixels(layout)
@@ -173,7 +182,9 @@ class Plan:
         key = (source, target, shape, picture, masked)
         affine = self._affines.get(key)
         if affine is None:
-            affine = keep(self._affines, key, build())
+            affine = build()
+            if not (is_tensor(scheme.std) and is_capturing()):
+                keep(self._affines, key, affine)
         return affine
 
 

@@ -99,7 +99,8 @@ class _Tally:
                 return
             first = kind is None
             kind = _Kind(type_name(tile.values), tile.values.shape[1], batch.picture)
-            if first and kind not in self.waiting:
+            # Floats of one kind may still differ in their units.
+            if first and (kind not in self.waiting or kind.source not in INTEGER_RANGES):
                 self._check_range(tile, batch.name)
             more, more_extras = self._measure(tile, batch, kind)
             if first:
@@ -140,6 +141,8 @@ class _Tally:
             survey.units.divisor(type_name(tile.values))
         except ValueError as error:
             raise ValueError(f"Cannot fit {name}: {error}") from None
+        if "pixels" not in self.summary.statistics:  # nothing has been pooled to compare with
+            self._pool()
         brightest = expected_brightest(self.summary, survey.units)
         if brightest is not None:
             adaptable = survey.has_max_value and (survey.units.max_value is not None)
@@ -155,8 +158,6 @@ class _Tally:
         extras: dict[str, Any] = {}
         if survey.pixel_sums:
             extras["pixel_sums"] = backend.pixel_sums(tile, nodata, batch.weights)
-            extras["pixel_sums"].check_finite(batch.name)
-            return (), extras
         if survey.histogram:
             extras["histogram"] = backend.histogram(tile, nodata, batch.weights)
         if batch.weights is None and survey.spread is None:

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 from imgnorm._backends.host import is_tracked, view_as_array
-from imgnorm._core.arrays import Array, is_tensor
-from imgnorm._core.dtypes import numpy_type
+from imgnorm._core.arrays import Array, is_tensor, namespace, to_numpy
+from imgnorm._core.dtypes import INTEGER_RANGES, numpy_type, saturation_limits, type_name
 from imgnorm._core.layout import rearrange
-from imgnorm._core.padded import Padded, slots
+from imgnorm._core.padded import Padded, batch_axes, margins, slot, slots
 from imgnorm._core.scheme import Draws
 from imgnorm._engine import dask, xarray
 from imgnorm._engine.plan import Plan
 from imgnorm._engine.shortcut import take_shortcut
 from imgnorm._formats.images import ImageFiles, decode_files
 from imgnorm._inputs import kinds, outputs, records, stores
-from imgnorm._inputs.batches import is_collection
+from imgnorm._inputs.batches import images_in_slots, is_collection
 from imgnorm._inputs.images import Images, as_images, from_picture, warn_of_wide_table
 
 Draw = Callable[[int], Draws]  # jitter for so many images
@@ -107,22 +107,32 @@ def _collection(plan: Plan, X: Any, draw: Draw | None) -> list[Any]:
 
 def _padded(plan: Plan, padded: Padded, draw: Draw | None) -> Padded:
     """Each image is normalised in its slot, and the padding keeps its values."""
-    source_axes, indices = slots(padded, plan.source_layout)
-    batch = as_images(padded.images, source_axes)
-    axes, shape, target = plan.describe(batch)
+    source_axes = slots(padded, plan.source_layout)[0]
+    batch, sizes = as_images(padded.images, source_axes), to_numpy(padded.sizes).tolist()
+    entries = list(images_in_slots(padded, plan.source_layout, "X"))
+    present = [entry for _, entry in entries if entry is not None]
+    if not present:
+        raise ValueError("The padded batch holds no image, only padding.")
+    image_axes, _, target = plan.describe(present[0])
+    axes = batch_axes(image_axes, plan.target_layout)
     x = rearrange(batch.values, source_axes, axes)
-    if is_tensor(x):
-        out = outputs.allocate(x, target, shape).copy_(x.detach())
-    else:
-        with np.errstate(invalid="ignore", over="ignore"):
-            out = x.astype(target, order="C")
-    for index in indices:
+    keep_order = plan.scheme.form.output_layout is None
+    out = outputs.allocate(x, target, None if keep_order else tuple(x.shape))
+    for n, (_, entry) in enumerate(entries):
+        for margin in margins(axes, n, *sizes[n]):
+            out[margin] = _saturated(x[margin], target)
         draws = None if draw is None else draw(1)
-        if index is not None:
-            region = dict(zip(source_axes, index, strict=True))
-            image = stores.read_slab(batch, region)._replace(axes=source_axes.replace("N", ""))
-            write_into(plan, image, out, stores.index_of(region, axes), draws)
+        if entry is not None:
+            write_into(plan, entry, out, slot(axes, n, *sizes[n]), draws)
     return Padded(out, padded.sizes)
+
+
+def _saturated(padding: Array, target: str) -> Array:
+    padding = padding.detach() if is_tensor(padding) else padding
+    if target not in INTEGER_RANGES or type_name(padding) == target:
+        return padding
+    floats = padding.float() if is_tensor(padding) else padding.astype(np.float64)
+    return namespace(floats).nan_to_num(floats).clip(*saturation_limits(target)).round()
 
 
 def write_into(

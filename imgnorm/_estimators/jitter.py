@@ -165,7 +165,12 @@ class JitterNormalizer(Transformer):
             drawn.append(generator.random((n_images, 3)).T)
             return jitter.from_uniform(drawn[-1])
 
-        Y = transform(plan, X, draw=draw)
+        try:
+            Y = transform(plan, X, draw=draw)
+        except BaseException:
+            with _counting:  # a call that fails uses up no draws, unless another has begun
+                self._n_draws -= self._n_draws == call
+            raise
         if not return_params:
             return Y
         params = jitter.from_uniform(np.hstack(drawn))._asdict()

@@ -143,7 +143,9 @@ class MeanImageSubtractor(Learner):
             len(image),
             mean_image=image,
             crop=bool(self.crop),
-            brightest=_brightest(image, state.get("_summary", Summary())),
+            brightest=self._brightest(units)
+            if self.mean_image is None
+            else _brightest_behind(image),
             has_max_value=False,
             order_unknown=order_unknown and self.model_order is None and len(image) == 3,
         )
@@ -154,12 +156,9 @@ class MeanImageSubtractor(Learner):
         return tags
 
 
-def _brightest(mean_image: np.ndarray, summary: Summary) -> float | None:
-    """The range of the images that this is evidently the mean of."""
-    low, high = np.nanmin(mean_image), np.nanmax(mean_image)
-    # Sparse or dark integers have a small mean, however bright their few pixels are.
-    if low < 0 or mean_image.size < 32 or summary.depths.keys() - {"8-bit"}:
+def _brightest_behind(mean_image: np.ndarray) -> float | None:
+    """The range of the images that a given mean evidently came from."""
+    low, high = mean_image.min(), mean_image.max()
+    if low < 0 or mean_image.size < 32:
         return None
-    if 32 <= high <= 255:
-        return 255
-    return 1 if 0.25 < high < 1 and not summary.depths else None
+    return 255 if 32 <= high <= 255 else 1 if 0.25 < high < 1 else None

@@ -165,16 +165,17 @@ class Reader:
             yield Batch(tiles, 1, self.weights.take(1), True, pieces.path)
 
     def _padded(self, padded: Padded, mask: Any, name: str) -> Iterator[Batch]:
-        axes, indices = slots(padded, self.layout)
-        batch = as_images(padded.images, axes, name)
-        mask = None if mask is None else as_mask(mask, batch)
-        for index in indices:
-            if index is None:
+        axes = slots(padded, self.layout)[0]
+        if isinstance(mask, list | tuple):
+            raise TypeError(
+                "The mask of a padded batch is one array. Use pad_images(masks).images."
+            )
+        mask = None if mask is None else as_mask(mask, as_images(padded.images, axes, name))
+        for region, image in images_in_slots(padded, self.layout, name):
+            if image is None:
                 self.weights.take(1)
-                continue
-            region = dict(zip(axes, index, strict=True))
-            image = stores.read_slab(batch, region)._replace(axes=axes.replace("N", ""))
-            yield from self._array(image, _mask_of(mask, region, axes))
+            else:
+                yield from self._array(image, _mask_of(mask, region, axes))
 
     def _array(self, images: Images, mask: Any) -> Iterator[Batch]:
         self.check(images)
@@ -199,6 +200,18 @@ class Reader:
             yield with_mask(part, _mask_of(mask, slab, images.axes), self.layout)
             stores.release_pages(images.values)
             stores.release_pages(mask)
+
+
+def images_in_slots(
+    padded: Padded, layout: str, name: str
+) -> Iterator[tuple[dict[str, Any], Images | None]]:
+    """Each image of a padded batch, or None, after its index by letter."""
+    axes, indices = slots(padded, layout)
+    batch = as_images(padded.images, axes, name)
+    for index in indices:
+        region = dict(zip(axes, index or (), strict=False))
+        image = stores.read_slab(batch, region)._replace(axes=axes.replace("N", ""))
+        yield region, None if index is None else image
 
 
 def is_collection(X: Any) -> bool:

@@ -1,7 +1,7 @@
 """Telling the kinds of input apart, without importing the libraries that they come from."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Number
 from typing import Any
 
@@ -56,7 +56,7 @@ def is_array_like(value: object) -> bool:
 
 def is_stream(value: object) -> bool:
     """A DataLoader, Dataset, generator or the like, which is read once or is too long to return."""
-    if isinstance(value, list | tuple | dict | bytes | ImageFiles) or is_path(value):
+    if isinstance(value, list | tuple | Mapping | bytes | ImageFiles) or is_path(value):
         return False
     indexable = hasattr(value, "__getitem__") and hasattr(value, "__len__")
     return (isinstance(value, Iterable) or indexable) and not is_array_like(value)

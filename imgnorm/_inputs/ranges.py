@@ -40,7 +40,7 @@ def _fitted_brightest(summary: Summary) -> float | None:
         return None
     low, high = moments.minimum.min(), moments.maximum.max()
     dark_integers = bool(summary.depths) and high < _WELL_ABOVE_ONE and high == int(high)
-    if low == high or dark_integers or (low < -0.5 and high < _WELL_ABOVE_ONE):
+    if low == high or dark_integers:
         return None
     return float(max(high, -low))
 

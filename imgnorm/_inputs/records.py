@@ -21,6 +21,7 @@ def images_in(item: Any, layout: str, name: str) -> Any:
         return item
     if isinstance(item, Mapping):
         keys = [key for key in IMAGE_KEYS if key in item]
+        keys = keys or [key for key in item if isinstance(item[key], Padded)]
         if len(keys) != 1:
             raise TypeError(
                 f"{name} has the keys {list(item)}, but needs exactly one of {IMAGE_KEYS} to say "
@@ -30,6 +31,9 @@ def images_in(item: Any, layout: str, name: str) -> Any:
     if isinstance(item, list | tuple):
         if all(_is_image_mapping(element) for element in item):
             return [images_in(element, layout, name) for element in item]
+        padded = [element for element in item if isinstance(element, Padded)]
+        if len(padded) == 1 and not kinds.is_array_like(item[0]):
+            return padded[0]
         _refuse_if_ambiguous(item, layout, name)
         return _read_whole(item[0], layout, name)
     raise _not_understood(item, name)
@@ -37,6 +41,7 @@ def images_in(item: Any, layout: str, name: str) -> Any:
 
 def _read_whole(value: Any, layout: str, name: str) -> Any:
     if isinstance(value, list | tuple) and not (_is_images(value) or kinds.is_numbers(value)):
+        refuse_labels(value, name)
         return [_read_whole(element, layout, name) for element in value]
     return images_in(value, layout, name)
 
@@ -62,7 +67,9 @@ def _is_image_mapping(value: Any) -> bool:
 def _refuse_if_ambiguous(record: Any, layout: str, name: str) -> None:
     present = [element for element in record if element is not None]
     signatures = {_signature(element, layout) for element in present}
-    if (len(present) > 1 and len(signatures) == 1) or (present and record[0] is None):
+    if (len(present) > 1 and len(signatures) == 1) or (
+        record[0] is None and any(map(_is_picture_or_array, present))
+    ):
         raise TypeError(
             f"{name} is {describe(record)}, which could be an image with its targets, or several "
             "images. Pass a generator of just the images, such as (item[0] for item in X) for "
@@ -70,10 +77,15 @@ def _refuse_if_ambiguous(record: Any, layout: str, name: str) -> None:
         )
 
 
+def _is_picture_or_array(value: Any) -> bool:
+    return kinds.is_pil(value) or getattr(value, "ndim", 0) >= 2
+
+
 def _signature(value: Any, layout: str) -> Any:
     """What two elements share if they could both be images of one collection."""
     if kinds.is_pil(value):
-        return value.mode
+        # A palette usually means a label map. These are all read as RGB.
+        return "RGB" if value.mode in ("RGBA", "RGBX", "CMYK", "YCbCr") else value.mode
     if kinds.is_path(value):
         return os.path.isfile(value)  # noqa: PTH113 (Path raises on text that is too long)
     if hasattr(value, "shape") and hasattr(value, "dtype"):
@@ -87,16 +99,18 @@ def _signature(value: Any, layout: str) -> Any:
     return type(value)
 
 
-def refuse_labels(X: Any) -> None:
+def refuse_labels(entries: Any, name: str = "X") -> None:
     """Catch ``[x, y]``, where the rank or the type of ``y`` gives it away."""
-    if len(X) != 2 or not all(hasattr(entry, "shape") and hasattr(entry, "dtype") for entry in X):
+    if len(entries) < 2 or not all(hasattr(entry, "ndim") for entry in entries):
         return
-    x, y = X
-    if type_name(x) != type_name(y) and (type_name(y) in _LABEL_TYPES or x.ndim != y.ndim):
-        raise ValueError(
-            f"X is {describe(X)}, which looks like images and their labels. Every entry of X "
-            "is read as images, so pass X[0] alone, or convert both to one type."
-        )
+    x, pair = entries[0], len(entries) == 2
+    for y in entries[1:]:
+        suspect = type_name(y) in _LABEL_TYPES or (pair and x.ndim != y.ndim)
+        if suspect and type_name(x) != type_name(y):
+            raise ValueError(
+                f"{name} holds {describe(entries)}, which looks like images and their labels. "
+                "Every entry would be read as images: pass them alone, or in one type."
+            )
 
 
 def describe(value: Any) -> str:

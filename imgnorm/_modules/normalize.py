@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from imgnorm._backends.backend import Backend
-from imgnorm._backends.host import is_tracked
-from imgnorm._backends.torch.devices import has_float64, is_capturing
+from imgnorm._backends.host import is_capturing, is_tracked
+from imgnorm._backends.torch.devices import has_float64
 from imgnorm._core import parameters
 from imgnorm._core.arrays import to_numpy
 from imgnorm._core.dtypes import FLOAT_TYPES, INTEGER_RANGES, parse_dtype
@@ -113,7 +113,11 @@ class Normalize(torch.nn.Module):
 
     def _adopt(self, scheme: Scheme, n_threads: int | None) -> None:
         """Arrays become buffers, and the rest plain values that any later version can unpickle."""
-        arrays = (scheme.mean, scheme.std, *(scheme.clip or (None, None)), scheme.mean_image)
+        # In the input's units, so that they still hold if the mean or std is changed.
+        bounds = [
+            None if b is None else b * scheme.std + scheme.mean for b in scheme.clip or [None] * 2
+        ]
+        arrays = (scheme.mean, scheme.std, *bounds, scheme.mean_image)
         for name, array in zip(_BUFFERS, arrays, strict=True):
             if array is None:  # a buffer that is None confuses torch.export
                 setattr(self, name, None)
@@ -150,7 +154,8 @@ class Normalize(torch.nn.Module):
         if type(sample) is torch.Tensor:
             return self._run(sample, inverse, dtype, jitters)
         mirrors = self._settings["mirror"] or (jitters and bool(self._jitter["mirror"]))  # type: ignore[index]
-        return map_images(lambda x: self._run(x, inverse, dtype, jitters), sample, mirrors)
+        layout = self._settings["form"]["layout"]
+        return map_images(lambda x: self._run(x, inverse, dtype, jitters), sample, layout, mirrors)
 
     def _run(self, x: Any, inverse: bool, dtype: str | None, jitters: bool) -> Any:
         # The buffers are tracked under a tracer too, which any constants made from them belong to.
@@ -181,14 +186,15 @@ class Normalize(torch.nn.Module):
         settings["form"], settings["units"] = Form(**settings["form"]), Units(**settings["units"])
         if settings["own_statistics"] is not None:
             settings["own_statistics"] = OwnStatistics(**settings["own_statistics"])
-        clip = None if self.low is None else (self.low, self.high)
-        mean, std = self.mean.double(), self.std.double()
+        mean, std, clip = self.mean.double(), self.std.double(), None
+        if self.low is not None and self.high is not None:
+            clip = ((self.low - mean) / std, (self.high - mean) / std)
         return Scheme(mean, std, clip=clip, mean_image=self.mean_image, **settings)
 
     def _plan(self, inverse: bool = False, dtype: str | None = None) -> Plan:
-        """Kept until a buffer is replaced or written to, which is seen without reading it."""
+        """Kept until a buffer is replaced or written to."""
         buffers = [buffer for name in _BUFFERS if (buffer := getattr(self, name)) is not None]
-        stamp = [(id(b), b.data_ptr(), 0 if b.is_inference() else b._version) for b in buffers]
+        stamp = list(map(_stamp, buffers))
         entry = self._plans.get((inverse, dtype))
         if entry is None or entry[0] != stamp:
             plan = Plan(self._scheme(), Backend(n_threads=self._n_threads), True, inverse, dtype)
@@ -244,3 +250,10 @@ class Normalize(torch.nn.Module):
         mean = "an image" if self.mean_image is not None else self.mean.round(decimals=6).tolist()
         max_value = self._settings["units"]["max_value"]
         return f"mean={mean}, std={self.std.round(decimals=6).tolist()}, max_value={max_value!r}"
+
+
+def _stamp(buffer: torch.Tensor) -> Any:
+    """What changes when a buffer does. Reading one on a device would wait for it."""
+    if buffer.is_cpu and buffer.ndim <= 1:
+        return id(buffer), buffer.tolist()
+    return id(buffer), buffer.data_ptr(), 0 if buffer.is_inference() else buffer._version

@@ -103,8 +103,8 @@ def batch_size(
     sizes: np.ndarray, size: Any, snap_size_to: Any, entries: list[Images | None]
 ) -> tuple[int, int]:
     step = 1 if snap_size_to is None else parameters.check_count("snap_size_to", snap_size_to)
-    height, width = sizes.max(0).tolist() if size is None else check_size("size", size)
-    height, width = -(-height // step) * step, -(-width // step) * step
+    snapped = -(-sizes.max(0) // step) * step
+    height, width = snapped.tolist() if size is None else check_size("size", size)
     for entry, (h, w) in zip(entries, sizes.tolist(), strict=True):
         if entry is not None and (h > height or w > width):
             raise ValueError(

@@ -11,7 +11,7 @@ from imgnorm._backends.host import is_tracked, view_as_tensor
 from imgnorm._core.arrays import Array, is_tensor
 from imgnorm._core.dtypes import type_name
 from imgnorm._core.layout import check_layouts
-from imgnorm._core.padded import Padded, margins, slot, slots
+from imgnorm._core.padded import Padded, batch_axes, margins, slot, slots
 from imgnorm._engine.plan import Plan
 from imgnorm._engine.transform import write_into
 from imgnorm._inputs import outputs
@@ -44,9 +44,9 @@ def pad_images(
     pad_value : float, default=0
         The value of the padding, which the batch's type must be able to hold.
     snap_size_to : int, default=None
-        Round the batch's height and width up to a multiple of this.
+        Round the height and width up to a multiple of this, unless ``size`` fixes them.
     size : (int, int), default=None
-        The batch's height and width, before any rounding. By default, the images' largest.
+        The batch's height and width. By default, the images' largest.
     layout : str, default="NCHW"
         The batch's axes; the images have them without N. A normaliser brings its own.
     normalizer : normaliser or imgnorm.nn.Normalize, default=None
@@ -74,17 +74,17 @@ def pad_images(
     height, width = batch_size(sizes, size, snap_size_to, entries)
 
     target = layout if plan is None else plan.target_layout
-    batch_axes = "".join(a for a in (target if "N" in target else "N" + target) if a in axes + "N")
+    letters = batch_axes(axes, target)
     lengths = dict(zip(axes, shape, strict=True)) | {"N": len(entries), "H": height, "W": width}
-    batch = outputs.allocate(on_host_as_array(like), dtype, tuple(lengths[a] for a in batch_axes))
+    batch = outputs.allocate(on_host_as_array(like), dtype, tuple(lengths[a] for a in letters))
 
     def fill(n: int, batch: Array, plan: Plan | None) -> None:
         entry, (h, w) = entries[n], sizes[n].tolist()
         if entry is not None and plan is None:
-            batch[slot(batch_axes, n, h, w)] = entry.values
+            batch[slot(letters, n, h, w)] = entry.values
         elif entry is not None and plan is not None:
-            write_into(plan, entry, batch, slot(batch_axes, n, h, w))
-        for margin in margins(batch_axes, n, h, w):
+            write_into(plan, entry, batch, slot(letters, n, h, w))
+        for margin in margins(letters, n, h, w):
             batch[margin] = pad_value
 
     tensors = [entry.values for entry in entries if entry and is_tensor(entry.values)]

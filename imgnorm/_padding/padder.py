@@ -3,7 +3,6 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-import numpy as np
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
@@ -29,7 +28,7 @@ class ImagePadder(Step):
     pad_value : float, default=0
         The value of the padding.
     snap_size_to : int, default=None
-        Round the height and width up to a multiple of this.
+        Round the height and width up to a multiple of this, unless ``size`` fixes them.
     size : (int, int), default=None
         The height and width. By default, the largest that ``fit`` saw.
     layout : str, default="NCHW"
@@ -113,8 +112,10 @@ class ImagePadder(Step):
         _, _, dtype, _ = common_slot(entries, None)
         check_pad_value(self.pad_value, dtype)
         sizes = sizes_of(entries)
-        size = np.maximum(sizes.max(0), least) if self.size is None else self.size
-        return batch_size(sizes, size, self.snap_size_to, entries)
+        height, width = batch_size(sizes, self.size, self.snap_size_to, entries)
+        return (
+            (max(height, least[0]), max(width, least[1])) if self.size is None else (height, width)
+        )
 
     def _listed(self, X: Any) -> Any:
         return unpad_images(*X, layout=self.layout) if isinstance(X, Padded) else X

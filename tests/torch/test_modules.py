@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, Dataset
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -171,3 +172,41 @@ def test_workers_after_a_large_transform_in_the_parent(rng, start):
     assert_close(images.numpy(), imagenet(X))
     assert n_threads.tolist() == [1, 1]
     assert not cuda_started.any()
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda a, b, y: ((a, b), ({"labels": y}, {"labels": y})),
+        lambda a, b, y: [{"image": a, "y": y}, {"y": y, "image": b}],
+        lambda a, b, y: {"y": y, "images": (a, b), "original": a.clone()},
+        lambda a, b, y: [a, b],
+    ],
+)
+def test_every_image_of_a_sample_and_nothing_else(X, x, wrap):
+    sample = wrap(x[0], x[1, :, :4], torch.ones(3, 2, 2))
+    before, after = tree_leaves(sample), tree_leaves(make_imagenet_normalizer()(sample))
+    first, second = (new for old, new in zip(before, after, strict=True) if new is not old)
+    assert_close(first.numpy(), imagenet(X[0]))
+    assert_close(second.numpy(), imagenet(X[1, :, :4]))
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda x: (x, x), lambda x: [x, x], lambda x: [(x[0], 0), (x[1], 1)]]
+)
+def test_what_could_be_images_or_targets_is_refused(x, wrap):
+    with pytest.raises(TypeError, match="Cannot tell which.*tv_tensors.Image"):
+        make_imagenet_normalizer()(wrap(x))
+
+
+def test_a_pil_label_map_passes_through(X, x):
+    labels = Image.new("P", (7, 6))
+    assert make_imagenet_normalizer()({"mask": labels, "image": x})["mask"] is labels
+    assert make_imagenet_normalizer()(Image.new("RGB", (7, 6)), labels)[1] is labels
+
+
+def test_the_clip_stays_on_the_input_when_the_mean_changes(X, x):
+    module = Normalize(5, 2, clip_range=(10, 100))
+    module(x)
+    module.mean.data.fill_(0)
+    assert_close(module(x).numpy(), X.clip(10, 100) / 2)

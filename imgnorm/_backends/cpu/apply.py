@@ -92,16 +92,12 @@ def bind(pixels: Pixels, affine: Affine, out: np.ndarray) -> Callable[..., None]
 
 def _arrange(pixels: Pixels, affine: Affine, out: np.ndarray) -> tuple[_Terms, list[list[Any]]]:
     """The terms, and views of the output, the pixels, their mask and any image as rows."""
-    if are_single_pixels(out) and _is_per_channel(affine):
+    if are_single_pixels(out) and affine.per_channel:
         pixels, out = pixels.map(as_one_image), as_one_image(out)
     terms = _prepare(affine, type_name(pixels.values), type_name(out), out.shape[1])
     arrays = (out, pixels.values, pixels.hidden, terms.image)
     keep_order, keep_last = terms.image is not None, terms.mirror is not None
     return terms, as_rows(arrays, keep_order=keep_order, keep_last=keep_last)
-
-
-def _is_per_channel(affine: Affine) -> bool:
-    return affine.image is None and affine.mirror is None and not affine.per_image
 
 
 def _prepare(affine: Affine, source: str, target: str, n_channels: int) -> _Terms:

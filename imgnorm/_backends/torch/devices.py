@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from imgnorm._backends.cpu import blocks
-from imgnorm._backends.host import view_as_array
+from imgnorm._backends.host import is_capturing, view_as_array
 from imgnorm._core.affine import Affine
 from imgnorm._core.dtypes import type_name
 from imgnorm._core.pixels import Pixels
@@ -36,11 +36,6 @@ def widest_float(device: torch.device) -> torch.dtype:
     return torch.float64 if has_float64(device) else torch.float32
 
 
-def is_capturing() -> bool:
-    """Whether a CUDA graph is being recorded."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
 class Terms(NamedTuple):
     """An ``Affine``'s arrays on a device: see ``Affine.rounded``."""
 
@@ -56,20 +51,25 @@ def make_terms(affine: Affine, source: str, target: str, device: torch.device) -
     return Terms(_send(table, device), _send(image, device), _send(affine.mirror, device))
 
 
+# A CUDA graph reads these at every replay, and may outlive the normaliser that they came from.
+_captured: dict[int, Terms] = {}
+
+
 def cached_terms(affine: Affine, source: str, target: str, device: torch.device) -> Terms:
     """Each stream gets a copy of its own, once, so that none has to wait for another's."""
     copies = affine.prepared.setdefault((device, source, target), {})
     stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
+    if stream is not None and is_capturing():
+        if copies:
+            terms = next(iter(copies.values()))
+            return _captured.setdefault(id(terms), terms)
+        if getattr(affine.gain, "device", None) == device:  # computed within the graph
+            return make_terms(affine, source, target, device)
+        raise RuntimeError(
+            "A CUDA graph cannot send constants from the host. Transform one batch of this "
+            "type before capturing, and to jitter, use to_torch().cuda()."
+        )
     if stream not in copies:
-        if stream is not None and is_capturing():
-            if copies:
-                return next(iter(copies.values()))
-            if getattr(affine.gain, "device", None) == device:  # computed within the graph
-                return make_terms(affine, source, target, device)
-            raise RuntimeError(
-                "A CUDA graph cannot send constants from the host. Transform one batch of this "
-                "type before capturing, and to jitter, use to_torch().cuda()."
-            )
         with torch.inference_mode(False):  # a later call may have to save them for backward
             copies[stream] = make_terms(affine, source, target, device)
     return copies[stream]

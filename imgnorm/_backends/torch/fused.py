@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from imgnorm._backends.host import is_capturing
 from imgnorm._backends.torch.devices import Terms
 from imgnorm._core.affine import Affine
 from imgnorm._core.dtypes import INTEGER_RANGES, type_name
@@ -153,6 +154,8 @@ def _launch(name: str, n_programs: int, n_pixels: int, *arguments: Any, **consta
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # no Triton, no C compiler, or a GPU that Triton does not know
+        if is_capturing():
+            raise
         _broken = True
         warn(
             f"The fused CUDA kernels are not available ({type(error).__name__}: {error}), so "

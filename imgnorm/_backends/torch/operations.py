@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from imgnorm._backends.cpu import blocks
-from imgnorm._backends.host import view_as_array
+from imgnorm._backends.host import is_tracked, view_as_array
 from imgnorm._backends.torch import fused, plain
 from imgnorm._backends.torch.devices import (
     cached_terms,
@@ -19,13 +19,13 @@ from imgnorm._backends.torch.devices import (
     send_block,
     widest_float,
 )
-from imgnorm._backends.torch.plain import own_statistics
 from imgnorm._core.affine import Affine
 from imgnorm._core.arrays import Array
 from imgnorm._core.dtypes import type_name
-from imgnorm._core.moments import Moments
+from imgnorm._core.moments import Moments, infinity_error
 from imgnorm._core.pixel_sums import PixelSums
-from imgnorm._core.pixels import Pixels, split
+from imgnorm._core.pixels import Pixels, are_single_pixels, as_one_image, split
+from imgnorm._core.scheme import Measured, OwnStatistics
 
 __all__ = ["apply", "apply_tracked", "find_device", "moments", "own_statistics", "pixel_sums"]
 
@@ -59,6 +59,8 @@ def apply_tracked(pixels: Pixels, affine: Affine, source: str, target: str) -> t
 
 
 def _apply(pixels: Pixels, affine: Affine, out: torch.Tensor) -> None:
+    if are_single_pixels(out) and affine.per_channel:
+        pixels, out = pixels.map(as_one_image), as_one_image(out)
     terms = cached_terms(affine, type_name(pixels.values), type_name(out), out.device)
     if not fused.apply(pixels, affine, terms, out):
         out.copy_(plain.apply(pixels, affine, terms, type_name(out)))
@@ -118,6 +120,18 @@ def moments(pixels: Pixels, nodata: float | None, device: torch.device) -> Momen
 def _block_moments(block: Pixels, nodata: float | None) -> torch.Tensor:
     table = fused.moments(block, nodata)
     return plain.moments(block, nodata)[:, None] if table is None else table
+
+
+def own_statistics(pixels: Pixels, nodata: float | None, wanted: OwnStatistics) -> Measured:
+    x = pixels.values
+    if is_tracked(x):
+        return plain.own_statistics(pixels, nodata, wanted)
+    indices = split(x.shape, block_size(x.device), range(1, x.ndim))
+    parts = [plain.own_statistics(pixels.select(index), nodata, wanted) for index in indices]
+    own = Measured(*map(torch.cat, zip(*parts, strict=True)))
+    if x.is_cpu and not own.mean.isfinite().all():  # on a device, looking would mean waiting
+        raise infinity_error("X")
+    return own
 
 
 @torch.no_grad()
