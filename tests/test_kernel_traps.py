@@ -140,7 +140,9 @@ def test_a_child_forked_after_threads_ran_and_while_one_compiles():
     assert child.exitcode == 0
 
 
-def test_ctrl_c_stops_every_thread_between_tasks():
+def test_ctrl_c_stops_every_thread_between_tasks(request):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     started, finished = [], []
 
     def work(task):

@@ -7,6 +7,7 @@ import pytest
 import sklearn
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from packaging.version import parse as parse_version
 from sklearn.base import clone
 from sklearn.datasets import load_digits
 from sklearn.exceptions import NotFittedError
@@ -68,7 +69,8 @@ def test_common_checks(estimator):
     assert failed.keys() == (NEED_OTHER_COLUMN_COUNTS if estimator in THREE_CHANNELS else set()), (
         failed
     )
-    assert len(results) >= (52 if get_tags(estimator).requires_fit else 45)
+    n_stateless = 45 if parse_version(sklearn.__version__) >= parse_version("1.9") else 44
+    assert len(results) >= (52 if get_tags(estimator).requires_fit else n_stateless)
     assert sum(r["status"] == "skipped" for r in results) <= 1  # the array API, unless switched on
 
 

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from imgnorm._core.arrays import Array, namespace
 from imgnorm._core.dtypes import arithmetic_type
+from imgnorm._core.traceable import replace
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ to plain Python and to operators that arrays and tensors share.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ from imgnorm._core.dtypes import (
     parse_dtype,
 )
 from imgnorm._core.layout import check_layouts
+from imgnorm._core.traceable import replace
 
 
 class Form(NamedTuple):
@@ -137,7 +138,7 @@ class Scheme:
     mean: Array
     std: Array
     form: Form
-    units: Units = Units()  # noqa: RUF009
+    units: Units
     n_channels: int | None = None  # None takes any number
     clip: tuple[Array, Array] | None = None  # of the result
     offset: Array | None = None  # added to the result, with own statistics

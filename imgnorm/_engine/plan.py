@@ -36,7 +36,7 @@ class Plan:
     """One direction of one normaliser. It keeps each ``Affine``, so constants are prepared once."""
 
     scheme: Scheme
-    backend: Backend = Backend()  # noqa: RUF009
+    backend: Backend
     copy: bool = True
     inverse: bool = False
     inverse_type: str | None = None

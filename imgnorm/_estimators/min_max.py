@@ -78,6 +78,7 @@ class MinMaxNormalizer(Learner):
             low - bottom * std,
             std,
             form,
+            Units(),
             n_channels=len(low),
             clip=(bottom, top) if self.clip else None,
             brightest=self._brightest(Units()),

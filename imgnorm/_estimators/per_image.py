@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.utils.metaestimators import available_if
 
 from imgnorm._core import parameters
-from imgnorm._core.scheme import Form, OwnStatistics, Scheme
+from imgnorm._core.scheme import Form, OwnStatistics, Scheme, Units
 from imgnorm._estimators.base import Normalizer
 
 
@@ -57,4 +57,4 @@ class PerImageNormalizer(Normalizer):
             parameters.check_flag("per_channel", self.per_channel),
             parameters.check_flag("clip", self.clip),
         )
-        return Scheme(np.zeros(()), np.ones(()), form, own_statistics=own)
+        return Scheme(np.zeros(()), np.ones(()), form, Units(), own_statistics=own)

@@ -2,6 +2,7 @@
 
 import json
 
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -12,6 +13,8 @@ from tests.formats.image_samples import chw
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*is animated")
 
+HAS_FAX_CODEC = hasattr(imagecodecs, "ccittfax4_decode")  # no release for Python 3.10 has it
+
 
 @pytest.fixture(scope="module")
 def images(reference_data):
@@ -20,7 +23,8 @@ def images(reference_data):
 
 @pytest.fixture(scope="module")
 def gdal(images):
-    return json.loads((images / "reference_gdal.json").read_text())["files"]
+    files = json.loads((images / "reference_gdal.json").read_text())["files"]
+    return {name: entry for name, entry in files.items() if HAS_FAX_CODEC or "/g4_" not in name}
 
 
 def test_statistics_agree_with_gdal(images, gdal, caplog):
@@ -86,7 +90,11 @@ def test_palettes_and_both_kinds_of_transparency(images, name):
     [
         ("pillow/pil_sample_cmyk.jpg", (3, 100, 100)),
         ("exif/Portrait_6.jpg", (3, 1800, 1200)),
-        ("pillow/g4_orientation_6.tif", (1, 88, 590)),
+        pytest.param(
+            "pillow/g4_orientation_6.tif",
+            (1, 88, 590),
+            marks=pytest.mark.skipif(not HAS_FAX_CODEC, reason="needs a newer imagecodecs"),
+        ),
         ("rasterio/RGBA.uint16.tif", (3, 411, 634)),
     ],
 )

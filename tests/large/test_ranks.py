@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -121,7 +122,10 @@ def test_nccl_merges_what_was_fitted_on_gpus(tmp_path):
 def test_the_example_counts_an_odd_number_of_files_once_each(tmp_path):
     for number, image in enumerate(from_nchw(IMAGES, "NHWC")):
         Image.fromarray(image).save(tmp_path / f"{number}.png")
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = ["--master-addr", "127.0.0.1", "--master-port", probe.getsockname()[1]]
+    torchrun = ["-m", "torch.distributed.run", *address]
     example = ["examples/distributed_fit.py", tmp_path, "--output", tmp_path / "norm.json"]
     run_together([*torchrun, "--nproc-per-node", 2, *example])
     assert_learned(imgnorm.load(tmp_path / "norm.json"), "pooled", IMAGES / 255)

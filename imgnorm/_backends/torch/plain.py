@@ -50,7 +50,7 @@ def _reorder(x: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
 
 
 def _valid(pixels: Pixels, floats: torch.Tensor, nodata: float | None) -> torch.Tensor:
-    valid = ~floats.isnan()
+    valid = floats == floats
     if nodata is not None:
         # Unsigned tensors lack most comparisons, and the largest integers are no floats.
         exact = pixels.values.dtype in (torch.int32, torch.int64)
