@@ -30,7 +30,7 @@ def namespace(array: Array) -> Any:
 
 
 def permute(array: Array, axes: Sequence[int]) -> Array:
-    return array.permute(*axes) if hasattr(array, "permute") else array.transpose(*axes)
+    return array.permute(*axes) if is_tensor(array) else array.transpose(*axes)
 
 
 def strides_of(array: Array) -> tuple[int, ...]:

@@ -55,6 +55,7 @@ def test_other_files_agree_with_pillow(images, gdal):
     files = ImageFiles(images, mode="RGB")
     known = {str(images / name) for name in gdal}
     known.add(str(images / "libtiff-depth/flower-separated-planar-16.tif"))
+    known |= {path for path in files.paths if "g4_" in path and not HAS_FAX_CODEC}
     others = [index for index, path in enumerate(files.paths) if path not in known]
     assert len(others) >= 28
     for index in others:

@@ -25,11 +25,12 @@ def apply(pixels: Pixels, affine: Affine, terms: Terms, target: str) -> torch.Te
     pixel_axes = (1,) * (x.ndim - 2)
     centre, gain, bias, low, high = terms.table.reshape(*terms.table.shape, *pixel_axes).unbind()
     y = x - centre
-    if terms.image is not None and affine.centre_image is not None:
-        y = (y - terms.image[0]) - terms.image[1]
+    upper, lower = (0.0, 0.0) if terms.image is None else terms.image.unbind()
+    if affine.centre_image is not None:
+        y = (y - upper) - lower
     y = y * gain + bias
-    if terms.image is not None and affine.bias_image is not None:
-        y = (y + terms.image[1]) + terms.image[0]
+    if affine.bias_image is not None:
+        y = (y + lower) + upper
     if affine.clip is not None:
         y = torch.where(y < low, low, torch.where(y > high, high, y))
     if valid is not None:
