@@ -101,7 +101,7 @@ class _Tally:
             kind = _Kind(type_name(tile.values), tile.values.shape[1], batch.picture)
             # Floats of one kind may still differ in their units.
             if first and (kind not in self.waiting or kind.source not in INTEGER_RANGES):
-                self._check_range(tile, batch.name)
+                self._check_range(tile, kind, batch.name)
             more, more_extras = self._measure(tile, batch, kind)
             if first:
                 groups, extras = more, more_extras
@@ -135,12 +135,17 @@ class _Tally:
             self.summary.statistics["pixels"].check_finite("X")
         return replace(self.summary, n_images=self.summary.n_images + self.n_images)
 
-    def _check_range(self, tile: Pixels, name: str) -> None:
+    def _check_range(self, tile: Pixels, kind: _Kind, name: str) -> None:
         survey = self.survey
         try:
-            survey.units.divisor(type_name(tile.values))
+            survey.units.divisor(kind.source)
         except ValueError as error:
             raise ValueError(f"Cannot fit {name}: {error}") from None
+        if (
+            len({*self.summary.depths, kind.depth} - {None}) > 1
+            and survey.units.max_value != "auto"
+        ):
+            return  # merging will refuse it, with a better message
         if "pixels" not in self.summary.statistics:  # nothing has been pooled to compare with
             self._pool()
         brightest = expected_brightest(self.summary, survey.units)
