@@ -11,6 +11,7 @@ from pathlib import Path
 import numba
 import numpy as np
 import pytest
+from llvmlite.binding import ExecutionEngine, ffi
 from numba.core import caching
 from numba.core.compiler_lock import global_compiler_lock
 
@@ -140,16 +141,41 @@ def test_a_child_forked_after_threads_ran_and_while_one_compiles():
     assert child.exitcode == 0
 
 
-def test_ctrl_c_stops_every_thread_between_tasks(request):
+@pytest.fixture
+def ctrl_c():
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+    yield lambda: signal.raise_signal(signal.SIGINT)
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("cached", [False, True])
+@pytest.mark.parametrize(
+    ("owner", "method"),
+    [(ffi.OutputString, "__init__"), (ExecutionEngine, "_find_module_ptr")],
+    ids=["in a constructor", "in a callback, where Python drops exceptions"],
+)
+def test_ctrl_c_waits_for_the_compiler(cache_folder, monkeypatch, ctrl_c, cached, owner, method):
+    if cached:
+        compile_doubling()
+    original = getattr(owner, method)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(owner, method, lambda *a, **k: (ctrl_c(), original(*a, **k))[1])
+        compile_doubling()
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    kernel = compile_doubling()
+    assert kernel(4) == 8
+    assert kernel.stats.cache_hits
+
+
+def test_ctrl_c_stops_every_thread_between_tasks(ctrl_c):
     started, finished = [], []
 
     def work(task):
         started.append(task)
         try:
             if threading.current_thread() is threading.main_thread():
-                signal.raise_signal(signal.SIGINT)
+                ctrl_c()
             time.sleep(0.05)
         finally:
             finished.append(task)

@@ -1,8 +1,11 @@
-"""Compiling kernels with Numba, and the cures for the ways in which its disk cache fails."""
+"""Compiling kernels with Numba, and the cures for the ways in which that goes wrong."""
 
 import hashlib
 import os
-from collections.abc import Callable
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -35,7 +38,7 @@ def is_kernel_safe(array: np.ndarray) -> bool:
 
 def compile_kernel(function: Any, variant: tuple, signature: tuple) -> Callable[..., None]:
     """Compile one specialisation, or load it from the disk cache if that works."""
-    with global_compiler_lock:
+    with _ctrl_c_postponed(), global_compiler_lock:
         try:
             # The name is the cache's file name. Processes that shared one would overwrite each
             # other's machine code, and Numba would not notice an edit to a helper's file.
@@ -52,6 +55,23 @@ def compile_kernel(function: Any, variant: tuple, signature: tuple) -> Callable[
             kernel.compile(signature)
         kernel.disable_compile()
     return kernel
+
+
+@contextmanager
+def _ctrl_c_postponed() -> Iterator[None]:
+    """Inside the compiler, Ctrl-C leaves objects half made, and in LLVM's callbacks it is lost."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    received = []
+    signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if received:
+            handler(*received[0])
 
 
 @cache
