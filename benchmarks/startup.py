@@ -11,7 +11,7 @@ from benchmarks.timing import print_table
 SCRIPT = """
 import time
 import numpy, sklearn.base
-X = numpy.zeros((1, 3, 224, 224), "uint8")
+X = numpy.zeros((2, 3, 224, 224), "uint8")
 start = time.perf_counter()
 import imgnorm
 imported = time.perf_counter()

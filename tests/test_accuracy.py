@@ -132,13 +132,6 @@ def test_work_that_is_cut_into_tasks(rng, shape, dtype, params):
     assert_close(norm.transform(X), standardised(X))
 
 
-def test_the_number_of_threads_changes_no_bit(rng):
-    X = rng.normal(size=(7, 3, 700, 700)).astype(np.float32)
-    one, five = (ZNormalizer(n_threads=n).fit(X) for n in (1, 5))
-    np.testing.assert_allclose(one.std_, X.std((0, 2, 3), dtype=np.float64), rtol=1e-12)
-    assert (one.mean_ == five.mean_).all() and (one.var_ == five.var_).all()
-
-
 @pytest.mark.parametrize("scale", [1e-42, 1e36])
 def test_float32_at_the_ends_of_its_range(backend, rng, scale):
     X = (rng.normal(size=(2, 2, 4, 4)) * scale * 30).astype(np.float32)

@@ -1,5 +1,7 @@
 """Types, channel orders, ``out``, ``copy`` and the inverse."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -294,3 +296,17 @@ def test_a_repeated_form_gets_a_result_of_its_own(rng, wrap):
     assert_close(np.asarray(norm.transform(wrap(images[0] / 255))), np.asarray(results[0]))
     with pytest.warns(RangeWarning):
         norm.transform(wrap(images[0] / 1))
+
+
+@pytest.mark.parametrize("shape", [(21, 3, 224, 224), (1, 3, 1301, 1301)])
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_a_repeated_form_on_threads_keeps_no_array(rng, shape, layout):
+    norm = ImageNetNormalizer(layout=layout, output_layout="NCHW", n_threads=3)
+    for _ in range(2):
+        X = rng.integers(0, 256, shape, "uint8")
+        given = from_nchw(X, layout).copy()
+        Y = norm.transform(given)
+        assert_close(Y, imagenet(X))
+    references = [weakref.ref(given), weakref.ref(Y)]
+    del given, Y
+    assert [reference() for reference in references] == [None, None]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from imgnorm._backends.cpu import apply as cpu_apply
+from imgnorm._backends.cpu import moments as cpu_moments
 from imgnorm._backends.cpu import reduce as cpu_reduce
 from imgnorm._backends.cpu.threads import default_thread_count
 from imgnorm._backends.host import view_as_array, view_as_tensor
@@ -83,13 +84,14 @@ class Backend(NamedTuple):
     def bind(self, pixels: Pixels, affine: Affine, out: Array) -> Callable[..., None] | None:
         """``apply`` for other arrays just like these, where that saves time."""
         on_kernels = self.name != "torch" and isinstance(out, np.ndarray)
-        return cpu_apply.bind(pixels, affine, out) if on_kernels else None
+        return cpu_apply.bind(pixels, affine, out, self.n_threads) if on_kernels else None
 
-    def moments(self, pixels: Pixels, nodata: float | None) -> Iterable[Moments]:
-        """The ``(n, C)`` moments of consecutive groups of images."""
+    def moments(self, pixels: Pixels, nodata: float | None, each_image: bool) -> Iterable[Moments]:
+        """Groups of ``(n, C)`` moments that pool to the whole. With ``each_image``, one a row."""
+        pixels = pixels if each_image else pixels.joined_if_single_pixels()
         device = self.torch_device(pixels.values)
         if device is None:
-            return cpu_reduce.moments(_on_host(pixels), nodata, self.n_threads)
+            return cpu_moments.moments(_on_host(pixels), nodata, self.n_threads, each_image)
         return [_torch().moments(pixels, nodata, device)]
 
     def pixel_sums(
@@ -112,7 +114,7 @@ class Backend(NamedTuple):
         """As arrays or tensors, where the pixels are."""
         if not isinstance(pixels.values, np.ndarray):
             return _torch().own_statistics(pixels, nodata, wanted)
-        moments = Moments.concatenate(list(self.moments(pixels, nodata)))
+        moments = Moments.concatenate(list(self.moments(pixels, nodata, each_image=True)))
         if not wanted.per_channel:
             pooled = Moments(*[field.T for field in moments]).pool()
             moments = Moments(*[field[:, None] for field in pooled])

@@ -87,7 +87,7 @@ class Moments(NamedTuple):
         return Moments(*[field[..., list(channels)] for field in self])
 
     def check_finite(self, name: str) -> None:
-        if np.isfinite(self.squares).all() and np.isfinite(self.mean).all():
+        if np.isfinite((self.squares, self.mean)).all():
             return
         if (self.minimum == -np.inf).any() or (self.maximum == np.inf).any():
             raise infinity_error(name)

@@ -24,6 +24,8 @@ def check_choice(name: str, value: Any, choices: Sequence[str]) -> str:
 
 def check_number(name: str, value: Any) -> float:
     """Any real number, NaN included. Integers stay exact."""
+    if type(value) in (int, float):  # abstract classes are slow to test
+        return value
     if isinstance(value, bool) or not isinstance(value, Real):
         raise ValueError(f"{name} must be a number; got {value!r}.")
     return int(value) if isinstance(value, Integral) else float(value)

@@ -1,6 +1,6 @@
-"""Small host arrays, transformed by the decisions that were made for the last of their form.
+"""Contiguous host arrays, transformed by the decisions that were made for the last of their form.
 
-For one image, checking and deciding take twice as long as the kernel does.
+For one image, checking and deciding take twice as long as the kernel does, and for 32 a fifth.
 """
 
 from collections.abc import Callable
@@ -8,26 +8,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from imgnorm._backends.cpu.blocks import is_small
 from imgnorm._backends.host import is_tracked, view_as_tensor
 from imgnorm._core.arrays import Array, is_tensor
-from imgnorm._core.dtypes import numpy_type
+from imgnorm._core.dtypes import numpy_type, type_name
 from imgnorm._core.layout import canonical_axes, rearrange
 from imgnorm._core.pixels import Pixels
 from imgnorm._engine.plan import Plan, keep
 from imgnorm._inputs.images import as_images
+from imgnorm._inputs.ranges import levels_to_check
+from imgnorm._inputs.stores import is_sliced
 
 
 class _Shortcut(NamedTuple):
     run: Callable[[np.ndarray, np.ndarray], None]
     shape: tuple[int, ...]
     dtype: np.dtype
+    checks_range: bool
 
 
 def take_shortcut(plan: Plan, X: Any) -> Array | None:
     """The result, or None where X has to go the usual way."""
     x = X if type(X) is np.ndarray else _as_array(X)
-    if x is None or not (is_small(x) and x.flags.c_contiguous and x.flags.aligned):
+    if x is None or not (x.size and x.flags.c_contiguous and x.flags.aligned) or is_sliced(x):
         return None
     key = (x.shape, x.dtype, x is X)
     try:
@@ -36,7 +38,8 @@ def take_shortcut(plan: Plan, X: Any) -> Array | None:
         shortcut = keep(plan.shortcuts, key, _find(plan, X, x))
     if shortcut is None:
         return None
-    plan.check_range(Pixels(x))
+    if shortcut.checks_range:
+        plan.check_range(Pixels(x))
     result = np.empty(shortcut.shape, shortcut.dtype)
     shortcut.run(x, result)
     return result if x is X else view_as_tensor(result)
@@ -61,4 +64,8 @@ def _find(plan: Plan, X: Array, x: np.ndarray) -> _Shortcut | None:
     pixels, out = images._replace(values=x).pixels(layout), np.empty(shape, numpy_type(target))
     affine = plan.affine(pixels, target, False, None)
     run = plan.backend.bind(pixels, affine, rearrange(out, axes, canonical_axes(layout)))
-    return None if run is None else _Shortcut(run, shape, out.dtype)
+    units, brightest = plan.scheme.units, plan.scheme.brightest
+    checks_range = not (
+        plan.inverse or brightest is None or levels_to_check(type_name(x), units, brightest) is None
+    )
+    return None if run is None else _Shortcut(run, shape, out.dtype, checks_range)

@@ -19,6 +19,7 @@ from imgnorm._inputs.ranges import check_range, expected_brightest
 # Pooling costs about the same for one image as for thousands, so their moments wait for company.
 _MAX_WAITING_BATCHES = 256
 _MAX_WAITING_ROWS = 8192
+_DEPTHS = {"uint8": "8-bit", "int8": "8-bit", "uint16": "16-bit", "int16": "16-bit"}
 
 
 @dataclass(frozen=True)
@@ -75,10 +76,8 @@ class _Kind(NamedTuple):
 
     @property
     def depth(self) -> str | None:
-        if self.source in ("uint8", "int8", "uint16", "int16"):
-            return f"{np.dtype(self.source).itemsize * 8}-bit"
         # Wider arrays often hold the same values as bytes do. Files of another type seldom do.
-        return self.source if self.picture else None
+        return _DEPTHS.get(self.source, self.source if self.picture else None)
 
 
 class _Tally:
@@ -93,7 +92,7 @@ class _Tally:
         """Nothing is kept until the last tile has been read."""
         groups: Iterable[Moments] = ()
         extras: dict[str, Any] = {}
-        kind = None
+        kind, each_image = None, batch.weights is not None or self.survey.spread is not None
         for tile in batch.tiles:
             if len(tile.values) == 0:
                 return
@@ -102,11 +101,11 @@ class _Tally:
             # Floats of one kind may still differ in their units.
             if first and (kind not in self.waiting or kind.source not in INTEGER_RANGES):
                 self._check_range(tile, kind, batch.name)
-            more, more_extras = self._measure(tile, batch, kind)
+            more, more_extras = self._measure(tile, batch, kind, each_image)
             if first:
                 groups, extras = more, more_extras
             else:
-                groups = [Moments.concatenate([*groups]).merge(Moments.concatenate([*more]))]
+                groups = [_merged([*groups], [*more], each_image)]
                 extras = {name: part.merge(more_extras[name]) for name, part in extras.items()}
         if kind is None:
             return
@@ -154,7 +153,7 @@ class _Tally:
             check_range(tile, survey.form.nodata, survey.units, brightest, adaptable, name)
 
     def _measure(
-        self, tile: Pixels, batch: Batch, kind: _Kind
+        self, tile: Pixels, batch: Batch, kind: _Kind, each_image: bool
     ) -> tuple[Iterable[Moments], dict[str, Any]]:
         survey = self.survey
         backend = survey.backend
@@ -165,9 +164,7 @@ class _Tally:
             extras["pixel_sums"] = backend.pixel_sums(tile, nodata, batch.weights)
         if survey.histogram:
             extras["histogram"] = backend.histogram(tile, nodata, batch.weights)
-        if batch.weights is None and survey.spread is None:
-            tile = tile.joined_if_single_pixels()
-        groups = backend.moments(tile, nodata)
+        groups = backend.moments(tile, nodata, each_image)
         return groups if kind.source in INTEGER_RANGES else _finite(groups, batch.name), extras
 
     def _pool(self) -> None:
@@ -208,6 +205,13 @@ class _Tally:
         )
         order = units.channel_order(kind.n_channels, kind.picture)
         self.summary = self.survey.merge(self.summary, summary.take(order) if order else summary)
+
+
+def _merged(earlier: list[Moments], later: list[Moments], each_image: bool) -> Moments:
+    """Two tiles of the same images."""
+    if each_image:
+        return Moments.concatenate(earlier).merge(Moments.concatenate(later))
+    return Moments(*[field[None] for field in Moments.concatenate(earlier + later).pool()])
 
 
 def _finite(groups: Iterable[Moments], name: str) -> Iterator[Moments]:

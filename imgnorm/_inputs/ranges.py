@@ -45,6 +45,22 @@ def _fitted_brightest(summary: Summary) -> float | None:
     return float(max(high, -low))
 
 
+def levels_to_check(
+    source: str, units: Units, brightest: float
+) -> tuple[float, float, float] | None:
+    """In the input's units: the peak to expect, the top of its usual range, and the type's top.
+
+    None if the type alone rules out a mistake.
+    """
+    divisor = units.divisor(source)
+    full = divisor * (1 if brightest <= 2 else 255 if brightest <= 510 else max(brightest, 65535))
+    expected = brightest * divisor
+    ceiling = INTEGER_RANGES[source][1] if source in INTEGER_RANGES else math.inf
+    if expected / _TOO_BRIGHT <= ceiling <= _TOO_BRIGHT * full:
+        return None
+    return expected, full, ceiling
+
+
 def check_range(
     pixels: Pixels,
     nodata: float | None,
@@ -55,12 +71,10 @@ def check_range(
 ) -> None:
     """Warn if a sample of host pixels is far from ``0..brightest`` in the model's units."""
     source = type_name(pixels.values)
-    divisor = units.divisor(source)
-    full = divisor * (1 if brightest <= 2 else 255 if brightest <= 510 else max(brightest, 65535))
-    limit, expected = _TOO_BRIGHT * full, brightest * divisor
-    ceiling = INTEGER_RANGES[source][1] if source in INTEGER_RANGES else math.inf
-    if expected / _TOO_BRIGHT <= ceiling <= limit or 0 in pixels.values.shape:
+    levels = levels_to_check(source, units, brightest)
+    if levels is None or 0 in pixels.values.shape:
         return
+    expected, full, ceiling = levels
     if not isinstance(pixels.values, np.ndarray):
         if not pixels.values.is_cpu:  # looking would wait for the device
             return
@@ -71,7 +85,7 @@ def check_range(
     if peak == math.inf:
         peak = float(sample[np.isfinite(sample)].max(initial=0))
 
-    if peak > limit:
+    if peak > _TOO_BRIGHT * full:
         found = 255 if peak <= 300 else 65535 if peak <= 70000 else None
     elif expected >= _WELL_ABOVE_ONE and _spans_unit_range(sample, peak):
         found = 1

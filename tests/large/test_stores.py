@@ -18,7 +18,7 @@ from tests.large.cases import (
     unlike_images,
     whole_weights,
 )
-from tests.oracle import VGG16_MEAN, assert_close, from_nchw, standardised
+from tests.oracle import VGG16_MEAN, assert_close, assert_exact_statistics, from_nchw, standardised
 
 pytestmark = pytest.mark.usefixtures("small_slabs")
 
@@ -47,6 +47,12 @@ def size_of(index):
 
 def test_slabs_that_cut_through_images_give_the_whole_array_statistics(X, put, kind, name):
     assert_learned(LEARNERS[name]().fit(put(kind, X)), name, X)
+
+
+@pytest.mark.parametrize("params", [{}, {"device": "cpu"}])
+def test_a_corner_chunk_of_one_pixel(rng, put, params):
+    X = rng.integers(0, 256, (4, 3, 5, 5), "uint8")
+    assert_exact_statistics(ZNormalizer(**params).fit(put("h5py", X, (4, 3, 4, 4))), X)
 
 
 @pytest.mark.parametrize("name", ["pooled", "stds", "percentiles", "mean image"])

@@ -1,7 +1,7 @@
 """Applying an ``Affine`` to host arrays."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,63 +41,68 @@ def apply(
     if out.size == 0:
         return
     direct = blocks.is_readable(pixels) and blocks.is_direct(out)
-    terms, rows = _arrange(pixels, affine, out)
     n_threads = blocks.thread_count(n_threads, out.size, not direct)
     run = _run_kernel if direct else _run_converted
-    limit = blocks.CONVERTED_SIZE
-    if direct:
-        n_tasks = n_threads * math.ceil(out.size / n_threads / blocks.TASK_SIZE)
-        limit = math.ceil(out.size / n_tasks)
-
-    def work(task: tuple[list, tuple[slice, ...]]) -> None:
-        (target, values, hidden, image), index = task
-        run(
-            terms.select(index[0]),
-            in_place,
-            target[index],
-            values[index],
-            None if hidden is None else hidden[index],
-            None if image is None else image[(slice(None), *index[1:])],
-        )
-
-    if out.size <= limit:
-        for views in rows:
-            run(terms, in_place, *views)
-    else:
-        whole = (1,) if terms.mirror is None else (1, 3)
-        tasks = ((views, index) for views in rows for index in split(views[0].shape, limit, whole))
-        run_tasks(work, tasks, n_threads)
+    limit = blocks.task_size(out.size, n_threads) if direct else blocks.CONVERTED_SIZE
+    tasks = _tasks(pixels, affine, out, limit)
+    run_tasks(lambda task: run(task[0], in_place, *task[1:]), tasks, n_threads)
 
 
-def bind(pixels: Pixels, affine: Affine, out: np.ndarray) -> Callable[..., None] | None:
+def bind(
+    pixels: Pixels, affine: Affine, out: np.ndarray, n_threads: int | None
+) -> Callable[[np.ndarray, np.ndarray], None] | None:
     """``apply`` with every decision made, for other contiguous arrays of just these forms.
 
-    Returns None unless the work is one call of a kernel, which deciding could outweigh.
+    Returns None where the kernels cannot take the arrays as they are.
     """
-    if not (blocks.is_small(out) and blocks.is_readable(pixels) and blocks.is_direct(out)):
+    if not (blocks.is_readable(pixels) and blocks.is_direct(out)):
         return None
-    terms, ((target, values, _, image), *others) = _arrange(pixels, affine, out)
-    if others:
-        return None
-    kernel, (values, *constants, target) = _kernel_call(terms, False, target, values, None, image)
-    source_form, source_strides = (values.shape, values.dtype), values.strides
-    target_form, target_strides = (target.shape, target.dtype), target.strides
-
-    def run(x: np.ndarray, y: np.ndarray) -> None:
-        source = np.ndarray(*source_form, x, 0, source_strides)
-        kernel(source, *constants, np.ndarray(*target_form, y, 0, target_strides))
-
-    return run
+    size = out.size
+    limit = blocks.task_size(size, blocks.thread_count(n_threads, size))
+    calls = [_bound(task, pixels.values, out) for task in _tasks(pixels, affine, out, limit)]
+    if len(calls) == 1:
+        return calls[0]
+    return lambda x, y: run_tasks(
+        lambda call: call(x, y), calls, blocks.thread_count(n_threads, size)
+    )
 
 
-def _arrange(pixels: Pixels, affine: Affine, out: np.ndarray) -> tuple[_Terms, list[list[Any]]]:
-    """The terms, and views of the output, the pixels, their mask and any image as rows."""
+def _bound(task: tuple[Any, ...], x: np.ndarray, y: np.ndarray) -> Callable[..., None]:
+    """The task for the same parts of other arrays like x and y. It holds on to neither of those."""
+    kernel, (source, *constants, target) = _kernel_call(task[0], False, *task[1:])
+    source_form, target_form = (source.shape, source.dtype), (target.shape, target.dtype)
+    source_place = source.ctypes.data - x.ctypes.data, source.strides
+    target_place = target.ctypes.data - y.ctypes.data, target.strides
+    return lambda x, y: kernel(
+        np.ndarray(*source_form, x, *source_place),
+        *constants,
+        np.ndarray(*target_form, y, *target_place),
+    )
+
+
+def _tasks(
+    pixels: Pixels, affine: Affine, out: np.ndarray, limit: int
+) -> Iterator[tuple[Any, ...]]:
+    """Blocks: the terms, then the output, the pixels, their mask and any image, all as rows."""
     if are_single_pixels(out) and affine.per_channel:
         pixels, out = pixels.map(as_one_image), as_one_image(out)
     terms = _prepare(affine, type_name(pixels.values), type_name(out), out.shape[1])
+    mirrors = terms.mirror is not None
     arrays = (out, pixels.values, pixels.hidden, terms.image)
-    keep_order, keep_last = terms.image is not None, terms.mirror is not None
-    return terms, as_rows(arrays, keep_order=keep_order, keep_last=keep_last)
+    for target, values, hidden, image in as_rows(
+        arrays, keep_order=terms.image is not None, keep_last=mirrors
+    ):
+        if target.size <= limit:
+            yield terms, target, values, hidden, image
+            continue
+        for index in split(target.shape, limit, whole=(1, 3) if mirrors else (1,)):
+            yield (
+                terms.select(index[0]),
+                target[index],
+                values[index],
+                None if hidden is None else hidden[index],
+                None if image is None else image[(slice(None), *index[1:])],
+            )
 
 
 def _prepare(affine: Affine, source: str, target: str, n_channels: int) -> _Terms:

@@ -18,6 +18,7 @@ KERNEL_TYPES = ("uint8", "uint16", "int16", "float16", "bfloat16", "float32", "f
 TASK_SIZE = 4 << 20  # elements: Ctrl-C has to wait for one task
 CONVERTED_SIZE = 1 << 17  # elements: each thread holds a few copies of a converted block
 _MAX_CONVERTING_THREADS = 6
+_TASKS_PER_THREAD = 4
 _ELEMENTS_PER_THREAD = 1 << 19  # below this, waking a thread costs more than it gains
 
 
@@ -28,9 +29,11 @@ def thread_count(n_threads: int | None, size: int, converting: bool = False) -> 
     return min(useful, n_threads or default_thread_count()) if useful > 1 else 1
 
 
-def is_small(array: np.ndarray) -> bool:
-    """Whether it is one thread's work, however many there are."""
-    return 0 < array.size < 2 * _ELEMENTS_PER_THREAD
+def task_size(size: int, n_threads: int) -> int:
+    """Several tasks for each thread, so that one that starts late or runs slowly takes fewer."""
+    if n_threads == 1:
+        return TASK_SIZE
+    return min(max(size // (n_threads * _TASKS_PER_THREAD), _ELEMENTS_PER_THREAD), TASK_SIZE)
 
 
 def is_direct(array: np.ndarray) -> bool:

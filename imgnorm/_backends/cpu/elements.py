@@ -8,7 +8,6 @@ return the code for those types.
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, overload
@@ -37,39 +36,21 @@ def pointer(_, array, index):
     return types.CPointer(array.dtype)(array, index), generate
 
 
-@intrinsic
-def accumulate(_, total, term):
-    """``total + term`` in the type of ``total``: the only sum that the compiler may reorder."""
-
-    def generate(context, builder, signature, arguments):
-        addend = context.cast(builder, arguments[1], term, total)
-        if isinstance(total, types.Integer):
-            return builder.add(arguments[0], addend)
-        return builder.fadd(arguments[0], addend, flags=("reassoc", "contract", "nsz"))
-
-    return total(total, term), generate
-
-
-def _comparison(float_name, operator):
+def _choice(symbol):
     @intrinsic
     def choose(_, a, b):
         def generate(context, builder, signature, arguments):
-            if isinstance(a, types.Integer):
-                compare = builder.icmp_signed if a.signed else builder.icmp_unsigned
-                return builder.select(compare(operator, *arguments), *arguments)
-            kind = arguments[0].type
-            function = cgutils.get_or_insert_function(
-                builder.module, ir.FunctionType(kind, [kind, kind]), f"{float_name}.f{a.bitwidth}"
-            )
-            return builder.call(function, arguments, fastmath=("nnan", "nsz"))
+            compare = builder.icmp_signed if kind in types.signed_domain else builder.fcmp_ordered
+            return builder.select(compare(symbol, *arguments), *arguments)
 
-        return a(a, a), generate
+        kind = types.unliteral(a)
+        return kind(kind, kind), generate
 
     return choose
 
 
-# min and max of floats vectorise only on the promise that there is no NaN.
-lesser, greater = _comparison("llvm.minnum", "<"), _comparison("llvm.maxnum", ">")
+# For floats and signed integers. Numba would compile min and max anew in every process.
+lesser, greater = _choice("<"), _choice(">")
 
 
 @intrinsic

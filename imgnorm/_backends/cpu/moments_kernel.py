@@ -1,11 +1,8 @@
 # mypy: ignore-errors
 """The kernel behind every mean and variance.
 
-It goes through memory once, a tile at a time. While a tile is in the first-level cache, each
-statistic has a loop of its own, because each then vectorises at its own width.
-
-Sums are of deviations from a *pivot*, a value within the tile's range. The pivot also stands in
-for missing pixels, where it changes no sum and no extreme.
+It goes through memory once, a tile at a time. Sums are of deviations from a *pivot*, a value within
+the tile's range. The pivot also stands in for missing pixels, where it changes nothing.
 """
 
 from collections.abc import Callable
@@ -15,134 +12,143 @@ import numpy as np
 from numba import njit
 
 from imgnorm._backends.cpu.compiler import array_type, compile_kernel
-from imgnorm._backends.cpu.elements import accumulate, decode, greater, is_valid, lesser, pointer
+from imgnorm._backends.cpu.elements import decode, greater, is_valid, lesser, pointer
 from imgnorm._backends.cpu.reduce_kernels import Variant
+from imgnorm._backends.cpu.scan import lane_count, scan
 
-_helper = njit(error_model="numpy", fastmath={"contract"}, forceinline=True)
+_TABLE = array_type("float64", 3, writable=True)
+_PREFETCH_BYTES = 2048
 
 
 @cache
-def moments_kernel(variant: Variant) -> Callable[..., None]:
-    """Adds to ``table``, which has the fields of ``Moments`` as ``(6, N, C)``."""
-    source, source_step, mask_step, _ = variant
-    masked = mask_step is not None
+def moments_kernel(variant: Variant, skips_nan: bool) -> Callable[..., bool]:
+    """Fills ``table`` with the fields of ``Moments`` as ``(6, N, C)``.
+
+    Looking for NaN takes a third longer. A kernel that does not gives up at one, and returns False.
+    Rows shorter than ``lane_count`` need the variant for any step.
+    """
+    source, source_step, mask_step, has_nodata = variant
     value_type = np.dtype(variant.value_type).type
-    is_bytes = source == "uint8"
-    tile = 8192 if is_bytes else 2048
-    # Such a tile is summed where it lies, and gathered only if it turns out to hold NaN.
-    plain = source_step == 1 and source == variant.value_type and not (masked or variant.nodata)
+    is_bytes, is_float, masked = source == "uint8", "float" in source, mask_step is not None
+    skips_nan = is_float and (skips_nan or masked or has_nodata)
+    lowest = value_type(-np.inf if is_float else np.iinfo(source).min)
+    n_lanes = lane_count(source)
+    tile = 16384 if is_bytes else 2048  # the sums of bytes have 32 bits, enough for 33,025
+    # Pixels that cannot be loaded as vectors are first gathered into a row that can.
+    gathers = 0 in (source_step, mask_step) or source != variant.value_type
+    step, flag_step = (1, 1) if gathers else (source_step, mask_step or 1)
 
     def moments(x, masks, keep, nodata, table):
         n_images, n_channels, n_rows, width = x.shape
-        step = source_step if source_step else x.strides[3] // x.itemsize
-        valid_step = 0
-        if masked:
-            valid_step = mask_step if mask_step else masks.strides[3]
-        tile_rows = min(max(tile // width, 1), n_rows)
-        scratch = np.empty(tile, value_type)
+        tile_rows = greater(tile // (width + -width % n_lanes), 1)
+        n_across = (width + tile - 1) // tile
+        n_tiles = n_across * ((n_rows + tile_rows - 1) // tile_rows)
+        strides = x.strides[2], masks.strides[2] if masked else 0
+        # Interleaved channels are scanned one by one, so only the next tile is not yet cached.
+        ahead = _PREFETCH_BYTES if step == 1 else tile * step * x.itemsize
+        if n_rows > 1:
+            ahead = (ahead // (width * step * x.itemsize) + 1) * strides[0]
+        if gathers:  # with room in front, where the one vector of a short row begins
+            scratch = np.empty(n_lanes + tile, value_type)
+            flags = np.empty(n_lanes + tile, np.uint8) if masked else None
 
-        def gather(corner, length, pivot, has_pivot):
-            """Copy a tile to the scratch. By default the pivot is its first valid pixel."""
-            n, c, top, start = corner
-            size, n_valid = 0, np.int32(0)
-            for row in range(top, min(top + tile_rows, n_rows)):
-                pixels, mask = pointer(x, (n, c, row, start)), pointer(masks, (n, c, row, start))
-                i = 0
-                while not has_pivot and i < length:
-                    pivot = decode(pixels[i * step], source)
-                    has_pivot = is_valid(pivot, nodata, mask, i * valid_step, keep)
-                    i += 1
-                if has_pivot:
-                    gathered = pointer(scratch, (size,))
-                    for i in range(length):
-                        value = decode(pixels[i * step], source)
-                        valid = is_valid(value, nodata, mask, i * valid_step, keep)
-                        gathered[i] = value if valid else pivot
-                        n_valid = accumulate(n_valid, valid)
-                    size += length
-            return size, np.intp(n_valid), pivot
-
-        gathers = not plain or tile_rows > 1
         for n in range(n_images):
-            for top in range(0, n_rows, tile_rows):
-                for start in range(0, width, tile):
-                    length = min(tile, width - start)
-                    for c in range(n_channels):
-                        values, size, count = pointer(scratch, (0,)), length, length
-                        corner, pivot, centred = (n, c, top, start), value_type(0), False
-                        while True:
-                            if gathers:
-                                values = pointer(scratch, (0,))
-                                size, count, pivot = gather(corner, length, pivot, centred)
-                            elif plain:
-                                values = pointer(x, corner)
-                                pivot = pivot if centred else values[0]
-                            if is_bytes:
-                                total, squares = _sum_byte_deviations(values, size, pivot)
-                                break
-                            total, squares = _sum_deviations(values, size, pivot)
-                            if squares != squares and not gathers:
-                                gathers = True
-                            elif not centred and 32 * total * total > 31 * count * squares:
-                                # An outlying pivot cancels digits, so sum again around the mean.
-                                pivot, centred = value_type(pivot + total / count), True
-                            else:
-                                break
-                        if count:
-                            low, high = _extremes(values, size)
-                            _merge(table, n, c, count, pivot, total, squares, low, high)
             for c in range(n_channels):
-                _settle(table, n, c)
+                table[0, n, c] = table[1, n, c] = table[2, n, c] = table[3, n, c] = 0
+                table[4, n, c], table[5, n, c] = np.inf, -np.inf
+            for turn in range(n_channels * n_tiles):
+                if source_step == 1:
+                    c, place = turn // n_tiles, turn % n_tiles
+                else:  # channels that share memory take turns at each tile
+                    c, place = turn % n_channels, turn // n_channels
+                top, start = place // n_across * tile_rows, place % n_across * tile
+                corner = n, c, top, start
+                shape = lesser(tile_rows, n_rows - top), lesser(tile, width - start)
+                pixels, mask = pointer(x, corner), pointer(masks, corner)
+                if gathers:
+                    pixels, mask = pointer(scratch, (n_lanes,)), pointer(flags, (n_lanes,))
+                    _gather(x, corner, shape, source_step, source, pixels)
+                    if masked:
+                        _gather(masks, corner, shape, mask_step, "uint8", mask)
+                    shape = 1, shape[0] * shape[1]
+                walk = shape, strides, ahead + c % step * shape[1] * x.itemsize
 
-    signature = variant.signature(array_type("float64", 3, writable=True))
-    return compile_kernel(moments, variant, signature)
+                found, centred = is_valid(pixels[0], nodata, mask, 0, keep), is_bytes
+                pivot = pixels[0] if found else lowest
+                while True:
+                    count, total, squares, low, high = scan(
+                        pixels, mask, keep, nodata, pivot, walk, step, flag_step, skips_nan
+                    )
+                    if not skips_nan and squares != squares:
+                        return False
+                    if count and not found:
+                        pivot, found = high, True
+                    elif count and not centred and 32 * total * total > 31 * count * squares:
+                        # An outlying pivot cancels digits, so sum again around the mean.
+                        pivot, centred = value_type(pivot + total / count), True
+                    else:
+                        break
+                if count:
+                    squares = (count * squares - total * total) / count
+                    _merge(
+                        table,
+                        n,
+                        c,
+                        float(count),
+                        np.float64(pivot),
+                        total / count,
+                        squares,
+                        np.float64(low),
+                        np.float64(high),
+                    )
+        return True
+
+    return compile_kernel(moments, (variant, skips_nan), variant.signature(_TABLE))
 
 
-@_helper
-def _sum_deviations(values, size, pivot):
-    total = squares = 0.0
-    for i in range(size):
-        deviation = np.float64(values[i]) - np.float64(pivot)
-        total, squares = accumulate(total, deviation), accumulate(squares, deviation * deviation)
-    return total, squares
+@njit(inline="always")
+def _gather(array, corner, shape, literal_step, name, gathered):
+    n, c, top, start = corner
+    step = literal_step if literal_step else array.strides[3] // array.itemsize
+    for row in range(shape[0]):
+        stored = pointer(array, (n, c, top + row, start))
+        for i in range(shape[1]):
+            gathered[row * shape[1] + i] = decode(stored[i * step], name)
 
 
-@_helper
-def _sum_byte_deviations(values, size, pivot):
-    """Exact: for up to 32,768 bytes, both sums fit in 32 bits."""
-    total = squares = np.int32(0)
-    for i in range(size):
-        value = np.int32(values[i])
-        total, squares = accumulate(total, value), accumulate(squares, value * value)
-    origin = np.float64(pivot)
-    return total - size * origin, squares - 2 * origin * total + size * origin * origin
+@cache
+def pool_kernel() -> Callable[[np.ndarray], None]:
+    """Merges the rows of such a table into its first, in pairs, so that no error builds up.
+
+    ``Moments.pool`` would take as long as measuring a few dozen images does.
+    """
+
+    def pool(table):
+        distance = 1
+        while distance < table.shape[1]:
+            for n in range(0, table.shape[1] - distance, 2 * distance):
+                for c in range(table.shape[2]):
+                    k = n + distance
+                    count, mean, residual = table[0, k, c], table[1, k, c], table[2, k, c]
+                    squares, low, high = table[3, k, c], table[4, k, c], table[5, k, c]
+                    if count:
+                        _merge(table, n, c, count, mean, residual, squares, low, high)
+            distance *= 2
+
+    return compile_kernel(pool, (), (_TABLE,))
 
 
-@_helper
-def _extremes(values, size):
-    low = high = values[0]
-    for i in range(size):
-        low, high = lesser(low, values[i]), greater(high, values[i])
-    return np.float64(low), np.float64(high)
-
-
-@_helper
-def _merge(table, n, c, count, pivot, total, squares, low, high):
-    """The pairwise merge. The mean is held as the first pivot and an offset, to lose no digit."""
-    earlier = table[0, n, c]
-    if earlier == 0:
-        table[1, n, c] = pivot
-    gap = (pivot - table[1, n, c]) + (total / count - table[2, n, c])
-    share = count / (earlier + count)
+@njit(error_model="numpy", forceinline=True)
+def _merge(table, n, c, count, pivot, offset, squares, low, high):
+    """The pairwise merge, of pixels whose mean is ``pivot + offset``: apart, to lose no digit."""
+    earlier, mean, residual = table[0, n, c], table[1, n, c], table[2, n, c]
+    gap, share = (pivot - mean) + (offset - residual), 1 / (earlier + count)
+    if earlier < count:  # move from the heavier side, which is the shorter way
+        mean, residual = pivot, offset - gap * (earlier * share)
+    else:
+        residual += gap * (count * share)
     table[0, n, c] += count
-    table[2, n, c] += gap * share
-    table[3, n, c] += (count * squares - total * total) / count + gap * gap * earlier * share
-    table[4, n, c], table[5, n, c] = min(table[4, n, c], low), max(table[5, n, c], high)
-
-
-@_helper
-def _settle(table, n, c):
-    """From a pivot and an offset to the mean and its residual."""
-    pivot, offset = table[1, n, c], table[2, n, c]
-    table[1, n, c] = pivot + offset
-    table[2, n, c] = offset - (table[1, n, c] - pivot)
+    table[1, n, c] = mean + residual
+    table[2, n, c] = residual - (table[1, n, c] - mean)
+    table[3, n, c] += squares + gap * (earlier * share) * gap * count
+    table[4, n, c], table[5, n, c] = lesser(table[4, n, c], low), greater(table[5, n, c], high)

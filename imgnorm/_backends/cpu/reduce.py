@@ -1,89 +1,14 @@
-"""Measuring host arrays."""
-
-import functools
-import itertools
-import math
-from collections.abc import Callable, Iterator
+"""Measuring host arrays, beyond their moments: value counts, per-pixel sums and percentiles."""
 
 import numpy as np
 
 from imgnorm._backends.cpu import blocks
-from imgnorm._backends.cpu.moments_kernel import moments_kernel
-from imgnorm._backends.cpu.reduce_kernels import (
-    Variant,
-    counts_kernel,
-    pixel_sums_kernel,
-)
+from imgnorm._backends.cpu.reduce_kernels import counts_kernel, kernel_call, pixel_sums_kernel
 from imgnorm._backends.cpu.threads import run_tasks
 from imgnorm._core.dtypes import INTEGER_RANGES, type_name
 from imgnorm._core.histogram import Counts, Histogram
-from imgnorm._core.moments import Moments
 from imgnorm._core.pixel_sums import PixelSums
 from imgnorm._core.pixels import Pixels, as_rows, split
-
-# Per-image results held at once, in images times channels, which bounds fit's memory.
-_MAX_RESULTS = 1 << 15
-_SMALLEST_PART = 1 << 20
-
-
-def moments(pixels: Pixels, nodata: float | None, n_threads: int | None) -> Iterator[Moments]:
-    """The ``(n, C)`` moments of consecutive groups of images."""
-    n_images, n_channels = pixels.values.shape[:2]
-    group = max(_MAX_RESULTS // n_channels, 1)
-    if n_images <= group:
-        yield _moments(pixels, nodata, n_threads)
-        return
-    for start in range(0, n_images, group):
-        yield _moments(pixels.select((slice(start, start + group),)), nodata, n_threads)
-
-
-def _moments(pixels: Pixels, nodata: float | None, n_threads: int | None) -> Moments:
-    n_images, n_channels = pixels.values.shape[:2]
-    direct = blocks.is_readable(pixels)
-    size = pixels.values.size
-    n_threads = blocks.thread_count(n_threads, size, not direct)
-    if size == 0:
-        return Moments.empty((n_images, n_channels))
-    # Cuts depend on the shape alone, so that the number of threads cannot change a result.
-    limit = min(max(size // 64, _SMALLEST_PART), blocks.TASK_SIZE)
-    limit = limit if direct else blocks.CONVERTED_SIZE
-
-    def measure(parts: list[Pixels]) -> Moments:
-        tables = _empty_tables(len(parts), n_images, n_channels)
-        tasks = []
-        for number, part in enumerate(parts):
-            step = _images_per_task(part, direct, n_threads if len(parts) == 1 else 1)
-            for images in (slice(start, start + step) for start in range(0, n_images, step)):
-                tasks.append((part.select((images,)), nodata, tables[:, number, images]))
-        run_tasks(lambda task: _run(moments_kernel, *task), tasks, n_threads)
-        return Moments(*tables[:, 0]) if len(parts) == 1 else Moments(*tables).pool()
-
-    # A part is the same region of every image. Small images are one part each.
-    rows = as_rows(pixels)
-    if size <= limit * n_images and len(rows) == 1:
-        return measure([Pixels(*rows[0])])
-    parts = (
-        Pixels(*views).select((slice(None), *index))
-        for views in rows
-        for index in split(views[0].shape[1:], limit, whole=(0,))
-    )
-    n_at_once = max(_MAX_RESULTS // (n_images * n_channels), 1)
-    groups = iter(lambda: list(itertools.islice(parts, n_at_once)), [])
-    return functools.reduce(Moments.merge, map(measure, groups))
-
-
-def _images_per_task(part: Pixels, direct: bool, n_shares: int) -> int:
-    size = part.values.size
-    limit = blocks.TASK_SIZE if direct else blocks.CONVERTED_SIZE
-    n_tasks = n_shares * math.ceil(size / limit / n_shares)
-    return math.ceil(len(part.values) / n_tasks)
-
-
-def _empty_tables(n_parts: int, n_images: int, n_channels: int) -> np.ndarray:
-    """``(6, parts, N, C)``, with N contiguous because that is the axis to be pooled."""
-    tables = np.zeros((6, n_parts, n_channels, n_images)).swapaxes(2, 3)
-    tables[4], tables[5] = np.inf, -np.inf
-    return tables
 
 
 def histogram(pixels: Pixels, nodata: float | None, weights: np.ndarray | None) -> Histogram:
@@ -111,7 +36,8 @@ def _count_integers(block: Pixels, nodata: float | None, weights: np.ndarray | N
     table = np.zeros((1, highest - lowest + 1))
     if weights is None:
         weights = np.broadcast_to(1.0, len(block.values))
-    _run(counts_kernel, block, nodata, weights, table, any_step=True)
+    variant, arguments = kernel_call(block, nodata, any_step=True)
+    counts_kernel(variant)(*arguments, weights, table)
     seen = np.flatnonzero(table[0])
     return Counts.of_values(seen + lowest, table[0, seen])
 
@@ -138,7 +64,8 @@ def pixel_sums(
 
     # Threads share out the pixels, not the images, so no two add to the same sum.
     def work(task: tuple[Pixels, np.ndarray, np.ndarray]) -> None:
-        _run(pixel_sums_kernel, task[0], nodata, *task[1:])
+        variant, arguments = kernel_call(task[0], nodata)
+        pixel_sums_kernel(variant)(*arguments, *task[1:])
 
     group = max(limit * n_threads // max(sums[0].size, 1), 1)
     for start in range(0, shape[0] if sums.size else 0, group):
@@ -165,30 +92,3 @@ def percentiles(
         if valid.size:
             results[:, n, c] = np.percentile(valid, percents, overwrite_input=True)
     return results
-
-
-def _run(
-    kernel: Callable[[Variant], Callable[..., None]],
-    block: Pixels,
-    nodata: float | None,
-    *arguments: np.ndarray,
-    any_step: bool = False,
-) -> None:
-    if not blocks.is_readable(block):
-        block, nodata = Pixels(blocks.as_floats(block, nodata)), None
-    values, hidden, valid = block
-    mask = hidden if valid is None else valid
-    name = type_name(values)
-    variant = Variant(
-        name,
-        0 if any_step else blocks.literal_step(values),
-        None if mask is None else 0 if any_step else blocks.literal_step(mask),
-        nodata is not None,
-    )
-    kernel(variant)(
-        blocks.storage(values, name),
-        None if mask is None else mask.view(np.uint8),
-        int(valid is not None),
-        nodata,
-        *arguments,
-    )

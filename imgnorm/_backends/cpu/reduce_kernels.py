@@ -3,13 +3,16 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
 
+from imgnorm._backends.cpu import blocks
 from imgnorm._backends.cpu.compiler import array_type, compile_kernel
 from imgnorm._backends.cpu.elements import STORAGE_TYPES, decode, is_valid, pointer
+from imgnorm._core.dtypes import type_name
+from imgnorm._core.pixels import Pixels
 
 
 class Variant(NamedTuple):
@@ -33,6 +36,29 @@ class Variant(NamedTuple):
             getattr(types, self.value_type) if self.nodata else types.none,
             *others,
         )
+
+
+def kernel_call(
+    block: Pixels, nodata: float | None, any_step: bool = False
+) -> tuple[Variant, tuple[Any, ...]]:
+    """The variant for a block of rows, and the arguments with which every kernel begins."""
+    if not blocks.is_readable(block):
+        block, nodata = Pixels(blocks.as_floats(block, nodata)), None
+    values, hidden, valid = block
+    mask = hidden if valid is None else valid
+    name = type_name(values)
+    variant = Variant(
+        name,
+        0 if any_step else blocks.literal_step(values),
+        None if mask is None else 0 if any_step else blocks.literal_step(mask),
+        nodata is not None,
+    )
+    return variant, (
+        blocks.storage(values, name),
+        None if mask is None else mask.view(np.uint8),
+        int(valid is not None),
+        nodata,
+    )
 
 
 @cache

@@ -4,19 +4,18 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
+from queue import SimpleQueue
 from typing import TypeVar
 
 import joblib
 
 Task = TypeVar("Task")
+_Inbox = SimpleQueue[Callable[[], None]]
 
-
-@cache
-def _pool() -> ThreadPoolExecutor:
-    # Threads start on demand, so the ceiling costs nothing.
-    return ThreadPoolExecutor(max_workers=256, thread_name_prefix="imgnorm")
+# The inboxes of the threads that no call is using. A round trip through an executor's futures
+# takes two or three times as long, which is a tenth of the work on a batch of 32 images.
+_idle: list[_Inbox] = []
 
 
 @cache
@@ -25,7 +24,7 @@ def _usable_cores() -> int:
 
 
 def _forget_parent() -> None:
-    _pool.cache_clear()  # its threads did not come along
+    _idle.clear()  # the threads did not come along
     _usable_cores.cache_clear()
 
 
@@ -53,13 +52,14 @@ def run_tasks(work: Callable[[Task], object], tasks: Iterable[Task], n_threads: 
         for task in tasks:
             work(task)
         return
-    remaining, lock, stopped = iter(tasks), threading.Lock(), False
+    remaining, taking, stopped = iter(tasks), threading.Lock(), False
+    errors: list[BaseException] = []
 
     def drain() -> None:
         nonlocal stopped
         try:
             while not stopped:
-                with lock:
+                with taking:
                     task = next(remaining, None)
                 if task is None:
                     return
@@ -67,16 +67,42 @@ def run_tasks(work: Callable[[Task], object], tasks: Iterable[Task], n_threads: 
         finally:
             stopped = True
 
+    def assist(busy: threading.Lock) -> None:
+        with busy:
+            try:
+                drain()
+            except BaseException as error:
+                errors.append(error)
+
     helpers = []
     try:
         for _ in range(n_threads - 1):
             try:
-                helpers.append(_pool().submit(drain))
+                inbox, busy = _borrow_thread(), threading.Lock()
             except RuntimeError:  # the interpreter is shutting down, or has no thread to spare
                 break
+            helpers.append((inbox, busy))
+            inbox.put(partial(assist, busy))
         drain()
     finally:
         stopped = True
-        errors = [helper.exception() for helper in helpers if not helper.cancel()]
-    for error in filter(None, errors):
-        raise error
+        for inbox, busy in helpers:
+            with busy:  # a thread that has yet to wake will find nothing to do
+                _idle.append(inbox)
+        work = remaining = None  # type: ignore[assignment]  # nor may it keep the arrays alive
+    if errors:
+        raise errors[0]
+
+
+def _borrow_thread() -> _Inbox:
+    try:
+        return _idle.pop()
+    except IndexError:
+        inbox = _Inbox()
+    threading.Thread(target=_serve, args=[inbox], name="imgnorm", daemon=True).start()
+    return inbox
+
+
+def _serve(inbox: _Inbox) -> None:
+    while True:
+        inbox.get()()

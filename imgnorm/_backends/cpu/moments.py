@@ -1,0 +1,96 @@
+"""The moments of host arrays: cutting the work up for threads, and putting it together again."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from imgnorm._backends.cpu import blocks
+from imgnorm._backends.cpu.moments_kernel import moments_kernel, pool_kernel
+from imgnorm._backends.cpu.reduce_kernels import kernel_call
+from imgnorm._backends.cpu.scan import lane_count
+from imgnorm._backends.cpu.threads import run_tasks
+from imgnorm._core.moments import Moments
+from imgnorm._core.pixels import Pixels, as_rows, split
+
+# Per-image results held at once, in images times channels, which bounds fit's memory.
+_MAX_RESULTS = 1 << 15
+_SMALLEST_PART = 1 << 20
+
+
+def moments(
+    pixels: Pixels, nodata: float | None, n_threads: int | None, each_image: bool
+) -> Iterator[Moments]:
+    """The ``(n, C)`` moments of consecutive groups of images, or else ``(1, C)`` of each group."""
+    n_images, n_channels = pixels.values.shape[:2]
+    size = max(_MAX_RESULTS // n_channels, 1)
+    for start in range(0, max(n_images, 1), size):
+        group = pixels if n_images <= size else pixels.select((slice(start, start + size),))
+        table = _table_of(group, nodata, n_threads)
+        yield Moments(*(table if each_image else _pooled(table)))
+
+
+def _table_of(pixels: Pixels, nodata: float | None, n_threads: int | None) -> np.ndarray:
+    """The fields of ``Moments``, as ``(6, N, C)``."""
+    size, (n_images, n_channels) = pixels.values.size, pixels.values.shape[:2]
+    if size == 0:
+        return np.stack(Moments.empty((n_images, n_channels)))
+    direct = blocks.is_readable(pixels)
+    pace = 4 if direct and pixels.values.itemsize == 1 else 1  # bytes go this much faster
+    n_threads = blocks.thread_count(n_threads, size // pace, not direct)
+    task_size = blocks.TASK_SIZE * pace if direct else blocks.CONVERTED_SIZE
+    # Cuts depend on the shape alone, so that the number of threads cannot change a result.
+    limit = min(max(size // 64, _SMALLEST_PART * pace), task_size)
+
+    def measure(parts: list[Pixels]) -> np.ndarray:
+        tables = np.empty((6, len(parts), n_images, n_channels))
+        tasks = [
+            (part.select((images,)), nodata, tables[:, number, images])
+            for number, part in enumerate(parts)
+            for images in _shares(part, task_size, n_threads if len(parts) == 1 else 1)
+        ]
+        run_tasks(lambda task: _measure(*task), tasks, n_threads)
+        return _merged(tables)
+
+    # A part is the same region of every image. Small images are one part each.
+    rows = as_rows(pixels)
+    if size <= limit * n_images and len(rows) == 1:
+        return measure([Pixels(*rows[0])])
+    parts = (
+        Pixels(*views).select((slice(None), *index))
+        for views in rows
+        for index in split(views[0].shape[1:], limit, whole=(0,))
+    )
+    n_at_once = max(_MAX_RESULTS // (n_images * n_channels), 1)
+    groups = iter(lambda: list(itertools.islice(parts, n_at_once)), [])
+    return functools.reduce(lambda *pair: _merged(np.stack(pair, 1)), map(measure, groups))
+
+
+def _shares(part: Pixels, task_size: int, n_threads: int) -> list[slice]:
+    """Runs of images, as many for each thread."""
+    n_images = len(part.values)
+    n_tasks = min(n_threads * math.ceil(part.values.size / task_size / n_threads), n_images)
+    return [slice(n_images * i // n_tasks, n_images * (i + 1) // n_tasks) for i in range(n_tasks)]
+
+
+def _measure(block: Pixels, nodata: float | None, table: np.ndarray) -> None:
+    variant, arguments = kernel_call(block, nodata)
+    if block.values.shape[3] < lane_count(variant.source):
+        variant = variant._replace(source_step=0)
+    if not moments_kernel(variant, False)(*arguments, table):
+        moments_kernel(variant, True)(*arguments, table)
+
+
+def _pooled(table: np.ndarray) -> np.ndarray:
+    """``(6, n, C)`` as ``(6, 1, C)``."""
+    if table.shape[1] <= 1:
+        return table
+    pool_kernel()(table)
+    return table[:, :1].copy()
+
+
+def _merged(tables: np.ndarray) -> np.ndarray:
+    """``(6, parts, N, C)`` as ``(6, N, C)``."""
+    return _pooled(tables.reshape(*tables.shape[:2], -1)).reshape(6, *tables.shape[2:])
