@@ -17,7 +17,8 @@ INTEGER_RANGES = {
     **{f"uint{bits}": (0, 2**bits - 1) for bits in (8, 16, 32, 64)},
     **{f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)},
 }
-REAL_TYPES = (*FLOAT_TYPES, *INTEGER_RANGES, "longdouble")
+INVERSE_TYPES = (*FLOAT_TYPES, *INTEGER_RANGES)
+REAL_TYPES = (*INVERSE_TYPES, "longdouble")
 IMAGE_TYPES = ("uint8", "uint16")
 OUTPUT_TYPES = (*FLOAT_TYPES, *IMAGE_TYPES)
 # Every value of these is a float32.

@@ -11,7 +11,7 @@ from sklearn.utils.validation import validate_data
 from imgnorm._backends.backend import Backend
 from imgnorm._core import parameters
 from imgnorm._core.arrays import to_numpy
-from imgnorm._core.dtypes import FLOAT_TYPES, INTEGER_RANGES, OUTPUT_TYPES, parse_dtype
+from imgnorm._core.dtypes import INVERSE_TYPES, OUTPUT_TYPES, parse_dtype
 from imgnorm._core.scheme import Form, Scheme
 from imgnorm._engine.fit import count_channels
 from imgnorm._engine.plan import Plan
@@ -100,7 +100,7 @@ class Transformer(Step):
         images
             The same kind of thing as Y, with ``nodata`` in the place of NaN.
         """
-        name = parse_dtype(dtype, (*FLOAT_TYPES, *INTEGER_RANGES))
+        name = parse_dtype(dtype, INVERSE_TYPES)
         plan = cached_plan(
             self, ("inverse", name), lambda: replace(self._plan(), inverse=True, inverse_type=name)
         )

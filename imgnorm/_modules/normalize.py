@@ -12,7 +12,7 @@ from imgnorm._backends.host import is_capturing, is_tracked
 from imgnorm._backends.torch.devices import has_float64
 from imgnorm._core import parameters
 from imgnorm._core.arrays import to_numpy
-from imgnorm._core.dtypes import FLOAT_TYPES, INTEGER_RANGES, parse_dtype
+from imgnorm._core.dtypes import INVERSE_TYPES, parse_dtype
 from imgnorm._core.jitter import Jitter, generator_for_call
 from imgnorm._core.layout import axes_of
 from imgnorm._core.saved import FORMAT_VERSION, check_format_version
@@ -147,7 +147,7 @@ class Normalize(torch.nn.Module):
             raise ValueError(
                 "Each image was normalised by its own statistics, so there is no inverse."
             )
-        return self._map(y, True, parse_dtype(dtype, (*FLOAT_TYPES, *INTEGER_RANGES)))
+        return self._map(y, True, parse_dtype(dtype, INVERSE_TYPES))
 
     def _map(self, sample: Any, inverse: bool, dtype: str | None) -> Any:
         jitters = self._jitter is not None and self.training and not inverse

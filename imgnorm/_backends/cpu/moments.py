@@ -56,6 +56,10 @@ def _table_of(pixels: Pixels, nodata: float | None, n_threads: int | None) -> np
 
     # A part is the same region of every image. Small images are one part each.
     rows = as_rows(pixels)
+    if size <= limit and len(rows) == 1 and n_threads == 1:  # as for each file of a folder
+        table = np.empty((6, n_images, n_channels))
+        _measure(Pixels(*rows[0]), nodata, table)
+        return table
     if size <= limit * n_images and len(rows) == 1:
         return measure([Pixels(*rows[0])])
     parts = (
