@@ -185,11 +185,46 @@ def test_ctrl_c_stops_every_thread_between_tasks(ctrl_c):
     assert len(started) == len(finished) < 1000
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs pthread_kill")
+@pytest.mark.usefixtures("ctrl_c")
+def test_ctrl_c_during_the_last_wait_leaves_no_task_running():
+    meeting, finished = threading.Barrier(2, timeout=60), []
+
+    def work(_):
+        meeting.wait()
+        if threading.current_thread() is not threading.main_thread():
+            time.sleep(0.2)  # by when the caller has nothing left to do
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.2)
+            finished.append(True)
+
+    with pytest.raises(KeyboardInterrupt):
+        threads.run_tasks(work, range(2), 2)
+    assert finished
+
+
+def test_work_while_the_interpreter_shuts_down():
+    script = """
+        import numpy as np
+        from imgnorm import FixedNormalizer
+
+        class Late:
+            norm, X = FixedNormalizer(1, 2, n_threads=2), np.full((4, 1, 999, 999), 5, "uint8")
+            norm.transform(X[:1])
+
+            def __del__(self):
+                print(self.norm.transform(self.X)[-1, -1, -1, -1].item(), flush=True)
+
+        late = Late()
+    """
+    assert processes.run(script) == "2.0"
+
+
 def test_even_one_thread_works_in_tasks_of_bounded_size(monkeypatch):
     from imgnorm._backends.cpu import apply
 
     sizes = []
-    monkeypatch.setattr(apply, "_run_kernel", lambda _, __, out, *___: sizes.append(out.size))
+    monkeypatch.setattr(apply, "_run_kernel", lambda task, _: sizes.append(task.out.size))
     X = np.broadcast_to(np.uint8(1), (1, 3, 4000, 4000))
     ImageNetNormalizer(n_threads=1).transform(X)
     assert sum(sizes) == X.size

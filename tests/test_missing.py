@@ -5,7 +5,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from imgnorm import FixedNormalizer, ZNormalizer
+from imgnorm import FixedNormalizer, MeanImageSubtractor, MinMaxNormalizer, ZNormalizer
 from tests.oracle import assert_close, assert_exact_statistics, from_nchw, standardised, to_nchw
 
 
@@ -120,3 +120,34 @@ def test_integer_output_needs_a_fill_value_that_it_can_hold(backend):
         norm.set_params(fill_value=-1).transform(backend.put(X))
     Y = norm.set_params(fill_value=9).transform(backend.put(X))
     assert_array_equal(backend.get(Y).ravel(), [51, 9])
+
+
+def with_true_as(byte, flags):
+    """Pillow's 1-bit images store True as 255, and a view of bytes may hold anything."""
+    return (flags * np.uint8(byte)).view(bool)
+
+
+@pytest.mark.parametrize("byte", [255, 2])
+@pytest.mark.parametrize("dtype", ["uint8", "float32", "int64"])
+@pytest.mark.parametrize("given_as", ["mask", "masked array", "both"])
+def test_any_byte_but_zero_is_true(backend, X, gaps, byte, dtype, given_as):
+    known, X = np.where(gaps, np.nan, X), X.astype(dtype)
+    mask = None if given_as == "masked array" else with_true_as(byte, ~gaps)
+    X = backend.put(X) if given_as == "mask" else np.ma.array(X, mask=with_true_as(byte, gaps))
+    norm = ZNormalizer(**backend.params).fit(X, mask=mask)
+    assert_exact_statistics(norm, known)
+    if given_as != "mask":
+        assert_close(np.ma.filled(norm.transform(X), np.nan), standardised(known))
+    ranges = MinMaxNormalizer(percentiles=(10, 90), **backend.params).fit(X, mask=mask)
+    assert_allclose(ranges.high_, np.nanpercentile(known, 90, (0, 2, 3)), 1e-6)
+    mean_image = MeanImageSubtractor(**backend.params).fit(X, mask=mask).mean_image_
+    seen = ~gaps.all(0)
+    assert_allclose(mean_image[seen], np.nanmean(known[:, seen], 0), 1e-6)
+
+
+@pytest.mark.parametrize("byte", [255, 2])
+def test_any_byte_but_zero_is_a_white_pixel(backend, gaps, byte):
+    X = backend.put(with_true_as(byte, gaps))
+    norm = ZNormalizer(**backend.params).fit(X)
+    assert_exact_statistics(norm, gaps.astype(int))
+    assert_close(backend.get(norm.transform(X)), standardised(gaps))

@@ -87,7 +87,7 @@ class Backend(NamedTuple):
         return cpu_apply.bind(pixels, affine, out, self.n_threads) if on_kernels else None
 
     def moments(self, pixels: Pixels, nodata: float | None, each_image: bool) -> Iterable[Moments]:
-        """Groups of ``(n, C)`` moments that pool to the whole. With ``each_image``, one a row."""
+        """Groups of ``(n, C)`` moments. Unless ``each_image``, a row may cover several images."""
         pixels = pixels if each_image else pixels.joined_if_single_pixels()
         device = self.torch_device(pixels.values)
         if device is None:

@@ -56,9 +56,8 @@ def is_array_like(value: object) -> bool:
 
 def is_stream(value: object) -> bool:
     """A DataLoader, Dataset, generator or the like, which is read once or is too long to return."""
-    if isinstance(value, np.ndarray | list | tuple | Mapping | bytes | ImageFiles) or is_path(
-        value
-    ):
+    whole = (np.ndarray, list, tuple, Mapping, bytes, ImageFiles)
+    if isinstance(value, whole) or is_path(value):
         return False
     indexable = hasattr(value, "__getitem__") and hasattr(value, "__len__")
     return (isinstance(value, Iterable) or indexable) and not is_array_like(value)

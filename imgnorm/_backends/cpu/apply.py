@@ -34,6 +34,16 @@ class _Terms(NamedTuple):
         return self._replace(table=self.table[:, images]) if self.table.shape[1] > 1 else self
 
 
+class _Task(NamedTuple):
+    """A block of the work, with its arrays as rows."""
+
+    terms: _Terms
+    out: np.ndarray
+    values: np.ndarray
+    hidden: np.ndarray | None
+    image: np.ndarray | None
+
+
 def apply(
     pixels: Pixels, affine: Affine, out: np.ndarray, n_threads: int | None, in_place: bool = False
 ) -> None:
@@ -45,7 +55,7 @@ def apply(
     run = _run_kernel if direct else _run_converted
     limit = blocks.task_size(out.size, n_threads) if direct else blocks.CONVERTED_SIZE
     tasks = _tasks(pixels, affine, out, limit)
-    run_tasks(lambda task: run(task[0], in_place, *task[1:]), tasks, n_threads)
+    run_tasks(lambda task: run(task, in_place), tasks, n_threads)
 
 
 def bind(
@@ -67,12 +77,12 @@ def bind(
     )
 
 
-def _bound(task: tuple[Any, ...], x: np.ndarray, y: np.ndarray) -> Callable[..., None]:
+def _bound(task: _Task, x: np.ndarray, y: np.ndarray) -> Callable[..., None]:
     """The task for the same parts of other arrays like x and y. It holds on to neither of those."""
-    kernel, (source, *constants, target) = _kernel_call(task[0], False, *task[1:])
+    kernel, (source, *constants, target) = _kernel_call(task, False)
     source_form, target_form = (source.shape, source.dtype), (target.shape, target.dtype)
-    source_place = source.ctypes.data - x.ctypes.data, source.strides
-    target_place = target.ctypes.data - y.ctypes.data, target.strides
+    source_place = _address(source) - _address(x), source.strides
+    target_place = _address(target) - _address(y), target.strides
     return lambda x, y: kernel(
         np.ndarray(*source_form, x, *source_place),
         *constants,
@@ -80,10 +90,11 @@ def _bound(task: tuple[Any, ...], x: np.ndarray, y: np.ndarray) -> Callable[...,
     )
 
 
-def _tasks(
-    pixels: Pixels, affine: Affine, out: np.ndarray, limit: int
-) -> Iterator[tuple[Any, ...]]:
-    """Blocks: the terms, then the output, the pixels, their mask and any image, all as rows."""
+def _address(array: np.ndarray) -> int:
+    return array.__array_interface__["data"][0]
+
+
+def _tasks(pixels: Pixels, affine: Affine, out: np.ndarray, limit: int) -> Iterator[_Task]:
     if are_single_pixels(out) and affine.per_channel:
         pixels, out = pixels.map(as_one_image), as_one_image(out)
     terms = _prepare(affine, type_name(pixels.values), type_name(out), out.shape[1])
@@ -93,10 +104,10 @@ def _tasks(
         arrays, keep_order=terms.image is not None, keep_last=mirrors
     ):
         if target.size <= limit:
-            yield terms, target, values, hidden, image
+            yield _Task(terms, target, values, hidden, image)
             continue
         for index in split(target.shape, limit, whole=(1, 3) if mirrors else (1,)):
-            yield (
+            yield _Task(
                 terms.select(index[0]),
                 target[index],
                 values[index],
@@ -125,19 +136,13 @@ def _prepare(affine: Affine, source: str, target: str, n_channels: int) -> _Term
     return affine.prepared[key]
 
 
-def _run_kernel(terms: _Terms, in_place: bool, *views: Any) -> None:
-    kernel, arguments = _kernel_call(terms, in_place, *views)
+def _run_kernel(task: _Task, in_place: bool) -> None:
+    kernel, arguments = _kernel_call(task, in_place)
     kernel(*arguments)
 
 
-def _kernel_call(
-    terms: _Terms,
-    in_place: bool,
-    out: np.ndarray,
-    values: np.ndarray,
-    hidden: np.ndarray | None,
-    image: np.ndarray | None,
-) -> tuple[Callable[..., None], tuple[Any, ...]]:
+def _kernel_call(task: _Task, in_place: bool) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    terms, out, values, hidden, image = task
     source, target = type_name(values), type_name(out)
     target_step = blocks.literal_step(out)
     if target_step > 1 and (target_step != out.shape[1] or out.strides[1] != out.itemsize):
@@ -169,19 +174,13 @@ def _kernel_call(
     )
 
 
-def _run_converted(
-    terms: _Terms,
-    in_place: bool,
-    out: np.ndarray,
-    values: np.ndarray,
-    hidden: np.ndarray | None,
-    image: np.ndarray | None,
-) -> None:
+def _run_converted(task: _Task, in_place: bool) -> None:
+    terms, out, values, hidden, image = task
     floats = blocks.as_floats(Pixels(values, hidden), terms.nodata)
     terms = terms._replace(nodata=None)
     if blocks.is_direct(out):
-        _run_kernel(terms, False, out, floats, None, image)
+        _run_kernel(_Task(terms, out, floats, None, image), False)
     else:
         results = np.empty(out.shape)
-        _run_kernel(terms._replace(fill=math.nan), False, results, floats, None, image)
+        _run_kernel(_Task(terms._replace(fill=math.nan), results, floats, None, image), False)
         blocks.store(results, out, terms.fill)

@@ -70,7 +70,7 @@ def is_valid(value: Any, nodata: Any, mask: Any, position: int, keep: int) -> bo
     if nodata is not None:
         valid &= value != nodata
     if mask is not None:
-        valid &= mask[position] == np.uint8(keep)
+        valid &= (mask[position] != 0) == (keep != 0)  # Pillow's True is 255
     return valid
 
 

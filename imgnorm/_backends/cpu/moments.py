@@ -1,6 +1,5 @@
 """The moments of host arrays: cutting the work up for threads, and putting it together again."""
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -43,33 +42,37 @@ def _table_of(pixels: Pixels, nodata: float | None, n_threads: int | None) -> np
     task_size = blocks.TASK_SIZE * pace if direct else blocks.CONVERTED_SIZE
     # Cuts depend on the shape alone, so that the number of threads cannot change a result.
     limit = min(max(size // 64, _SMALLEST_PART * pace), task_size)
-
-    def measure(parts: list[Pixels]) -> np.ndarray:
-        tables = np.empty((6, len(parts), n_images, n_channels))
-        tasks = [
-            (part.select((images,)), nodata, tables[:, number, images])
-            for number, part in enumerate(parts)
-            for images in _shares(part, task_size, n_threads if len(parts) == 1 else 1)
-        ]
-        run_tasks(lambda task: _measure(*task), tasks, n_threads)
-        return _merged(tables)
-
-    # A part is the same region of every image. Small images are one part each.
-    rows = as_rows(pixels)
-    if size <= limit and len(rows) == 1 and n_threads == 1:  # as for each file of a folder
-        table = np.empty((6, n_images, n_channels))
-        _measure(Pixels(*rows[0]), nodata, table)
-        return table
+    rows = [Pixels(*views) for views in as_rows(pixels)]
     if size <= limit * n_images and len(rows) == 1:
-        return measure([Pixels(*rows[0])])
+        return _measure_parts(rows, nodata, task_size, n_threads)
+
+    # A large image is cut up. A part is the same region of every image.
     parts = (
-        Pixels(*views).select((slice(None), *index))
-        for views in rows
-        for index in split(views[0].shape[1:], limit, whole=(0,))
+        each.select((slice(None), *index))
+        for each in rows
+        for index in split(each.values.shape[1:], limit, whole=(0,))
     )
-    n_at_once = max(_MAX_RESULTS // (n_images * n_channels), 1)
-    groups = iter(lambda: list(itertools.islice(parts, n_at_once)), [])
-    return functools.reduce(lambda *pair: _merged(np.stack(pair, 1)), map(measure, groups))
+    tables: list[np.ndarray] = []
+    while some := list(itertools.islice(parts, max(_MAX_RESULTS // (n_images * n_channels), 1))):
+        tables.append(_measure_parts(some, nodata, task_size, n_threads))
+        tables = [_merged(np.stack(tables, 1))]
+    return tables[0]
+
+
+def _measure_parts(
+    parts: list[Pixels], nodata: float | None, task_size: int, n_threads: int
+) -> np.ndarray:
+    tables = np.empty((6, len(parts), *parts[0].values.shape[:2]))
+    if len(parts) == n_threads == 1 and parts[0].values.size <= task_size:  # as for most files
+        _measure(parts[0], nodata, tables[:, 0])
+        return tables[:, 0]
+    tasks = [
+        (part.select((images,)), nodata, tables[:, number, images])
+        for number, part in enumerate(parts)
+        for images in _shares(part, task_size, n_threads if len(parts) == 1 else 1)
+    ]
+    run_tasks(lambda task: _measure(*task), tasks, n_threads)
+    return _merged(tables)
 
 
 def _shares(part: Pixels, task_size: int, n_threads: int) -> list[slice]:

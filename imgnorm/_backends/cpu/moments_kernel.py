@@ -71,8 +71,10 @@ def moments_kernel(variant: Variant, skips_nan: bool) -> Callable[..., bool]:
                     if masked:
                         _gather(masks, corner, shape, mask_step, "uint8", mask)
                     shape = 1, shape[0] * shape[1]
+                # Each interleaved channel prefetches its own share of the next tile.
                 walk = shape, strides, ahead + c % step * shape[1] * x.itemsize
 
+                # If the first pixel is missing, a first scan only finds one that is not.
                 found, centred = is_valid(pixels[0], nodata, mask, 0, keep), is_bytes
                 pivot = pixels[0] if found else lowest
                 while True:

@@ -102,7 +102,9 @@ class _Sums:
         if form.mask_step is not None:
             mask = self._load(flags, index, "u", form.mask_step)
             mask = mask.take(map(positions(self.n_lanes, form.mask_step).index, order))
-            valid &= mask.compare("==", self._repeat_byte(self.keep))
+            is_set = mask.compare("!=", self._repeat_byte(_INT8(0)))  # Pillow's True is 255
+            keep = self._repeat(cgutils.is_not_null(self.builder, self.keep), "u")
+            valid &= is_set.compare("==", keep)
 
         filled = values.where(valid, self.pivots)
         if self.is_bytes:  # which sum exactly, so the pivot can be taken off at the end

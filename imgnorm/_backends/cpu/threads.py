@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+from _thread import LockType
 from collections.abc import Callable, Iterable
 from functools import cache, partial
 from queue import SimpleQueue
@@ -48,7 +49,7 @@ def run_tasks(work: Callable[[Task], object], tasks: Iterable[Task], n_threads: 
 
     After an error or Ctrl-C no new task starts, and none is still running when this returns.
     """
-    if n_threads == 1:
+    if n_threads == 1 or sys.is_finalizing():  # when a new thread would never start
         for task in tasks:
             work(task)
         return
@@ -67,7 +68,7 @@ def run_tasks(work: Callable[[Task], object], tasks: Iterable[Task], n_threads: 
         finally:
             stopped = True
 
-    def assist(busy: threading.Lock) -> None:
+    def assist(busy: LockType) -> None:
         with busy:
             try:
                 drain()
@@ -79,17 +80,16 @@ def run_tasks(work: Callable[[Task], object], tasks: Iterable[Task], n_threads: 
         for _ in range(n_threads - 1):
             try:
                 inbox, busy = _borrow_thread(), threading.Lock()
-            except RuntimeError:  # the interpreter is shutting down, or has no thread to spare
+            except RuntimeError:  # no thread is to be had
                 break
             helpers.append((inbox, busy))
             inbox.put(partial(assist, busy))
         drain()
     finally:
         stopped = True
-        for inbox, busy in helpers:
-            with busy:  # a thread that has yet to wake will find nothing to do
-                _idle.append(inbox)
-        work = remaining = None  # type: ignore[assignment]  # nor may it keep the arrays alive
+        _return_threads(helpers)
+        # A thread that has yet to wake holds these, and would keep the arrays alive.
+        work = remaining = None  # type: ignore[assignment]
     if errors:
         raise errors[0]
 
@@ -101,6 +101,17 @@ def _borrow_thread() -> _Inbox:
         inbox = _Inbox()
     threading.Thread(target=_serve, args=[inbox], name="imgnorm", daemon=True).start()
     return inbox
+
+
+def _return_threads(helpers: list[tuple[_Inbox, LockType]]) -> None:
+    """Wait for those that are working, through Ctrl-C too: they may be writing to an array."""
+    try:
+        while helpers:
+            with helpers[-1][1]:
+                _idle.append(helpers.pop()[0])
+    except KeyboardInterrupt:
+        _return_threads(helpers)
+        raise
 
 
 def _serve(inbox: _Inbox) -> None:

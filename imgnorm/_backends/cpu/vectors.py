@@ -113,9 +113,9 @@ class Vector:
             products = a * b
             return products.take(range(0, half, 2)) + products.take(range(1, half, 2))
 
-        one, eight, ones = (Vector.repeat(builder, _INT16(n), "u", half) for n in (1, 8, 0xFF))
+        one, eight, low_byte = (Vector.repeat(builder, _INT16(n), "u", half) for n in (1, 8, 0xFF))
         pairs = self._with(builder.bitcast(self.value, one.value.type))
-        low, high = pairs & ones, pairs._arithmetic("lshr", eight)
+        low, high = pairs & low_byte, pairs._arithmetic("lshr", eight)
         return dot(low + high, one), dot(low, low) + dot(high, high)
 
 

@@ -165,7 +165,8 @@ def moments_kernel(
         if nodata is not None:
             valid &= value != nodata
         if mask is not None:
-            valid &= tl.load(mask + _offsets(mask_strides, n, c, row, column), inside) == KEEP
+            flag = tl.load(mask + _offsets(mask_strides, n, c, row, column), inside)
+            valid &= flag != 0 if KEEP else flag == 0  # Pillow's True is 255
         wide = stored.to(TOTAL) if BYTES else value.to(TOTAL)
         pivot = tl.where(valid & (count == 0), wide, pivot)
         deviation = tl.where(valid, wide - pivot, 0)
