@@ -37,7 +37,7 @@ def peak():
     return next(int(line.split()[1]) for line in open("/proc/self/status") if "VmHWM" in line) / 1e3
 
 path, imports = sys.argv[1], peak()
-ZNormalizer().fit(numpy.zeros((1, 3, 2, 2), "uint8"))
+ZNormalizer().fit(numpy.zeros((2, 3, 8, 8), "uint8"))
 start = time.perf_counter()
 norm = ZNormalizer().fit({source})
 print(time.perf_counter() - start, peak() - imports, peak(), norm.n_samples_seen_)
@@ -45,10 +45,13 @@ print(time.perf_counter() - start, peak() - imports, peak(), norm.n_samples_seen
 
 
 def fit_in_a_new_process(name: str, source: str, path: Path) -> list[object]:
-    output = subprocess.check_output([sys.executable, "-c", FIT.format(source=source), path])
-    seconds, above, peak, n_images = map(float, output.split())
+    """Twice: the first time may wait for the storage."""
+    command = [sys.executable, "-c", FIT.format(source=source), str(path)]
+    first, again = (list(map(float, subprocess.check_output(command).split())) for _ in range(2))
+    seconds, n_images = again[0], again[3]
+    above, peak = np.maximum(first, again)[1:3]
     rate = f"{n_images / seconds:,.0f}" if n_images > 1 else ""
-    return [name, f"{seconds:.2f}", rate, f"{above:.0f}", f"{peak:.0f}"]
+    return [name, f"{first[0]:.2f}", f"{seconds:.2f}", rate, f"{above:.0f}", f"{peak:.0f}"]
 
 
 def write_jpegs(folder: Path) -> list[Path]:
@@ -164,8 +167,9 @@ def main() -> None:
         root = Path(folder)
         paths = write_jpegs(root / "jpegs")
         jpeg_speeds(root / "jpegs", paths)
-        header = ["Source", "Seconds", "Images a second", "Peak MB above the imports", "Peak MB"]
-        print_table("One `fit` in a new process", header, memory_rows(root, paths))
+        header = ["Source", "Seconds", "Seconds again", "Images a second, again"]
+        header += ["Peak MB above the imports", "Peak MB"]
+        print_table("`fit` in a new process", header, memory_rows(root, paths))
     header = ["2,048 images", "`fit`, ms", "`x.mean` and `x.std`, ms", "Speed"]
     print_table("A Dask array in memory", header, map(dask_row, ("uint8", "float32")))
 

@@ -8,6 +8,7 @@ import tempfile
 
 from benchmarks.timing import print_table
 
+TARGETS = {"cold": 3, "cached": 1}
 SCRIPT = """
 import time
 import numpy, sklearn.base
@@ -40,6 +41,8 @@ def startup() -> None:
         for state, seconds in runs.items():
             importing, calling = map(statistics.median, zip(*seconds, strict=True))
             figures = [f"{value:.2f}" for value in (importing, calling, importing + calling)]
+            if importing + calling >= TARGETS[state]:
+                figures[-1] += f" **(target {TARGETS[state]})**"
             rows.append([f"`{name}`, {state}", *figures])
     print_table(
         "Start-up, in seconds beyond importing scikit-learn",

@@ -36,6 +36,8 @@ def race(contenders: dict[Any, Callable[[], object]], rounds: int = 9) -> dict[A
             if len(seconds) >= 2 and min(seconds) > max(0.15, 10 * fastest):
                 continue  # two rounds say enough of one that is so far behind
             time.sleep(0.02)  # lets the last contender's threads stop spinning
+            if min(seconds, default=0) < 0.15:
+                run()  # not timed: memory that the last contender gave back is slow to get again
             turn = [_seconds(run)]
             while sum(turn) < 0.1:
                 turn.append(_seconds(run))

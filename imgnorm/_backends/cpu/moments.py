@@ -41,7 +41,7 @@ def _table_of(pixels: Pixels, nodata: float | None, n_threads: int | None) -> np
     n_threads = blocks.thread_count(n_threads, size // pace, not direct)
     task_size = blocks.TASK_SIZE * pace if direct else blocks.CONVERTED_SIZE
     # Cuts depend on the shape alone, so that the number of threads cannot change a result.
-    limit = min(max(size // 64, _SMALLEST_PART * pace), task_size)
+    limit = min(max(size // 16, _SMALLEST_PART * pace), task_size)
     rows = [Pixels(*views) for views in as_rows(pixels)]
     if size <= limit * n_images and len(rows) == 1:
         return _measure_parts(rows, nodata, task_size, n_threads)
