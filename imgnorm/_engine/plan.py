@@ -57,6 +57,14 @@ class Plan:
         form = self.scheme.form
         return form.layout if self.inverse else (form.output_layout or form.layout)
 
+    @property
+    def brightest(self) -> float | None:
+        """About the largest input to expect, or None if its range is not to be checked."""
+        return None if self.inverse else self.scheme.brightest
+
+    def with_expected_colour(self, images: Images) -> Images:
+        return images.in_colour() if self.scheme.n_channels == 3 else images
+
     def describe(self, images: Images, out: Any = None) -> tuple[str, tuple[int, ...], str]:
         """Check the images, and say what axes, shape and type their result has."""
         scheme, shape, layout = self.scheme, tuple(images.values.shape), self.source_layout
@@ -88,8 +96,7 @@ class Plan:
         self, images: Images, out: Any = None, draws: Draws | None = None, *, copy: bool = False
     ) -> Callable[[], Array]:
         """Do all that can fail on bad input, and return the function that does the writing."""
-        if images.picture and self.scheme.n_channels == 3:
-            images = images.in_colour()
+        images = self.with_expected_colour(images)
         x, scheme, layout = images.values, self.scheme, self.source_layout
         if not isinstance(x, np.ndarray) and is_tracked(x):
             if out is not None:
@@ -131,12 +138,10 @@ class Plan:
         return write
 
     def check_range(self, pixels: Pixels, name: str = "X") -> None:
-        scheme = self.scheme
-        if scheme.brightest is not None and not self.inverse:
+        scheme, brightest = self.scheme, self.brightest
+        if brightest is not None:
             nodata = scheme.form.nodata
-            ranges.check_range(
-                pixels, nodata, scheme.units, scheme.brightest, scheme.has_max_value, name
-            )
+            ranges.check_range(pixels, nodata, scheme.units, brightest, scheme.has_max_value, name)
 
     def _fits(self, images: Images, axes: str, target: str, affine: Affine) -> bool:
         """Whether the result can take the place of the input."""

@@ -64,8 +64,6 @@ def _find(plan: Plan, X: Array, x: np.ndarray) -> _Shortcut | None:
     pixels, out = images._replace(values=x).pixels(layout), np.empty(shape, numpy_type(target))
     affine = plan.affine(pixels, target, False, None)
     run = plan.backend.bind(pixels, affine, rearrange(out, axes, canonical_axes(layout)))
-    units, brightest = plan.scheme.units, plan.scheme.brightest
-    checks_range = not (
-        plan.inverse or brightest is None or levels_to_check(type_name(x), units, brightest) is None
-    )
+    units, brightest = plan.scheme.units, plan.brightest
+    checks_range = brightest is not None and bool(levels_to_check(type_name(x), units, brightest))
     return None if run is None else _Shortcut(run, shape, out.dtype, checks_range)

@@ -1,6 +1,6 @@
 """Fitting: from batches of pixels to a ``Summary``."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -55,10 +55,13 @@ class Survey:
                 continue
         return tally.total()
 
+    def mixes_units(self, depths: Sized) -> bool:
+        return len(depths) > 1 and self.units.max_value != "auto"
+
     def merge(self, first: Summary, *others: Summary) -> Summary:
         for other in others:
             first = first.merge(other)
-        if len(first.depths) > 1 and self.units.max_value != "auto":
+        if self.mixes_units(first.depths):
             found = " and ".join(f"{name} is {depth}" for depth, name in first.depths.items())
             cure = "Convert them to one type"
             if self.has_max_value:
@@ -140,10 +143,7 @@ class _Tally:
             survey.units.divisor(kind.source)
         except ValueError as error:
             raise ValueError(f"Cannot fit {name}: {error}") from None
-        if (
-            len({*self.summary.depths, kind.depth} - {None}) > 1
-            and survey.units.max_value != "auto"
-        ):
+        if survey.mixes_units({*self.summary.depths, kind.depth} - {None}):
             return  # merging will refuse it, with a better message
         if "pixels" not in self.summary.statistics:  # nothing has been pooled to compare with
             self._pool()

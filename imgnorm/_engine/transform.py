@@ -149,8 +149,7 @@ def write_into(
 
 
 def _in_slabs(plan: Plan, images: Images, out: Any, draws: Draws | None) -> Array:
-    if images.picture and plan.scheme.n_channels == 3:
-        images = images.in_colour()
+    images = plan.with_expected_colour(images)
     axes, shape, target = plan.describe(images, out)
     if out is None:
         x = images.values

@@ -122,7 +122,7 @@ def _gather(array, corner, shape, literal_step, name, gathered):
 def pool_kernel() -> Callable[[np.ndarray], None]:
     """Merges the rows of such a table into its first, in pairs, so that no error builds up.
 
-    ``Moments.pool`` would take as long as measuring a few dozen images does.
+    ``Moments.pool`` would take as long as measuring about ten images of bytes does.
     """
 
     def pool(table):
