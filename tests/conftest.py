@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests import backends
+from tests import every_backend
 
 # Seeded, and with no deadline: a first example may have to compile a kernel.
 settings.register_profile(
@@ -34,10 +34,10 @@ def rng():
     return np.random.default_rng(0)
 
 
-@pytest.fixture(params=backends.PARAMS)
+@pytest.fixture(params=every_backend.PARAMS)
 def backend(request, monkeypatch):
-    """Runs a test on each back end: see tests/backends.py."""
-    return backends.activate(request.param, monkeypatch)
+    """Runs a test on each back end: see tests/every_backend.py."""
+    return every_backend.activate(request.param, monkeypatch)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -17,7 +17,7 @@ from sklearn.base import BaseEstimator
 
 import imgnorm
 from imgnorm import FixedNormalizer, JitterNormalizer, ZNormalizer
-from tests.backends import Backend
+from tests.every_backend import Backend
 from tests.oracle import assert_exact_statistics
 from tests.recipes import RECIPES
 

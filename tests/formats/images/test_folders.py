@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from imgnorm._formats.images import ImageFiles, ImageReadError
-from tests.formats.image_samples import write_flat
+from tests.formats.images.samples import write_flat
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -10,8 +10,8 @@ from distributed import Client, LocalCluster
 from PIL import Image
 
 from imgnorm import ZNormalizer
-from tests.large.cases import LEARNERS, assert_learned, expected_result, whole_weights
 from tests.oracle import assert_close, assert_exact_statistics, from_nchw
+from tests.sources.cases import LEARNERS, assert_learned, expected_result, whole_weights
 
 UNEVEN = ((1, 4, 2), (2, 1), (3, 7), (12,))
 

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageFile
 
 from imgnorm._formats.images import ImageReadError, read_image
-from tests.formats.image_samples import WRITERS, assert_same, noise
+from tests.formats.images.samples import WRITERS, assert_same, noise
 
 
 @pytest.fixture

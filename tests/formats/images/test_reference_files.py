@@ -9,7 +9,7 @@ import tifffile
 from PIL import Image, ImageOps
 
 from imgnorm._formats.images import ImageFiles, read_image
-from tests.formats.image_samples import chw
+from tests.formats.images.samples import chw
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*is animated")
 

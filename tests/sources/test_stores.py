@@ -9,7 +9,8 @@ import zarr
 from imgnorm import MeanImageSubtractor, PerImageNormalizer, VGG16MeanSubtractor, ZNormalizer
 from imgnorm._inputs import stores
 from imgnorm._inputs.images import as_images
-from tests.large.cases import (
+from tests.oracle import VGG16_MEAN, assert_close, assert_exact_statistics, from_nchw, standardised
+from tests.sources.cases import (
     LEARNERS,
     assert_learned,
     expected_jitter,
@@ -18,7 +19,6 @@ from tests.large.cases import (
     unlike_images,
     whole_weights,
 )
-from tests.oracle import VGG16_MEAN, assert_close, assert_exact_statistics, from_nchw, standardised
 
 pytestmark = pytest.mark.usefixtures("small_slabs")
 

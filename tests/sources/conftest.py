@@ -6,7 +6,7 @@ import pytest
 import zarr
 
 from imgnorm._inputs import stores
-from tests.large.cases import LEARNERS, unlike_images
+from tests.sources.cases import LEARNERS, unlike_images
 
 
 @pytest.fixture

@@ -15,20 +15,20 @@ from imgnorm import (
     VGG16MeanSubtractor,
     ZNormalizer,
 )
-from tests.large.cases import (
-    LEARNERS,
-    assert_learned,
-    expected_jitter,
-    expected_result,
-    random_jitter,
-    whole_weights,
-)
 from tests.oracle import (
     VGG16_MEAN,
     assert_close,
     assert_exact_statistics,
     from_nchw,
     standardised,
+)
+from tests.sources.cases import (
+    LEARNERS,
+    assert_learned,
+    expected_jitter,
+    expected_result,
+    random_jitter,
+    whole_weights,
 )
 
 RAGGED = ((1, 4, 2), (2, 1), (3, 7), (5, 7))

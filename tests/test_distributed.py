@@ -1,4 +1,4 @@
-"""Real ranks of torch.distributed, on loopback. They start once, and run tests/large/ranks.py."""
+"""Real ranks of torch.distributed, on loopback. They start once, and run tests/ranks.py."""
 
 import os
 import pickle
@@ -15,11 +15,11 @@ from sklearn.exceptions import NotFittedError
 
 import imgnorm
 from imgnorm.distributed import merge_across_ranks
-from tests.large.cases import assert_learned
-from tests.large.ranks import IMAGES, OFFSET
 from tests.oracle import assert_close, assert_exact_statistics, from_nchw, imagenet
+from tests.ranks import IMAGES, OFFSET
+from tests.sources.cases import assert_learned
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
 
@@ -38,7 +38,7 @@ def run_together(*commands):
 
 
 def run_ranks(backend, size, folder):
-    run_together(*[["-m", "tests.large.ranks", backend, n, size, folder] for n in range(size)])
+    run_together(*[["-m", "tests.ranks", backend, n, size, folder] for n in range(size)])
     outcomes = [pickle.loads((folder / f"{n}.pickle").read_bytes()) for n in range(size)]
     return {case: [each[case] for each in outcomes] for case in outcomes[0]}
 

@@ -17,7 +17,7 @@ from imgnorm import (
 )
 from imgnorm._backends.torch import devices, fused, operations
 from imgnorm._engine import plan
-from tests import backends, processes
+from tests import every_backend, processes
 from tests.oracle import assert_close, assert_exact_statistics, imagenet, standardised
 
 
@@ -26,9 +26,9 @@ def X(rng):
     return rng.integers(0, 256, (4, 3, 6, 8), "uint8")
 
 
-@pytest.mark.skipif(not backends.HAS_TRITON, reason="needs Linux and torch 2.11 or later")
+@pytest.mark.skipif(not every_backend.HAS_TRITON, reason="needs Linux and torch 2.11 or later")
 def test_the_kernels_compile_for_sm_80_and_sm_90():
-    script = "from tests.torch.compile_kernels import main; main()"
+    script = "from tests.backends.torch.compile_kernels import main; main()"
     lines = processes.run(script, TRITON_INTERPRET=None).splitlines()
     assert {line.split()[0] for line in lines} == {"apply_kernel", "moments_kernel"}
     assert sum(" sm_80" in line for line in lines) == sum(" sm_90" in line for line in lines) >= 10
@@ -57,7 +57,7 @@ def test_every_constant_goes_to_a_fake_cuda_tensors_device(X, norm):
 @pytest.fixture
 def launches(monkeypatch):
     """The kernels that are launched, under the interpreter."""
-    backends.activate("interpreter", monkeypatch)
+    every_backend.activate("interpreter", monkeypatch)
     names, launch = [], fused._launch
     monkeypatch.setattr(
         fused, "_launch", lambda name, *a, **k: names.append(name) or launch(name, *a, **k)
@@ -86,7 +86,7 @@ class Recorder(TorchDispatchMode):
 
 
 def test_a_warm_transform_only_allocates_and_launches(X, monkeypatch):
-    backends.activate("interpreter", monkeypatch)
+    every_backend.activate("interpreter", monkeypatch)
     monkeypatch.setattr(fused, "_launch", lambda *_, **__: True)
     monkeypatch.setattr(plan, "is_tracked", lambda _: False)
     norm, x = ImageNetNormalizer(backend="torch", input_order="BGR"), torch.from_numpy(X)

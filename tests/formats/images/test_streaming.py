@@ -18,7 +18,7 @@ from imgnorm._formats.images import (
     read_image,
 )
 from imgnorm._formats.images.threads import ordered_map
-from tests.formats.image_samples import assert_same, nodata_tag, noise, write_flat
+from tests.formats.images.samples import assert_same, nodata_tag, noise, write_flat
 
 PIECE_BYTES = 6000
 

@@ -1,4 +1,4 @@
-"""What each rank does for test_ranks.py: python -m tests.large.ranks BACKEND RANK SIZE FOLDER."""
+"""What each rank does for test_distributed.py: python -m tests.ranks BACKEND RANK SIZE FOLDER."""
 
 import pickle
 import sys
@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from imgnorm import ImageNetNormalizer, MinMaxNormalizer, ZNormalizer
 from imgnorm.distributed import merge_across_ranks
-from tests.large.cases import LEARNERS, unlike_images
+from tests.sources.cases import LEARNERS, unlike_images
 
 IMAGES = unlike_images(np.random.default_rng(0))
 OFFSET = (1e4 + np.random.default_rng(0).standard_normal((7, 2, 8, 8))).astype(np.float32)

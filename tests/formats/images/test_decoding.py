@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from imgnorm._formats.images import pil_to_array, read_image
-from tests.formats.image_samples import (
+from tests.formats.images.samples import (
     LOSSLESS_WRITERS,
     LOSSY_WRITERS,
     WRITERS,

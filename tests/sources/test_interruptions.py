@@ -13,8 +13,8 @@ import pytest
 
 import imgnorm
 from imgnorm import ZNormalizer
-from tests.large.cases import LEARNERS, assert_learned, expected_result, unlike_images
 from tests.oracle import assert_close, standardised
+from tests.sources.cases import LEARNERS, assert_learned, expected_result, unlike_images
 
 
 @pytest.fixture(params=["stream", "store", "dask"])

@@ -7,7 +7,7 @@ import torch
 
 from imgnorm import ImageNetNormalizer, JitterNormalizer, PerImageNormalizer, ZNormalizer
 from imgnorm._backends.torch import devices
-from tests import backends, processes
+from tests import every_backend, processes
 from tests.oracle import assert_close, assert_exact_statistics, imagenet, standardised
 
 pytestmark = pytest.mark.cuda
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.cuda
 
 @pytest.fixture(autouse=True)
 def no_fallback(monkeypatch):
-    backends.activate("cuda", monkeypatch)
+    every_backend.activate("cuda", monkeypatch)
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import pytest
 import xarray as xr
 
 from imgnorm import JitterNormalizer, VGG16MeanSubtractor, ZNormalizer
-from tests.large.cases import LEARNERS, assert_learned, expected_jitter, random_jitter
 from tests.oracle import VGG16_MEAN, assert_close, from_nchw, standardised
+from tests.sources.cases import LEARNERS, assert_learned, expected_jitter, random_jitter
 
 
 @pytest.fixture(params=["plain", "dask"])

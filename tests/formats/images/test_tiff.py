@@ -6,7 +6,7 @@ import tifffile
 from PIL import Image
 
 from imgnorm._formats.images import ImageReadError, read_image
-from tests.formats.image_samples import assert_same, chw, nodata_tag, noise
+from tests.formats.images.samples import assert_same, chw, nodata_tag, noise
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

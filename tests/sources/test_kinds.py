@@ -1,0 +1,168 @@
+"""Every kind of X against every operation: it gives NumPy's result, or is refused."""
+
+from pathlib import Path
+
+import dask.array
+import dask.bag
+import numpy as np
+import pytest
+import torch
+import xarray
+from PIL import Image
+from torch.utils.data import DataLoader, TensorDataset
+
+from imgnorm import (
+    FixedNormalizer,
+    Flatten,
+    ImageFiles,
+    ImagePadder,
+    JitterNormalizer,
+    Padded,
+    ZNormalizer,
+    pad_images,
+)
+from tests.oracle import assert_close
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (4, 3, 5, 6), dtype=np.uint8)
+NORMALISED = (PIXELS - 100.0) / 50
+
+
+def pictures():
+    return [Image.fromarray(image.transpose(1, 2, 0)) for image in PIXELS]
+
+
+def folder():
+    Path("pictures").mkdir()
+    for n, picture in enumerate(pictures()):
+        picture.save(f"pictures/{n}.png")
+    return "pictures"
+
+
+def paths():
+    return sorted(Path(folder()).iterdir())
+
+
+def dataset():
+    return TensorDataset(torch.from_numpy(PIXELS), torch.arange(4))
+
+
+KINDS = {
+    "array": lambda put: PIXELS,
+    "tensor": lambda put: torch.from_numpy(PIXELS),
+    "masked array": lambda put: np.ma.MaskedArray(PIXELS),
+    "nested lists": lambda put: PIXELS.tolist(),
+    "memory map": lambda put: put("map", PIXELS),
+    "h5py": lambda put: put("h5py", PIXELS),
+    "zarr": lambda put: put("zarr", PIXELS),
+    "dask array": lambda put: dask.array.from_array(PIXELS, (2, 3, 5, 6)),
+    "dask bag": lambda put: dask.bag.from_sequence(PIXELS, npartitions=2),
+    "xarray": lambda put: xarray.DataArray(PIXELS),
+    "padded": lambda put: Padded(PIXELS, np.array([[5, 6]] * 4)),
+    "folder": lambda put: folder(),
+    "glob": lambda put: folder() + "/*.png",
+    "ImageFiles": lambda put: ImageFiles(folder()),
+    "paths": lambda put: paths(),
+    "list of a folder": lambda put: [folder()],
+    "list of ImageFiles": lambda put: [ImageFiles(folder())],
+    "list of arrays": lambda put: list(PIXELS),
+    "list of tensors": lambda put: list(torch.from_numpy(PIXELS)),
+    "list of PIL images": lambda put: pictures(),
+    "list of stores": lambda put: [put("h5py", image) for image in PIXELS],
+    "list of dask arrays": lambda put: list(dask.array.from_array(PIXELS)),
+    "list of batches": lambda put: np.split(PIXELS, 2),
+    "list of pairs": lambda put: [(image, 7) for image in PIXELS],
+    "list of dicts": lambda put: [{"image": image, "label": 7} for image in PIXELS],
+    "generator": lambda put: iter(PIXELS),
+    "dataset": lambda put: dataset(),
+    "loader": lambda put: DataLoader(dataset(), batch_size=3),
+    "mapping": lambda put: {"image": PIXELS},
+}
+STREAMS = {"dask bag", "generator", "dataset", "loader"}
+
+
+def stacked(result):
+    if isinstance(result, Padded):
+        result = result.images
+    if isinstance(result, list):
+        return np.concatenate([stacked(entry) for entry in result])
+    return np.asarray(result).reshape(-1, *PIXELS.shape[1:])
+
+
+def fit(X):
+    norm = ZNormalizer().fit(X)
+    assert norm.n_samples_seen_ == 4
+    return np.stack([norm.mean_, norm.std_]), np.stack(
+        [PIXELS.mean((0, 2, 3)), PIXELS.std((0, 2, 3))]
+    )
+
+
+def fit_without_learning(X):
+    return stacked(FixedNormalizer(100, 50).fit(X).transform(PIXELS)), NORMALISED
+
+
+def transform(X):
+    return stacked(FixedNormalizer(100, 50).transform(X)), NORMALISED
+
+
+def inverse(X):
+    return stacked(FixedNormalizer(100, 50).inverse_transform(X)), PIXELS * 50.0 + 100
+
+
+def augment(X):
+    jitter = JitterNormalizer(FixedNormalizer(100, 50), max_contrast=0.5, random_state=0)
+    Y, drawn = jitter.augment(X, return_params=True)
+    return stacked(Y), NORMALISED * drawn["contrast"].reshape(4, 1, 1, 1)
+
+
+def pad(X):
+    return stacked(pad_images(X)), PIXELS
+
+
+def normalise_and_pad(X):
+    return stacked(pad_images(X, normalizer=FixedNormalizer(100, 50))), NORMALISED
+
+
+def padder(X):
+    return stacked(ImagePadder(size=(5, 6)).transform(X)), PIXELS
+
+
+def flatten(X):
+    # PIL images are flattened as NumPy sees them, with their channels last.
+    is_pil = isinstance(X, list) and isinstance(X[0], Image.Image)
+    expected = PIXELS.transpose(0, 2, 3, 1) if is_pil else PIXELS
+    return np.asarray(Flatten().transform(X)).reshape(expected.shape), expected
+
+
+RECORDS = {"list of a folder", "list of pairs", "list of dicts"}
+NOT_YET_FLATTENED = {"folder", "glob", "paths", *RECORDS}
+NOT_YET_PADDED = {"list of ImageFiles", "dataset", *RECORDS}
+NOT_PADDED = {"mapping", "list of batches", "loader"}
+REFUSED = {
+    fit: {"mapping"},
+    fit_without_learning: {"mapping"},
+    transform: {"mapping", *STREAMS},
+    inverse: {"mapping", *STREAMS},
+    augment: {"mapping", *STREAMS},
+    pad: {"padded", "masked array", *NOT_PADDED},
+    normalise_and_pad: {"padded", *NOT_PADDED},
+    padder: {"masked array", *NOT_PADDED},
+    flatten: {"mapping", *STREAMS},
+}
+
+
+@pytest.mark.parametrize("operation", REFUSED, ids=lambda operation: operation.__name__)
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_works_or_is_refused(kind, operation, put, tmp_path, monkeypatch):
+    padding = (pad, normalise_and_pad, padder)
+    if (operation is flatten and kind in NOT_YET_FLATTENED) or (
+        operation in padding and kind in NOT_YET_PADDED
+    ):
+        pytest.xfail("another entry point takes it")
+    monkeypatch.chdir(tmp_path)
+    X = KINDS[kind](put)
+    with dask.config.set(scheduler="synchronous"):
+        if kind in REFUSED[operation]:
+            with pytest.raises((TypeError, ValueError)):
+                operation(X)
+        else:
+            assert_close(*operation(X))
