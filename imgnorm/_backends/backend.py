@@ -14,11 +14,11 @@ from imgnorm._backends.host import view_as_array, view_as_tensor
 from imgnorm._core import parameters
 from imgnorm._core.affine import Affine
 from imgnorm._core.arrays import Array, is_instance
+from imgnorm._core.formula import Measured, OwnStatistics
 from imgnorm._core.histogram import Histogram
 from imgnorm._core.moments import Moments
 from imgnorm._core.pixel_sums import PixelSums
 from imgnorm._core.pixels import Pixels
-from imgnorm._core.scheme import Measured, OwnStatistics
 
 
 class Backend(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 from imgnorm._backends.backend import Backend
 from imgnorm._cli.tiff import Origin
 from imgnorm._core.dtypes import IMAGE_TYPES, INTEGER_RANGES, arithmetic_type, as_held_by
-from imgnorm._core.scheme import Form
+from imgnorm._core.formula import Options
 from imgnorm._engine.plan import Plan
 from imgnorm._estimators.base import Transformer
 from imgnorm._inputs.images import as_images, from_picture
@@ -18,12 +18,14 @@ class Converter:
     """Images are (C, H, W) and RGB. Results are (C, H, W) floats in the model's order."""
 
     def __init__(self, normalizer: Transformer) -> None:
-        scheme = normalizer._plan().scheme
-        saved, fill_value = scheme.form, scheme.form.fill_value
+        formula = normalizer._plan().formula
+        saved, fill_value = formula.options, formula.options.fill_value
         if fill_value is not None and saved.dtype in IMAGE_TYPES:  # It is in the output's units.
             fill_value /= INTEGER_RANGES[saved.dtype][1]
         self._narrowest = "float64" if saved.dtype == "float64" else "float32"
-        self._scheme = replace(scheme, form=Form(nodata=saved.nodata, fill_value=fill_value))
+        self._formula = replace(
+            formula, options=Options(nodata=saved.nodata, fill_value=fill_value)
+        )
         self.backend = Backend.checked("numpy", None, None)
         self._forward, self._inverse = cache(self._forward_plan), cache(self._inverse_plan)
 
@@ -40,20 +42,20 @@ class Converter:
             )
         values = np.ma.filled(values, np.nan)
         image = self._inverse(origin.dtype)(as_images(values, "NCHW", name))
-        missing = np.isnan(values[..., ::-1] if self._scheme.mirror else values)
-        holds_nodata = as_held_by(image.dtype.name, self._scheme.form.nodata) is not None
+        missing = np.isnan(values[..., ::-1] if self._formula.mirror else values)
+        holds_nodata = as_held_by(image.dtype.name, self._formula.options.nodata) is not None
         if origin.nodata is not None or not (holds_nodata or image.dtype.kind == "f"):
             image = np.ma.MaskedArray(image, missing)
-        if order := self._scheme.units.channel_order(len(image), picture=True):
+        if order := self._formula.units.channel_order(len(image), picture=True):
             image = image[np.argsort(order)]
         return image[:1] if origin.grey else image
 
     def _forward_plan(self, dtype: str) -> Plan:
-        form = self._scheme.form._replace(dtype=dtype)
-        return Plan(replace(self._scheme, form=form), self.backend)
+        options = self._formula.options._replace(dtype=dtype)
+        return Plan(replace(self._formula, options=options), self.backend)
 
     def _inverse_plan(self, dtype: str | None) -> Plan:
         """It keeps the model's order: ``input_order`` is that of arrays, not of files."""
-        units = self._scheme.units._replace(model_order=None, input_order=None)
-        scheme = replace(self._scheme, units=units)
-        return Plan(scheme, self.backend, inverse=True, inverse_type=dtype)
+        units = self._formula.units._replace(model_order=None, input_order=None)
+        formula = replace(self._formula, units=units)
+        return Plan(formula, self.backend, inverse=True, inverse_type=dtype)

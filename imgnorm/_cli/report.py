@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from imgnorm._cli.scales import Scales
-from imgnorm._core.scheme import Scheme
+from imgnorm._core.formula import Formula
 
 _DIGITS = 6
 _CODE_HEADING = "# torchvision"
@@ -46,13 +46,13 @@ def numbers(values: np.ndarray, spreads: np.ndarray | None = None) -> list[str]:
     return texts
 
 
-def torchvision_line(scheme: Scheme, factor: float, pixels: str) -> str | None:
+def torchvision_line(formula: Formula, factor: float, pixels: str) -> str | None:
     """Nothing, unless ``Normalize`` can do the whole job. ``factor`` gives its input's units."""
-    if scheme.needs_whole_images or scheme.clip is not None:
+    if formula.needs_whole_images or formula.clip is not None:
         return None
-    mean, std = np.broadcast_arrays(np.atleast_1d(scheme.mean), scheme.std)
+    mean, std = np.broadcast_arrays(np.atleast_1d(formula.mean), formula.std)
     mean, std = mean * factor, std * factor
-    order = scheme.units.model_order
+    order = formula.units.model_order
     return (
         f"{_CODE_HEADING}, for {pixels}{f', in {order} order' if order else ''}\n"
         f"transforms.Normalize(mean=[{', '.join(numbers(mean, std))}], "
@@ -98,10 +98,10 @@ def _notes(normalizer: Any, scales: Scales) -> Iterator[str]:
 def _fitted_line(normalizer: Any, scales: Scales) -> str | None:
     if not normalizer.n_pixels_seen_.all():
         return None
-    scheme = normalizer._plan().scheme
+    formula = normalizer._plan().formula
     if scales.to_unit_range is None:
-        return torchvision_line(scheme, 1, "pixels in their own units, not rescaled")
+        return torchvision_line(formula, 1, "pixels in their own units, not rescaled")
     if scales.to_files is None:
-        return torchvision_line(scheme, 1, "pixels in 0..1")
+        return torchvision_line(formula, 1, "pixels in 0..1")
     full = scales.to_files / scales.to_unit_range
-    return torchvision_line(scheme, scales.to_unit_range, f"pixels divided by {full:.12g}")
+    return torchvision_line(formula, scales.to_unit_range, f"pixels divided by {full:.12g}")

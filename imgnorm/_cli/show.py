@@ -11,7 +11,7 @@ from imgnorm._cli import report
 from imgnorm._cli.messages import counted
 from imgnorm._cli.normalizers import open_normalizer
 from imgnorm._cli.scales import evident_pixel_type, scales_of
-from imgnorm._core.scheme import Scheme
+from imgnorm._core.formula import Formula
 
 
 def run(*, source: str) -> str:
@@ -32,27 +32,27 @@ def _describe(normalizer: Any) -> Iterator[str | None]:
         )
         return
     try:
-        scheme = normalizer._plan().scheme
+        formula = normalizer._plan().formula
     except NotFittedError:
         yield "Not fitted"
     else:
-        yield from _constants(scheme)
+        yield from _constants(formula)
 
 
-def _constants(scheme: Scheme) -> Iterator[str | None]:
-    if scheme.own_statistics is not None:
+def _constants(formula: Formula) -> Iterator[str | None]:
+    if formula.own_statistics is not None:
         yield "Each image is normalised by its own statistics."
         return
-    mean = np.atleast_1d(scheme.mean)
-    if scheme.mean_image is not None:
-        yield f"The mean image has shape {scheme.mean_image.shape}. Its averages are:"
-        mean = scheme.mean_image.reshape(len(scheme.mean_image), -1).mean(axis=1)
-    mean, std = np.broadcast_arrays(mean, scheme.std)
+    mean = np.atleast_1d(formula.mean)
+    if formula.mean_image is not None:
+        yield f"The mean image has shape {formula.mean_image.shape}. Its averages are:"
+        mean = formula.mean_image.reshape(len(formula.mean_image), -1).mean(axis=1)
+    mean, std = np.broadcast_arrays(mean, formula.std)
     yield report.table({"mean": report.numbers(mean, std), "std": report.numbers(std)})
-    units = scheme.units
+    units = formula.units
     own_units = units.max_value is None
     pixels = "their own units, not rescaled" if own_units else f"0..{units.model_max_value:g}"
-    yield report.torchvision_line(scheme, 1, f"pixels in {pixels}")
+    yield report.torchvision_line(formula, 1, f"pixels in {pixels}")
 
 
 def _call(normalizer: Any) -> str:

@@ -1,7 +1,7 @@
 """The one map that every normaliser, and every inverse, comes down to."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,8 +19,9 @@ class Affine:
     A back end tests for ``nodata``, reorders the channels, does the arithmetic, clips, fills the
     missing pixels, mirrors and casts, in that order.
 
-    Terms are float64 and broadcast to ``(N, C)``; the two images are ``(C, ...)``. All are listed
-    in the output's channel order. They are arrays, or tensors if they were computed on a device.
+    Terms are float64 and broadcast to ``(N, C)``; the two images are ``(C, ...)``, and smaller
+    input uses their centre. All are listed in the output's channel order. They are arrays, or
+    tensors if they were computed on a device.
     """
 
     centre: Array
@@ -111,6 +112,16 @@ class Affine:
         if self.image is None:
             return None
         return "bias" if self.centre_image is None else "centre"
+
+    def cropped(self, image: Array | None, size: Sequence[int]) -> Array | None:
+        """The part of the image from ``rounded`` that lies under input of this size."""
+        if image is None or tuple(image.shape[2:]) == tuple(size):
+            return image
+        starts = [(whole - part) // 2 for whole, part in zip(image.shape[2:], size, strict=True)]
+        if self.bias_image is not None and self.mirror is not None:  # the image has been flipped
+            starts[-1] = image.shape[-1] - size[-1] - starts[-1]
+        window = [slice(start, start + part) for start, part in zip(starts, size, strict=True)]
+        return image[(slice(None), slice(None), *window)]
 
     def arithmetic_type(self, source: str, target: str) -> str:
         """float32, unless the types or the sizes of the terms need more."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from imgnorm._core.arrays import Array, is_instance
+from imgnorm._core.messages import Cure, Message
 
 # NumPy has no bfloat16. Host views of such tensors carry their bits under this label.
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
@@ -79,8 +80,12 @@ def input_divisor(max_value: float | str | None, model_max_value: float, source:
         return 1.0
     if source not in _FULL_BRIGHTNESS:
         raise ValueError(
-            f"max_value='auto' cannot tell what full brightness is in {source} images. "
-            "Pass it as a number, such as max_value=255 or max_value=4095."
+            Message(
+                f"max_value='auto' cannot tell what full brightness is in {source} images. "
+                "Give it as a number: for 12 bits, ",
+                Cure("max_value", 4095),
+                ".",
+            )
         )
     return _FULL_BRIGHTNESS[source] / model_max_value
 

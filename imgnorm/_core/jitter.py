@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from imgnorm._core.arrays import Array
-from imgnorm._core.scheme import Draws
+from imgnorm._core.formula import Draws
 
 
 class Jitter(NamedTuple):

@@ -4,6 +4,7 @@ Everything below the inputs sees images in the *canonical* order: N, C, the othe
 """
 
 from imgnorm._core.arrays import Array, permute
+from imgnorm._core.messages import ForPython, Message
 
 
 def check_layouts(layout: object, output_layout: object = None) -> None:
@@ -108,8 +109,13 @@ def check_channels(
         if len(other_axes) == len(shape) and shape[other_axes.index("C")] == expected:
             cure = f" That shape would fit layout={other!r}."
     raise ValueError(
-        f"{name} has {found} channel(s), but {owner} expects {expected}: "
-        f"its shape is {tuple(shape)} and layout={layout!r}.{cure}"
+        Message(
+            f"{name} has {found} channel(s), but {owner} expects {expected}: "
+            f"its shape is {tuple(shape)}",
+            ForPython(f" and layout={layout!r}"),
+            ".",
+            ForPython(cure),
+        )
     )
 
 

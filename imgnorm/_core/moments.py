@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from imgnorm._core.messages import Cure, Message
+
 
 class Moments(NamedTuple):
     """Statistics in float64, of shape ``(C,)``, or ``(N, C)`` before the images are pooled.
@@ -92,8 +94,12 @@ class Moments(NamedTuple):
         if (self.minimum == -np.inf).any() or (self.maximum == np.inf).any():
             raise infinity_error(name)
         raise ValueError(
-            f"{name} has values of up to {max(self.maximum.max(), -self.minimum.min()):.3g}, "
-            "whose variance overflows. If they mark missing pixels, pass that value as nodata."
+            Message(
+                f"{name} has values of up to {max(self.maximum.max(), -self.minimum.min()):.3g}, "
+                "whose variance overflows. If they mark missing pixels, ",
+                Cure("nodata"),
+                ".",
+            )
         )
 
     @property
@@ -118,6 +124,10 @@ class Moments(NamedTuple):
 
 def infinity_error(name: str) -> ValueError:
     return ValueError(
-        f"{name} contains infinity, but pixels must be finite or missing. "
-        "Replace it with NaN, or pass nodata=np.inf."
+        Message(
+            f"{name} contains infinity, but pixels must be finite or missing. "
+            "Replace it with NaN, or ",
+            Cure("nodata", np.inf),
+            ".",
+        )
     )

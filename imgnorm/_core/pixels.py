@@ -13,7 +13,7 @@ class Pixels(NamedTuple):
     """Images in canonical order, ``(N, C, ...)``, with masks of the same shape."""
 
     values: Array
-    hidden: Array | None = None  # True where missing, as in a masked array
+    missing: Array | None = None  # True where missing, as in a masked array
     valid: Array | None = None  # False where missing, as in fit's ``mask``
 
     def map(self, function: Callable[[Array], Array]) -> "Pixels":

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from imgnorm._core.histogram import Histogram
+from imgnorm._core.messages import ForPython, Message
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
@@ -42,9 +43,13 @@ class Summary:
             return self.merge(other.take((0, 0, 0)))
         if other.n_channels != self.n_channels:
             raise ValueError(
-                f"Channel counts differ: {other.source} has {other.n_channels}, but {self.source} "
-                f"has {self.n_channels}. Fit them separately, or give them the same channels: "
-                "for files, ImageFiles(..., mode='RGB') does."
+                Message(
+                    f"Channel counts differ: {other.source} has {other.n_channels}, but "
+                    f"{self.source} has {self.n_channels}. Fit them separately, or give them the "
+                    "same channels",
+                    ForPython(": for files, ImageFiles(..., mode='RGB') does"),
+                    ".",
+                )
             )
         ours, theirs = (each.statistics.get("pixel_sums") for each in (self, other))
         if ours and theirs and ours.total.shape != theirs.total.shape:

@@ -11,8 +11,8 @@ import numpy as np
 
 from imgnorm._core.arrays import Array, is_tensor, to_numpy
 from imgnorm._core.dtypes import numpy_type
+from imgnorm._core.formula import Draws
 from imgnorm._core.layout import rearrange
-from imgnorm._core.scheme import Draws
 from imgnorm._core.summary import Summary
 from imgnorm._engine.plan import Plan
 from imgnorm._engine.survey import Survey
@@ -79,7 +79,7 @@ def _summarise_block(
     # Every block of an image is measured, but only its first counts it.
     is_first = not any(i for letter, i in zip(axes, block_id, strict=True) if letter != "N")
     batch = Batch(
-        [with_mask(images, mask, survey.form.layout)],
+        [with_mask(images, mask, survey.options.layout)],
         images.length("N") if is_first else 0,
         None if weights is None else weights.ravel(),
     )
@@ -87,7 +87,7 @@ def _summarise_block(
 
 
 def _summarise_partition(survey: Survey, partition: Iterable[Any]) -> Summary:
-    reader = Reader(survey.form.layout, whole_images=survey.pixel_sums, owner=survey.owner)
+    reader = Reader(survey.options.layout, whole_images=survey.pixel_sums, owner=survey.owner)
     return survey.summarise(reader.read(iter(partition)))
 
 
@@ -115,7 +115,7 @@ def transform(plan: Plan, images: Images, out: Any, draws: Draws | None) -> Any:
             "The result for a Dask array is lazy, so it takes no out. "
             "Use dask.array.store(normalizer.transform(X), out)."
         )
-    X = _rechunked(images, plan.scheme.needs_whole_images or draws is not None)
+    X = _rechunked(images, plan.formula.needs_whole_images or draws is not None)
     axes, _, target = plan.describe(images)
     plan = _single_threaded(replace(plan, copy=True))
     _rehearse(plan, images)

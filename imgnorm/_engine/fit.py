@@ -17,7 +17,7 @@ def fit(
 ) -> Summary:
     """A new summary of the ``earlier`` data and X."""
     reader = Reader(
-        survey.form.layout,
+        survey.options.layout,
         sample_weight=sample_weight,
         n_channels=None if earlier.grey else earlier.n_channels or None,
         whole_images=survey.pixel_sums,
@@ -38,7 +38,7 @@ def fit(
     X = kinds.as_files(X) or X
     with closing(reader.read(X, mask)) as batches:
         shown = (
-            _with_progress(batches, _count_images(X, survey.form.layout)) if verbose else batches
+            _with_progress(batches, _count_images(X, survey.options.layout)) if verbose else batches
         )
         return survey.summarise(shown, earlier)
 

@@ -1,4 +1,4 @@
-"""Transforming one array: from a ``Scheme`` to a call of the back end."""
+"""Transforming one array: from a ``Formula`` to a call of the back end."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,6 +11,7 @@ from imgnorm._backends.host import is_capturing, is_tracked, mark_as_written, vi
 from imgnorm._core.affine import Affine
 from imgnorm._core.arrays import Array, is_tensor
 from imgnorm._core.dtypes import as_held_by, default_output_type, type_name
+from imgnorm._core.formula import Draws, Formula
 from imgnorm._core.layout import (
     canonical_axes,
     check_channels,
@@ -19,7 +20,6 @@ from imgnorm._core.layout import (
     rearranged_shape,
 )
 from imgnorm._core.pixels import Pixels
-from imgnorm._core.scheme import Draws, Scheme
 from imgnorm._inputs import outputs, ranges
 from imgnorm._inputs.images import (
     Images,
@@ -35,7 +35,7 @@ _MAX_KEPT = 64
 class Plan:
     """One direction of one normaliser. It keeps each ``Affine``, so constants are prepared once."""
 
-    scheme: Scheme
+    formula: Formula
     backend: Backend
     copy: bool = True
     inverse: bool = False
@@ -45,40 +45,40 @@ class Plan:
     shortcuts: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Plan, (self.scheme, self.backend, self.copy, self.inverse, self.inverse_type)
+        return Plan, (self.formula, self.backend, self.copy, self.inverse, self.inverse_type)
 
     @property
     def source_layout(self) -> str:
-        form = self.scheme.form
-        return (form.output_layout or form.layout) if self.inverse else form.layout
+        options = self.formula.options
+        return (options.output_layout or options.layout) if self.inverse else options.layout
 
     @property
     def target_layout(self) -> str:
-        form = self.scheme.form
-        return form.layout if self.inverse else (form.output_layout or form.layout)
+        options = self.formula.options
+        return options.layout if self.inverse else (options.output_layout or options.layout)
 
     @property
     def brightest(self) -> float | None:
         """About the largest input to expect, or None if its range is not to be checked."""
-        return None if self.inverse else self.scheme.brightest
+        return None if self.inverse else self.formula.brightest
 
     def with_expected_colour(self, images: Images) -> Images:
-        return images.in_colour() if self.scheme.n_channels == 3 else images
+        return images.in_colour() if self.formula.n_channels == 3 else images
 
     def describe(self, images: Images, out: Any = None) -> tuple[str, tuple[int, ...], str]:
         """Check the images, and say what axes, shape and type their result has."""
-        scheme, shape, layout = self.scheme, tuple(images.values.shape), self.source_layout
-        n_channels = scheme.n_channels if "C" in self.target_layout else scheme.n_channels or 1
-        check_channels(shape, images.axes, layout, n_channels, scheme.owner, images.name)
+        formula, shape, layout = self.formula, tuple(images.values.shape), self.source_layout
+        n_channels = formula.n_channels if "C" in self.target_layout else formula.n_channels or 1
+        check_channels(shape, images.axes, layout, n_channels, formula.owner, images.name)
         check_has_channels(images)
-        if scheme.mean_image is not None:
-            scheme.check_size(tuple(map(images.length, canonical_axes(layout)[2:])), images.name)
+        if formula.mean_image is not None:
+            formula.check_size(tuple(map(images.length, canonical_axes(layout)[2:])), images.name)
         axes = images.axes
-        if scheme.form.output_layout is not None:
+        if formula.options.output_layout is not None:
             axes = matching_axes(axes, layout, self.target_layout)
             shape = rearranged_shape(shape, images.axes, axes)
 
-        chosen = self.inverse_type if self.inverse else scheme.form.dtype
+        chosen = self.inverse_type if self.inverse else formula.options.dtype
         if out is not None:
             outputs.check_out(out, images.values, shape)
             chosen = outputs.check_out_type(out, chosen)
@@ -97,7 +97,7 @@ class Plan:
     ) -> Callable[[], Array]:
         """Do all that can fail on bad input, and return the function that does the writing."""
         images = self.with_expected_colour(images)
-        x, scheme, layout = images.values, self.scheme, self.source_layout
+        x, formula, layout = images.values, self.formula, self.source_layout
         if not isinstance(x, np.ndarray) and is_tracked(x):
             if out is not None:
                 raise ValueError("Gradients cannot flow into out. Leave it out, or detach X.")
@@ -106,7 +106,7 @@ class Plan:
             return lambda: self.tracked(images, draws)
 
         axes, shape, target = self.describe(images, out)
-        if scheme.own_statistics is not None and scheme.n_channels is None:  # no fit has looked
+        if formula.own_statistics is not None and formula.n_channels is None:  # no fit has looked
             warn_of_other_layout(images, layout)
         view = on_host_as_array if isinstance(out, np.ndarray) else self.backend.view
         source = view(x)
@@ -119,7 +119,7 @@ class Plan:
         )
         given = x if in_place else out
         if given is None:
-            keep_order = scheme.form.output_layout is None and not images.picture
+            keep_order = formula.options.output_layout is None and not images.picture
             destination = outputs.allocate(source, target, None if keep_order else shape)
         elif isinstance(source, np.ndarray):
             destination = np.asarray(on_host_as_array(given))
@@ -138,10 +138,12 @@ class Plan:
         return write
 
     def check_range(self, pixels: Pixels, name: str = "X") -> None:
-        scheme, brightest = self.scheme, self.brightest
+        formula, brightest = self.formula, self.brightest
         if brightest is not None:
-            nodata = scheme.form.nodata
-            ranges.check_range(pixels, nodata, scheme.units, brightest, scheme.has_max_value, name)
+            nodata = formula.options.nodata
+            ranges.check_range(
+                pixels, nodata, formula.units, brightest, formula.has_max_value, name
+            )
 
     def _fits(self, images: Images, axes: str, target: str, affine: Affine) -> bool:
         """Whether the result can take the place of the input."""
@@ -149,10 +151,10 @@ class Plan:
         return (
             (type_name(x), images.axes) == (target, axes)
             and not images.picture
-            and images.hidden is None
+            and images.missing is None
             and affine.mirror is None
             and outputs.is_writable(x)
-            and (self.scheme.form.output_layout is None or _is_contiguous(x))
+            and (self.formula.options.output_layout is None or _is_contiguous(x))
         )
 
     def tracked(self, images: Images, draws: Draws | None = None) -> Array:
@@ -166,29 +168,31 @@ class Plan:
         affine = self.affine(pixels, target, False, draws)
         y = operations.apply_tracked(pixels, affine, type_name(x), target)
         y = rearrange(y, canonical, axes).to(x.device)
-        return y if self.scheme.form.output_layout is None else y.contiguous()
+        return y if self.formula.options.output_layout is None else y.contiguous()
 
     def affine(self, pixels: Pixels, target: str, picture: bool, draws: Draws | None) -> Affine:
-        scheme, source, masked = self.scheme, type_name(pixels.values), pixels.hidden is not None
-        shape = tuple(pixels.values.shape[1 : 2 if scheme.mean_image is None else None])
-        if scheme.own_statistics is not None and 0 not in pixels.values.shape:
-            nodata = as_held_by(source, scheme.form.nodata)
-            scheme = scheme.measured(
-                self.backend.own_statistics(pixels, nodata, scheme.own_statistics)
+        formula, source, masked = self.formula, type_name(pixels.values), pixels.missing is not None
+        shape = pixels.values.shape[1]
+        if formula.own_statistics is not None and 0 not in pixels.values.shape:
+            nodata = as_held_by(source, formula.options.nodata)
+            formula = formula.measured(
+                self.backend.own_statistics(pixels, nodata, formula.own_statistics)
             )
 
         def build() -> Affine:
             if self.inverse:
-                return scheme.inverse_affine(source, target, shape)
-            return scheme.affine(source, target, shape, picture=picture, masked=masked, draws=draws)
+                return formula.inverse_affine(source, target, shape)
+            return formula.affine(
+                source, target, shape, picture=picture, masked=masked, draws=draws
+            )
 
-        if draws is not None or scheme is not self.scheme or not self.keeps_affines:
+        if draws is not None or formula is not self.formula or not self.keeps_affines:
             return build()
         key = (source, target, shape, picture, masked)
         affine = self._affines.get(key)
         if affine is None:
             affine = build()
-            if not (is_tensor(scheme.std) and is_capturing()):
+            if not (is_tensor(formula.std) and is_capturing()):
                 keep(self._affines, key, affine)
         return affine
 

@@ -58,12 +58,12 @@ def _find(plan: Plan, X: Array, x: np.ndarray) -> _Shortcut | None:
     """Bad input raises here just as it would on the usual way."""
     layout = plan.source_layout
     images = as_images(X, layout, table=True)
-    if not plan.copy or plan.scheme.own_statistics is not None or images.axes == "NC":
+    if not plan.copy or plan.formula.own_statistics is not None or images.axes == "NC":
         return None
     axes, shape, target = plan.describe(images)
     pixels, out = images._replace(values=x).pixels(layout), np.empty(shape, numpy_type(target))
     affine = plan.affine(pixels, target, False, None)
     run = plan.backend.bind(pixels, affine, rearrange(out, axes, canonical_axes(layout)))
-    units, brightest = plan.scheme.units, plan.brightest
+    units, brightest = plan.formula.units, plan.brightest
     checks_range = brightest is not None and bool(levels_to_check(type_name(x), units, brightest))
     return None if run is None else _Shortcut(run, shape, out.dtype, checks_range)

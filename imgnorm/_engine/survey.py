@@ -8,9 +8,10 @@ import numpy as np
 
 from imgnorm._backends.backend import Backend
 from imgnorm._core.dtypes import INTEGER_RANGES, as_held_by, type_name
+from imgnorm._core.formula import Options, Units
+from imgnorm._core.messages import Cure, Message, message_of
 from imgnorm._core.moments import Moments
 from imgnorm._core.pixels import Pixels
-from imgnorm._core.scheme import Form, Units
 from imgnorm._core.summary import Summary
 from imgnorm._formats.images import SkippedFile
 from imgnorm._inputs.batches import Batch
@@ -26,7 +27,7 @@ _DEPTHS = {"uint8": "8-bit", "int8": "8-bit", "uint16": "16-bit", "int16": "16-b
 class Survey:
     """What a normaliser wants measured. It holds no estimator, so it can travel to a worker."""
 
-    form: Form
+    options: Options
     backend: Backend
     units: Units = Units()  # noqa: RUF009
     spread: str | None = None  # of each image, to be averaged: "variance" or "std"
@@ -63,10 +64,9 @@ class Survey:
             first = first.merge(other)
         if self.mixes_units(first.depths):
             found = " and ".join(f"{name} is {depth}" for depth, name in first.depths.items())
-            cure = "Convert them to one type"
-            if self.has_max_value:
-                cure += ", or pass max_value='auto' to bring each to 0..1"
-            raise ValueError(f"Bit depths differ, and so do the units: {found}. {cure}.")
+            cause = f"Bit depths differ, and so do the units: {found}. Convert them to one type"
+            cure = Message(", or ", Cure("max_value", "auto"), " to bring each to 0..1")
+            raise ValueError(Message(cause, cure if self.has_max_value else "", "."))
         return first
 
 
@@ -142,7 +142,7 @@ class _Tally:
         try:
             survey.units.divisor(kind.source)
         except ValueError as error:
-            raise ValueError(f"Cannot fit {name}: {error}") from None
+            raise ValueError(Message(f"Cannot fit {name}: ", message_of(error))) from None
         if survey.mixes_units({*self.summary.depths, kind.depth} - {None}):
             return  # merging will refuse it, with a better message
         if "pixels" not in self.summary.statistics:  # nothing has been pooled to compare with
@@ -150,7 +150,7 @@ class _Tally:
         brightest = expected_brightest(self.summary, survey.units)
         if brightest is not None:
             adaptable = survey.has_max_value and (survey.units.max_value is not None)
-            check_range(tile, survey.form.nodata, survey.units, brightest, adaptable, name)
+            check_range(tile, survey.options.nodata, survey.units, brightest, adaptable, name)
 
     def _measure(
         self, tile: Pixels, batch: Batch, kind: _Kind, each_image: bool
@@ -158,7 +158,7 @@ class _Tally:
         survey = self.survey
         backend = survey.backend
         tile = tile.map(backend.view)
-        nodata = as_held_by(kind.source, survey.form.nodata)
+        nodata = as_held_by(kind.source, survey.options.nodata)
         extras: dict[str, Any] = {}
         if survey.pixel_sums:
             extras["pixel_sums"] = backend.pixel_sums(tile, nodata, batch.weights)
@@ -199,7 +199,7 @@ class _Tally:
             n_channels=kind.n_channels,
             statistics=statistics,
             recipe=self.survey.recipe,
-            grey=kind.picture and kind.n_channels == 1 and "C" in self.survey.form.layout,
+            grey=kind.picture and kind.n_channels == 1 and "C" in self.survey.options.layout,
             source=name,
             depths={} if kind.depth is None else {kind.depth: name},
         )

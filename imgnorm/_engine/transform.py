@@ -9,9 +9,9 @@ import numpy as np
 from imgnorm._backends.host import is_tracked, view_as_array
 from imgnorm._core.arrays import Array, is_tensor, namespace, to_numpy
 from imgnorm._core.dtypes import INTEGER_RANGES, numpy_type, saturation_limits, type_name
+from imgnorm._core.formula import Draws
 from imgnorm._core.layout import rearrange
 from imgnorm._core.padded import Padded, batch_axes, margins, slot, slots
-from imgnorm._core.scheme import Draws
 from imgnorm._engine import dask, xarray
 from imgnorm._engine.plan import Plan
 from imgnorm._engine.shortcut import take_shortcut
@@ -116,7 +116,7 @@ def _padded(plan: Plan, padded: Padded, draw: Draw | None) -> Padded:
     image_axes, _, target = plan.describe(present[0])
     axes = batch_axes(image_axes, plan.target_layout)
     x = rearrange(batch.values, source_axes, axes)
-    keep_order = plan.scheme.form.output_layout is None
+    keep_order = plan.formula.options.output_layout is None
     out = outputs.allocate(x, target, None if keep_order else tuple(x.shape))
     for n, (_, entry) in enumerate(entries):
         for margin in margins(axes, n, *sizes[n]):
@@ -157,11 +157,11 @@ def _in_slabs(plan: Plan, images: Images, out: Any, draws: Draws | None) -> Arra
             return plan(images, None, draws)
         out = np.empty(shape, numpy_type(target))
     if not plan.inverse:  # a slab for a store is computed apart from it, but in its type
-        form = plan.scheme.form._replace(dtype=target)
-        plan = replace(plan, scheme=replace(plan.scheme, form=form))
+        options = plan.formula.options._replace(dtype=target)
+        plan = replace(plan, formula=replace(plan.formula, options=options))
     for slab in stores.slabs(
         images,
-        whole_images=plan.scheme.needs_whole_images or draws is not None,
+        whole_images=plan.formula.needs_whole_images or draws is not None,
         itemsize=out.dtype.itemsize,
         chunks=stores.chunks_by_letter(out, axes, writing=True),
     ):

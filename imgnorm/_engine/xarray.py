@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from imgnorm._core.arrays import Array
-from imgnorm._core.scheme import Draws
+from imgnorm._core.formula import Draws
 from imgnorm._engine.plan import Plan
 from imgnorm._inputs.images import Images
 
@@ -19,12 +19,12 @@ def labelled_like(X: Any, result: Array, plan: Plan, images: Images, draws: Draw
     labels = X.coords.to_dataset()
 
     moved: dict[Any, Any] = {}
-    order = plan.scheme.units.channel_order(images.length("C"))
+    order = plan.formula.units.channel_order(images.length("C"))
     if order is not None:
         moved[names["C"]] = np.argsort(order) if plan.inverse else list(order)
     if "C" in names and "C" not in axes:
         moved[names["C"]] = 0
-    if "W" in names and plan.scheme.mirror:
+    if "W" in names and plan.formula.mirror:
         moved[names["W"]] = slice(None, None, -1)
     elif "W" in names and draws is not None and draws.mirror is not None:
         # Only some images are mirrored, so no coordinate along W is true of them all.

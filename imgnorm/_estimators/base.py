@@ -1,4 +1,4 @@
-"""The normalisers' base: a subclass says which ``Scheme`` it means, and this does the rest."""
+"""The normalisers' base: a subclass says which ``Formula`` it means, and this does the rest."""
 
 import copy
 from dataclasses import KW_ONLY, dataclass, replace
@@ -12,7 +12,7 @@ from imgnorm._backends.backend import Backend
 from imgnorm._core import parameters
 from imgnorm._core.arrays import to_numpy
 from imgnorm._core.dtypes import INVERSE_TYPES, OUTPUT_TYPES, parse_dtype
-from imgnorm._core.scheme import Form, Scheme
+from imgnorm._core.formula import Formula, Options
 from imgnorm._engine.fit import count_channels
 from imgnorm._engine.plan import Plan
 from imgnorm._engine.transform import transform
@@ -117,7 +117,7 @@ class Transformer(Step):
         from imgnorm._modules.normalize import Normalize
 
         plan = self._plan()
-        return Normalize._from_scheme(plan.scheme, plan.backend.n_threads)
+        return Normalize._from_formula(plan.formula, plan.backend.n_threads)
 
     def _check_columns(self, X: Any) -> None:
         if hasattr(X, "columns") and hasattr(self, "feature_names_in_"):
@@ -187,12 +187,12 @@ class Normalizer(Transformer):
             indent = before[before.rfind("\n") :]
             cls.__doc__ = before + indent.join(_SHARED_PARAMETERS.splitlines()) + after
 
-    def _scheme(self, form: Form) -> Scheme:
+    def _formula(self, options: Options) -> Formula:
         """Check the parameters of this class, and say what they and the statistics mean."""
         raise NotImplementedError
 
-    def _form(self) -> Form:
-        return Form.checked(
+    def _options(self) -> Options:
+        return Options.checked(
             self.layout, self.output_layout, self.dtype, self.nodata, self.fill_value
         )
 
@@ -201,10 +201,10 @@ class Normalizer(Transformer):
         return Backend.checked(self.backend, self.device, self.n_threads)
 
     def _build_plan(self) -> Plan:
-        scheme = self._scheme(self._form())
-        n_channels = scheme.n_channels or getattr(self, "n_features_in_", None)
-        scheme = replace(scheme, n_channels=n_channels, owner=type(self).__name__)
-        return Plan(scheme, self._backend(), bool(self.copy))
+        formula = self._formula(self._options())
+        n_channels = formula.n_channels or getattr(self, "n_features_in_", None)
+        formula = replace(formula, n_channels=n_channels, owner=type(self).__name__)
+        return Plan(formula, self._backend(), bool(self.copy))
 
     def fit(self: Self, X: Any, y: Any = None) -> Self:
         """Check the parameters and record the number of channels. There is nothing to learn.
@@ -241,7 +241,7 @@ class Normalizer(Transformer):
     def _recorded(self, X: Any, resume: bool) -> dict[str, Any]:
         plan = (self if resume else copy.copy(self)._replace_fitted({}))._build_plan()
         plan.backend.check_device()
-        reader = Reader(self.layout, n_channels=plan.scheme.n_channels, owner=plan.scheme.owner)
+        reader = Reader(self.layout, n_channels=plan.formula.n_channels, owner=plan.formula.owner)
         n_channels = count_channels(X, reader, may_be_empty=resume)
         recorded = {} if n_channels is None else {"n_features_in_": n_channels}
         return recorded | self._columns_of(X, resume)

@@ -6,8 +6,8 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from imgnorm._core import parameters
+from imgnorm._core.formula import Formula, Options, fixed_formula
 from imgnorm._core.presets import PRESETS
-from imgnorm._core.scheme import Form, Scheme, fixed_scheme
 from imgnorm._estimators.base import Normalizer
 from imgnorm._formats.model_config import read_model_config
 
@@ -98,9 +98,9 @@ class FixedNormalizer(Normalizer):
         """
         return cls(**read_model_config(source) | overrides)
 
-    def _scheme(self, form: Form) -> Scheme:
-        return fixed_scheme(
-            form,
+    def _formula(self, options: Options) -> Formula:
+        return fixed_formula(
+            options,
             mean=self.mean,
             std=self.std,
             max_value=self.max_value,

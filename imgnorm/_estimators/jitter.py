@@ -11,8 +11,8 @@ from sklearn.base import clone
 from sklearn.utils import Tags, check_random_state, get_tags
 
 from imgnorm._core import parameters
+from imgnorm._core.formula import Draws
 from imgnorm._core.jitter import Jitter, generator_for_call
-from imgnorm._core.scheme import Draws
 from imgnorm._engine.plan import Plan
 from imgnorm._engine.transform import transform
 from imgnorm._estimators.base import Transformer
@@ -240,8 +240,8 @@ class JitterNormalizer(Transformer):
         mirror = self._jitter().mirror is True
         plan = self._inner()._plan()
         owner = type(self).__name__
-        scheme = replace(plan.scheme, scale=float(self.scale), mirror=mirror, owner=owner)
-        return replace(plan, scheme=scheme)
+        formula = replace(plan.formula, scale=float(self.scale), mirror=mirror, owner=owner)
+        return replace(plan, formula=formula)
 
     def _meaning(self) -> dict[str, Any]:
         return {name: value for name, value in super()._meaning().items() if name != "random_state"}

@@ -8,8 +8,8 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
 from imgnorm._core import parameters
+from imgnorm._core.formula import Units
 from imgnorm._core.saved import summary_from_plain, summary_to_plain
-from imgnorm._core.scheme import Units
 from imgnorm._core.summary import Summary
 from imgnorm._engine.fit import fit, no_data
 from imgnorm._engine.survey import Survey
@@ -77,7 +77,7 @@ class Learner(Normalizer):
         return self._replace_fitted(self._learn(X, sample_weight, mask, resume=True))
 
     def _survey(self) -> Survey:
-        return Survey(self._form(), self._backend(), owner=type(self).__name__, **self._wanted())
+        return Survey(self._options(), self._backend(), owner=type(self).__name__, **self._wanted())
 
     def _learn(self, X: Any, sample_weight: Any, mask: Any, resume: bool) -> dict[str, Any]:
         """The fitted state after X. Nothing is changed here."""

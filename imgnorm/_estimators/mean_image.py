@@ -8,8 +8,8 @@ import numpy as np
 from sklearn.utils import Tags
 
 from imgnorm._core import parameters
+from imgnorm._core.formula import Formula, Options, Units
 from imgnorm._core.layout import canonical_axes
-from imgnorm._core.scheme import Form, Scheme, Units
 from imgnorm._core.summary import Summary
 from imgnorm._estimators.base import Normalizer
 from imgnorm._estimators.learner import Learner
@@ -123,7 +123,7 @@ class MeanImageSubtractor(Learner):
             )
         return image
 
-    def _scheme(self, form: Form) -> Scheme:
+    def _formula(self, options: Options) -> Formula:
         units = self._wanted()["units"]
         state = self._fitted_state()
         if self.mean_image is None:
@@ -135,10 +135,10 @@ class MeanImageSubtractor(Learner):
         std = parameters.check_per_channel("std", self.std, positive=True)
         if std.ndim and len(std) != len(image):
             raise ValueError(f"std has {len(std)} values, but the mean has {len(image)} channels.")
-        return Scheme(
+        return Formula(
             np.zeros(()),
             std,
-            form,
+            options,
             units,
             len(image),
             mean_image=image,

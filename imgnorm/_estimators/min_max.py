@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from imgnorm._core import parameters
-from imgnorm._core.scheme import Form, Scheme, Units
+from imgnorm._core.formula import Formula, Options, Units
 from imgnorm._core.summary import Summary
 from imgnorm._estimators.learner import Learner, pixel_attributes
 
@@ -69,15 +69,15 @@ class MinMaxNormalizer(Learner):
         low, high = map(summary.percentile, self.percentiles)
         return {"low_": low, "high_": high} | pixel_attributes(summary)
 
-    def _scheme(self, form: Form) -> Scheme:
+    def _formula(self, options: Options) -> Formula:
         self._wanted()
         low, high = self._learned("low_"), self._learned("high_")
         bottom, top = (np.array(float(end)) for end in self.feature_range)
         std = np.where(high > low, high - low, 1) / (top - bottom)
-        return Scheme(
+        return Formula(
             low - bottom * std,
             std,
-            form,
+            options,
             Units(),
             n_channels=len(low),
             clip=(bottom, top) if self.clip else None,

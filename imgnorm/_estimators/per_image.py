@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.utils.metaestimators import available_if
 
 from imgnorm._core import parameters
-from imgnorm._core.scheme import Form, OwnStatistics, Scheme, Units
+from imgnorm._core.formula import Formula, Options, OwnStatistics, Units
 from imgnorm._estimators.base import Normalizer
 
 
@@ -50,11 +50,11 @@ class PerImageNormalizer(Normalizer):
     # Absent, not failing, so that a Pipeline knows that it cannot invert either.
     inverse_transform = available_if(lambda self: False)(Normalizer.inverse_transform)
 
-    def _scheme(self, form: Form) -> Scheme:
+    def _formula(self, options: Options) -> Formula:
         own = OwnStatistics(
             parameters.check_choice("method", self.method, ("z", "minmax")),
             parameters.check_percentiles("percentiles", self.percentiles),
             parameters.check_flag("per_channel", self.per_channel),
             parameters.check_flag("clip", self.clip),
         )
-        return Scheme(np.zeros(()), np.ones(()), form, Units(), own_statistics=own)
+        return Formula(np.zeros(()), np.ones(()), options, Units(), own_statistics=own)

@@ -3,8 +3,8 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from imgnorm._core.formula import Formula, Options, fixed_formula
 from imgnorm._core.presets import PRESETS
-from imgnorm._core.scheme import Form, Scheme, fixed_scheme
 from imgnorm._estimators.base import Normalizer
 
 
@@ -41,8 +41,8 @@ class ImageNetNormalizer(Normalizer):
     max_value: float | str | None = "auto"
     input_order: str = "RGB"
 
-    def _scheme(self, form: Form) -> Scheme:
-        return _preset_scheme("imagenet", self, form)
+    def _formula(self, options: Options) -> Formula:
+        return _preset_formula("imagenet", self, options)
 
 
 @dataclass(eq=False, repr=False)
@@ -80,10 +80,10 @@ class VGG16MeanSubtractor(Normalizer):
     max_value: float | str | None = "auto"
     input_order: str = "BGR"
 
-    def _scheme(self, form: Form) -> Scheme:
-        return _preset_scheme("vgg16", self, form)
+    def _formula(self, options: Options) -> Formula:
+        return _preset_formula("vgg16", self, options)
 
 
-def _preset_scheme(name: str, normalizer: Any, form: Form) -> Scheme:
+def _preset_formula(name: str, normalizer: Any, options: Options) -> Formula:
     own = {"max_value": normalizer.max_value, "input_order": normalizer.input_order}
-    return fixed_scheme(form, **PRESETS[name] | own)
+    return fixed_formula(options, **PRESETS[name] | own)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from imgnorm._core import parameters
-from imgnorm._core.scheme import Form, Scheme, Units
+from imgnorm._core.formula import Formula, Options, Units
 from imgnorm._core.summary import Summary
 from imgnorm._estimators.learner import Learner, pixel_attributes
 
@@ -110,7 +110,7 @@ class ZNormalizer(Learner):
             attributes["low_"], attributes["high_"] = map(summary.percentile, self.clip_percentiles)
         return attributes | pixel_attributes(summary)
 
-    def _scheme(self, form: Form) -> Scheme:
+    def _formula(self, options: Options) -> Formula:
         units = self._wanted()["units"]
         mean = self._learned("mean_")
         scale = self._learned("scale_") if self.with_std else np.ones_like(mean)
@@ -122,6 +122,13 @@ class ZNormalizer(Learner):
             clip = ((low - mean) / scale, (high - mean) / scale)
         brightest = self._brightest(units)
         adaptable = units.max_value is not None or (brightest or 0) <= 2
-        return Scheme(
-            mean, scale, form, units, len(mean), clip, brightest=brightest, has_max_value=adaptable
+        return Formula(
+            mean,
+            scale,
+            options,
+            units,
+            len(mean),
+            clip,
+            brightest=brightest,
+            has_max_value=adaptable,
         )

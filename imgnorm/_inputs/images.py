@@ -28,7 +28,7 @@ class Images(NamedTuple):
 
     values: Array
     axes: str
-    hidden: np.ndarray | None = None  # a masked array's mask
+    missing: np.ndarray | None = None  # a masked array's mask
     picture: bool = False  # from a file or PIL, and so RGB or grey
     name: str = "X"
 
@@ -40,7 +40,7 @@ class Images(NamedTuple):
         canonical = canonical_axes(layout)
         return Pixels(
             rearrange(self.values, self.axes, canonical),
-            None if self.hidden is None else rearrange(self.hidden, self.axes, canonical),
+            None if self.missing is None else rearrange(self.missing, self.axes, canonical),
         )
 
     def in_colour(self) -> "Images":
@@ -49,7 +49,7 @@ class Images(NamedTuple):
             return self
         return self._replace(
             values=self.values.repeat(3, self.axes.index("C")),
-            hidden=None if self.hidden is None else self.hidden.repeat(3, self.axes.index("C")),
+            missing=None if self.missing is None else self.missing.repeat(3, self.axes.index("C")),
         )
 
 
@@ -68,12 +68,12 @@ def as_images(
             return from_picture(read_image(value), layout, str(value))
         if kinds.is_xarray(value):
             value = value.data
-    values, hidden = _as_array(value, name)
+    values, missing = _as_array(value, name)
     try:
         axes = axes_of(values.shape, layout, table=table, single=single)
     except ValueError as error:
         raise (error if name == "X" else ValueError(f"{name}: {error}")) from None
-    return Images(values, axes, hidden, False, name)
+    return Images(values, axes, missing, False, name)
 
 
 def from_picture(picture: np.ndarray, layout: str, name: str) -> Images:
@@ -86,13 +86,13 @@ def from_picture(picture: np.ndarray, layout: str, name: str) -> Images:
             "Use a layout with C, or convert it to grey."
         )
     axes = layout.replace("N", "")
-    values, hidden = _as_array(picture, name)
-    hidden = None if hidden is None else rearrange(hidden, "CHW", axes)
-    return Images(rearrange(values, "CHW", axes), axes, hidden, True, name)
+    values, missing = _as_array(picture, name)
+    missing = None if missing is None else rearrange(missing, "CHW", axes)
+    return Images(rearrange(values, "CHW", axes), axes, missing, True, name)
 
 
 def _as_array(value: Any, name: str) -> tuple[Array, np.ndarray | None]:
-    hidden = None
+    missing = None
     if type(value) is np.ndarray:
         pass
     elif is_tensor(value):
@@ -102,7 +102,7 @@ def _as_array(value: Any, name: str) -> tuple[Array, np.ndarray | None]:
             )
     elif isinstance(value, np.ma.MaskedArray):
         # One without a mask still counts as masked, so that no rule depends on the values.
-        hidden = np.broadcast_to(value.mask, value.shape)
+        missing = np.broadcast_to(value.mask, value.shape)
         value = np.asarray(value.data)
     elif hasattr(value, "toarray") or hasattr(value, "columns"):
         value = _checked_table(value)
@@ -121,7 +121,7 @@ def _as_array(value: Any, name: str) -> tuple[Array, np.ndarray | None]:
                 "with astype, or pass list(X) if its elements are images or paths."
             )
         value = _checked_table(value)
-    return value, hidden
+    return value, missing
 
 
 def _checked_table(table: Any) -> np.ndarray:

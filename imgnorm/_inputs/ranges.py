@@ -8,8 +8,9 @@ import numpy as np
 from imgnorm._backends.cpu.blocks import as_floats
 from imgnorm._backends.host import view_as_array
 from imgnorm._core.dtypes import INTEGER_RANGES, as_held_by, type_name
+from imgnorm._core.formula import Units
+from imgnorm._core.messages import Cure, Message
 from imgnorm._core.pixels import Pixels
-from imgnorm._core.scheme import Units
 from imgnorm._core.summary import Summary
 from imgnorm._core.warnings import RangeWarning, warn
 
@@ -94,17 +95,20 @@ def check_range(
     else:
         return
 
-    cure = "rescale it"
     if found is None:
-        cure += ", or pass nodata if the large values mark missing pixels"
+        cure = Message(", or ", Cure("nodata"), " if the large values mark missing pixels")
+    elif has_max_value:
+        cure = Message(", or ", Cure("max_value", found))
     else:
-        cure += (
-            f", or pass max_value={found}" if has_max_value else " to the units that were fitted"
-        )
+        cure = Message(" to the units that were fitted")
     seen = f"to be in 0..{found}" if found else "to have far larger values"
     warn(
-        f"{name} seems {seen}, but values of about 0..{full:g} were expected. "
-        f"If so, the result is wrong: {cure}.",
+        Message(
+            f"{name} seems {seen}, but values of about 0..{full:g} were expected. "
+            "If so, the result is wrong: rescale it",
+            cure,
+            ".",
+        ),
         RangeWarning,
     )
 

@@ -89,8 +89,8 @@ def index_of(slab: dict[str, slice], axes: str) -> tuple[slice, ...]:
 
 def read_slab(images: Images, slab: dict[str, slice]) -> Images:
     index = index_of(slab, images.axes)
-    hidden = None if images.hidden is None else images.hidden[index]
-    return images._replace(values=images.values[index], hidden=hidden)
+    missing = None if images.missing is None else images.missing[index]
+    return images._replace(values=images.values[index], missing=missing)
 
 
 def release_pages(array: Any) -> None:

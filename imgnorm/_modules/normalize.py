@@ -13,18 +13,18 @@ from imgnorm._backends.torch.devices import has_float64
 from imgnorm._core import parameters
 from imgnorm._core.arrays import to_numpy
 from imgnorm._core.dtypes import INVERSE_TYPES, parse_dtype
+from imgnorm._core.formula import (
+    Draws,
+    Formula,
+    Options,
+    OwnStatistics,
+    Units,
+    brightest_for,
+    fixed_formula,
+)
 from imgnorm._core.jitter import Jitter, generator_for_call
 from imgnorm._core.layout import axes_of
 from imgnorm._core.saved import FORMAT_VERSION, check_format_version
-from imgnorm._core.scheme import (
-    Draws,
-    Form,
-    OwnStatistics,
-    Scheme,
-    Units,
-    brightest_for,
-    fixed_scheme,
-)
 from imgnorm._engine.plan import Plan
 from imgnorm._engine.transform import transform
 from imgnorm._inputs.images import Images
@@ -91,8 +91,8 @@ class Normalize(torch.nn.Module):
         n_threads: int | None = None,
     ) -> None:
         super().__init__()
-        scheme = fixed_scheme(
-            Form.checked(layout, output_layout, dtype, nodata, fill_value),
+        formula = fixed_formula(
+            Options.checked(layout, output_layout, dtype, nodata, fill_value),
             mean=mean,
             std=std,
             max_value=max_value,
@@ -102,31 +102,34 @@ class Normalize(torch.nn.Module):
             clip_range=clip_range,
         )
         self._adopt(
-            replace(scheme, owner="Normalize"), Backend.checked("auto", None, n_threads).n_threads
+            replace(formula, owner="Normalize"), Backend.checked("auto", None, n_threads).n_threads
         )
 
     @classmethod
-    def _from_scheme(cls, scheme: Scheme, n_threads: int | None) -> "Normalize":
+    def _from_formula(cls, formula: Formula, n_threads: int | None) -> "Normalize":
         module = cls(0, 1)
-        module._adopt(scheme, n_threads)
+        module._adopt(formula, n_threads)
         return module
 
-    def _adopt(self, scheme: Scheme, n_threads: int | None) -> None:
+    def _adopt(self, formula: Formula, n_threads: int | None) -> None:
         """Arrays become buffers, and the rest plain values that any later version can unpickle."""
         # In the input's units, so that they still hold if the mean or std is changed.
         bounds = [
-            None if b is None else b * scheme.std + scheme.mean for b in scheme.clip or [None] * 2
+            None if b is None else b * formula.std + formula.mean
+            for b in formula.clip or [None] * 2
         ]
-        arrays = (scheme.mean, scheme.std, *bounds, scheme.mean_image)
+        arrays = (formula.mean, formula.std, *bounds, formula.mean_image)
         for name, array in zip(_BUFFERS, arrays, strict=True):
             if array is None:  # a buffer that is None confuses torch.export
                 setattr(self, name, None)
             else:
                 vars(self).pop(name, None)
                 self.register_buffer(name, torch.from_numpy(np.array(array)))
-        values = {field.name: getattr(scheme, field.name) for field in fields(scheme)}
+        values = {field.name: getattr(formula, field.name) for field in fields(formula)}
         self._settings = {
-            name: value._asdict() if hasattr(value, "_asdict") else value
+            "form" if name == "options" else name: value._asdict()
+            if hasattr(value, "_asdict")
+            else value
             for name, value in values.items()
             if name not in (*_BUFFERS, "clip", "offset")
         }
@@ -160,7 +163,7 @@ class Normalize(torch.nn.Module):
     def _run(self, x: Any, inverse: bool, dtype: str | None, jitters: bool) -> Any:
         # The buffers are tracked under a tracer too, which any constants made from them belong to.
         if isinstance(x, torch.Tensor) and (is_tracked(self.std) or is_tracked(self.mean)):
-            plan = Plan(self._scheme(), Backend(), True, inverse, dtype, keeps_affines=False)
+            plan = Plan(self._formula(), Backend(), True, inverse, dtype, keeps_affines=False)
             images = Images(x, axes_of(x.shape, plan.source_layout, table=True, single=True))
             return plan.tracked(images, self._draw(images.length("N"), True) if jitters else None)
         draw = (lambda n_images: self._draw(n_images, is_capturing())) if jitters else None
@@ -181,15 +184,18 @@ class Normalize(torch.nn.Module):
             uniform = uniform.to(device, non_blocking=device.type == "cuda")
         return Jitter(**self._jitter).from_uniform(uniform)
 
-    def _scheme(self) -> Scheme:
+    def _formula(self) -> Formula:
         settings = dict(self._settings)
-        settings["form"], settings["units"] = Form(**settings["form"]), Units(**settings["units"])
+        settings["options"], settings["units"] = (
+            Options(**settings.pop("form")),
+            Units(**settings["units"]),
+        )
         if settings["own_statistics"] is not None:
             settings["own_statistics"] = OwnStatistics(**settings["own_statistics"])
         mean, std, clip = self.mean.double(), self.std.double(), None
         if self.low is not None and self.high is not None:
             clip = ((self.low - mean) / std, (self.high - mean) / std)
-        return Scheme(mean, std, clip=clip, mean_image=self.mean_image, **settings)
+        return Formula(mean, std, clip=clip, mean_image=self.mean_image, **settings)
 
     def _plan(self, inverse: bool = False, dtype: str | None = None) -> Plan:
         """Kept until a buffer is replaced or written to."""
@@ -197,7 +203,7 @@ class Normalize(torch.nn.Module):
         stamp = list(map(_stamp, buffers))
         entry = self._plans.get((inverse, dtype))
         if entry is None or entry[0] != stamp:
-            plan = Plan(self._scheme(), Backend(n_threads=self._n_threads), True, inverse, dtype)
+            plan = Plan(self._formula(), Backend(n_threads=self._n_threads), True, inverse, dtype)
             entry = self._plans[inverse, dtype] = stamp, buffers, plan  # held, so no id is reused
         return entry[2]
 

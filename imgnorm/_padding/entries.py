@@ -43,7 +43,7 @@ def read_entries(images: Any, layout: str, plan: Plan | None) -> list[Images | N
     if not present:
         raise ValueError("There is no image to take the type and channels from: pass at least one.")
     colour = any(entry.length("C") == 3 for entry in present)
-    if colour or (plan is not None and plan.scheme.n_channels == 3):
+    if colour or (plan is not None and plan.formula.n_channels == 3):
         return [None if entry is None else entry.in_colour() for entry in entries]
     return entries
 
@@ -59,7 +59,7 @@ def common_slot(
     first = None
     for entry in filter(None, entries):
         x = entry.values
-        if plan is None and entry.hidden is not None:
+        if plan is None and entry.missing is not None:
             raise ValueError(
                 f"{entry.name} is masked, and a batch is not. Fill it, or normalise it."
             )

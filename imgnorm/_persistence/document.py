@@ -110,7 +110,7 @@ def _check_usable(normalizer: Any) -> None:
         arrays = [a for a in state.values() if isinstance(a, np.ndarray) and a.dtype.kind == "f"]
         if not state or any(np.isnan(a).reshape(len(a), -1).all(1).any() for a in arrays):
             return
-    n_channels = normalizer._plan().scheme.n_channels
+    n_channels = normalizer._plan().formula.n_channels
     if state.get("n_features_in_", n_channels) != n_channels:
         raise ValueError(
             f"n_features_in_ is {state['n_features_in_']}, but the parameters are for "

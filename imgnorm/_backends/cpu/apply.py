@@ -40,7 +40,7 @@ class _Task(NamedTuple):
     terms: _Terms
     out: np.ndarray
     values: np.ndarray
-    hidden: np.ndarray | None
+    missing: np.ndarray | None
     image: np.ndarray | None
 
 
@@ -99,19 +99,19 @@ def _tasks(pixels: Pixels, affine: Affine, out: np.ndarray, limit: int) -> Itera
         pixels, out = pixels.map(as_one_image), as_one_image(out)
     terms = _prepare(affine, type_name(pixels.values), type_name(out), out.shape[1])
     mirrors = terms.mirror is not None
-    arrays = (out, pixels.values, pixels.hidden, terms.image)
-    for target, values, hidden, image in as_rows(
+    arrays = (out, pixels.values, pixels.missing, affine.cropped(terms.image, out.shape[2:]))
+    for target, values, missing, image in as_rows(
         arrays, keep_order=terms.image is not None, keep_last=mirrors
     ):
         if target.size <= limit:
-            yield _Task(terms, target, values, hidden, image)
+            yield _Task(terms, target, values, missing, image)
             continue
         for index in split(target.shape, limit, whole=(1, 3) if mirrors else (1,)):
             yield _Task(
                 terms.select(index[0]),
                 target[index],
                 values[index],
-                None if hidden is None else hidden[index],
+                None if missing is None else missing[index],
                 None if image is None else image[(slice(None), *index[1:])],
             )
 
@@ -142,7 +142,7 @@ def _run_kernel(task: _Task, in_place: bool) -> None:
 
 
 def _kernel_call(task: _Task, in_place: bool) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    terms, out, values, hidden, image = task
+    terms, out, values, missing, image = task
     source, target = type_name(values), type_name(out)
     target_step = blocks.literal_step(out)
     if target_step > 1 and (target_step != out.shape[1] or out.strides[1] != out.itemsize):
@@ -154,16 +154,16 @@ def _kernel_call(task: _Task, in_place: bool) -> tuple[Callable[..., None], tupl
         terms.real,
         blocks.literal_step(values),
         target_step,
-        None if hidden is None else blocks.literal_step(hidden),
+        None if missing is None else blocks.literal_step(missing),
         terms.nodata is not None,
-        terms.guarded or hidden is not None,
+        terms.guarded or missing is not None,
         terms.image_role,
         in_place or mirrors or target_step != 1,
         mirrors,
     )
     return apply_kernel(variant), (
         blocks.storage(values, source),
-        None if hidden is None else hidden.view(np.uint8),
+        None if missing is None else missing.view(np.uint8),
         None if terms.nodata is None else float(terms.nodata),
         terms.table,
         image,
@@ -175,8 +175,8 @@ def _kernel_call(task: _Task, in_place: bool) -> tuple[Callable[..., None], tupl
 
 
 def _run_converted(task: _Task, in_place: bool) -> None:
-    terms, out, values, hidden, image = task
-    floats = blocks.as_floats(Pixels(values, hidden), terms.nodata)
+    terms, out, values, missing, image = task
+    floats = blocks.as_floats(Pixels(values, missing), terms.nodata)
     terms = terms._replace(nodata=None)
     if blocks.is_direct(out):
         _run_kernel(_Task(terms, out, floats, None, image), False)

@@ -41,12 +41,12 @@ def apply_kernel(variant: Variant) -> Callable[..., None]:
     interleaved = target_step > 1
     tiled = staged or source_step != 1
 
-    def apply(x, hidden, nodata, terms, image, order, mirror, fill, out):
+    def apply(x, missing, nodata, terms, image, order, mirror, fill, out):
         n_images, n_channels, n_rows, width = out.shape
         step = source_step if source_step else x.strides[3] // x.itemsize
-        hidden_step = 0
+        missing_step = 0
         if masked:
-            hidden_step = mask_step if mask_step else hidden.strides[3]
+            missing_step = mask_step if mask_step else missing.strides[3]
         tile = max(_TILE // n_channels // 32 * 32, 32) if tiled else width
         if staged:
             stage = np.empty((n_channels, tile), out.dtype)
@@ -58,7 +58,7 @@ def apply_kernel(variant: Variant) -> Callable[..., None]:
                     length = min(tile, width - start)
                     for c in range(n_channels):
                         pixels = pointer(x, (n, order[c], row, start))
-                        mask = pointer(hidden, (n, order[c], row, start))
+                        mask = pointer(missing, (n, order[c], row, start))
                         upper = pointer(image, (0, c, row, start))
                         lower = pointer(image, (1, c, row, start))
                         if staged:
@@ -78,7 +78,11 @@ def apply_kernel(variant: Variant) -> Callable[..., None]:
                             if guarded:
                                 y = low if y < low else y
                                 y = high if y > high else y
-                                y = y if is_valid(value, nodata, mask, i * hidden_step, 0) else fill
+                                y = (
+                                    y
+                                    if is_valid(value, nodata, mask, i * missing_step, 0)
+                                    else fill
+                                )
                             results[i] = encode(y, target)
                     if not staged:
                         continue

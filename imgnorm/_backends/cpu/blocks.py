@@ -42,7 +42,7 @@ def is_direct(array: np.ndarray) -> bool:
 
 def is_readable(pixels: Pixels) -> bool:
     """Whether a kernel can read the pixels as they are. It takes one mask."""
-    return is_direct(pixels.values) and (pixels.hidden is None or pixels.valid is None)
+    return is_direct(pixels.values) and (pixels.missing is None or pixels.valid is None)
 
 
 def storage(array: np.ndarray, name: str) -> np.ndarray:
@@ -63,8 +63,8 @@ def as_floats(pixels: Pixels, nodata: float | None) -> np.ndarray:
     floats = values.astype(np.float32 if name in NARROW_TYPES else np.float64, order="C")
     if nodata is not None:
         np.copyto(floats, np.nan, where=values == nodata)
-    if pixels.hidden is not None:
-        np.copyto(floats, np.nan, where=pixels.hidden)
+    if pixels.missing is not None:
+        np.copyto(floats, np.nan, where=pixels.missing)
     if pixels.valid is not None:
         np.copyto(floats, np.nan, where=~pixels.valid)
     return floats

@@ -64,13 +64,13 @@ def reinterpret(_, value, kind):
 
 
 @njit(forceinline=True)
-def is_valid(value: Any, nodata: Any, mask: Any, position: int, keep: int) -> bool:
+def is_valid(value: Any, nodata: Any, mask: Any, position: int, valid_flag: int) -> bool:
     """``nodata`` and ``mask`` may be None, which removes their tests at compile time."""
     valid = value == value
     if nodata is not None:
         valid &= value != nodata
     if mask is not None:
-        valid &= (mask[position] != 0) == (keep != 0)  # Pillow's True is 255
+        valid &= (mask[position] != 0) == (valid_flag != 0)  # Pillow's True is 255
     return valid
 
 

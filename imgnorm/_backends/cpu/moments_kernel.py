@@ -38,7 +38,7 @@ def moments_kernel(variant: Variant, skips_nan: bool) -> Callable[..., bool]:
     gathers = 0 in (source_step, mask_step) or source != variant.value_type
     step, flag_step = (1, 1) if gathers else (source_step, mask_step or 1)
 
-    def moments(x, masks, keep, nodata, table):
+    def moments(x, masks, valid_flag, nodata, table):
         n_images, n_channels, n_rows, width = x.shape
         tile_rows = greater(tile // (width + -width % n_lanes), 1)
         n_across = (width + tile - 1) // tile
@@ -75,11 +75,11 @@ def moments_kernel(variant: Variant, skips_nan: bool) -> Callable[..., bool]:
                 walk = shape, strides, ahead + c % step * shape[1] * x.itemsize
 
                 # If the first pixel is missing, a first scan only finds one that is not.
-                found, centred = is_valid(pixels[0], nodata, mask, 0, keep), is_bytes
+                found, centred = is_valid(pixels[0], nodata, mask, 0, valid_flag), is_bytes
                 pivot = pixels[0] if found else lowest
                 while True:
                     count, total, squares, low, high = scan(
-                        pixels, mask, keep, nodata, pivot, walk, step, flag_step, skips_nan
+                        pixels, mask, valid_flag, nodata, pivot, walk, step, flag_step, skips_nan
                     )
                     if not skips_nan and squares != squares:
                         return False

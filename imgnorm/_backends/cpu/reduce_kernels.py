@@ -44,8 +44,8 @@ def kernel_call(
     """The variant for a block of rows, and the arguments with which every kernel begins."""
     if not blocks.is_readable(block):
         block, nodata = Pixels(blocks.as_floats(block, nodata)), None
-    values, hidden, valid = block
-    mask = hidden if valid is None else valid
+    values, missing, valid = block
+    mask = missing if valid is None else valid
     name = type_name(values)
     variant = Variant(
         name,
@@ -67,7 +67,7 @@ def counts_kernel(variant: Variant) -> Callable[..., None]:
     lowest = int(np.iinfo(variant.source).min)
     masked = variant.mask_step is not None
 
-    def counts(x, masks, keep, nodata, weights, table):
+    def counts(x, masks, valid_flag, nodata, weights, table):
         n_images, n_channels, n_rows, width = x.shape
         step, valid_step = x.strides[3] // x.itemsize, 0
         if masked:
@@ -79,7 +79,7 @@ def counts_kernel(variant: Variant) -> Callable[..., None]:
                 for row in range(n_rows):
                     pixels, mask = pointer(x, (n, c, row, 0)), pointer(masks, (n, c, row, 0))
                     for i in range(width):
-                        if is_valid(pixels[i * step], nodata, mask, i * valid_step, keep):
+                        if is_valid(pixels[i * step], nodata, mask, i * valid_step, valid_flag):
                             bins[np.intp(pixels[i * step]) - lowest] += weight
 
     others = array_type("float64", 1), array_type("float64", 2, writable=True)
@@ -93,7 +93,7 @@ def pixel_sums_kernel(variant: Variant) -> Callable[..., None]:
     masked = mask_step is not None
     tile = 1024
 
-    def pixel_sums(x, masks, keep, nodata, weights, sums):
+    def pixel_sums(x, masks, valid_flag, nodata, weights, sums):
         n_images, n_channels, n_rows, width = x.shape
         step, valid_step = source_step if source_step else x.strides[3] // x.itemsize, 0
         if masked:
@@ -109,7 +109,7 @@ def pixel_sums_kernel(variant: Variant) -> Callable[..., None]:
                         totals = pointer(sums, (1, c, row, start))
                         for i in range(min(tile, width - start)):
                             value = decode(pixels[i * step], source)
-                            valid = is_valid(value, nodata, mask, i * valid_step, keep)
+                            valid = is_valid(value, nodata, mask, i * valid_step, valid_flag)
                             counts[i] += weight if valid else 0.0
                             totals[i] += weight * value if valid else 0.0
 

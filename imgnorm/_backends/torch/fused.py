@@ -43,10 +43,11 @@ def apply(pixels: Pixels, affine: Affine, terms: Terms, out: torch.Tensor) -> bo
     mirror = _as_bytes(terms.mirror)
     table = terms.table.expand(5, *out.shape[:2])
     lowest, highest = INTEGER_RANGES.get(type_name(out), (None, None))
-    fills = affine.fills or pixels.hidden is not None
-    arrays = (out, pixels.values, _as_bytes(pixels.hidden), terms.image)
+    fills = affine.fills or pixels.missing is not None
+    image = affine.cropped(terms.image, out.shape[2:])
+    arrays = (out, pixels.values, _as_bytes(pixels.missing), image)
     for views in as_rows(arrays, keep_last=mirror is not None):
-        target, x, hidden, image = views
+        target, x, missing, image = views
         n_images, n_channels, n_rows, width = target.shape
         interleaved = 1 < n_channels <= 16 and _is_interleaved(target)
         block_pixels = _BLOCK // n_channels // 16 * 16 if interleaved else _BLOCK
@@ -55,7 +56,7 @@ def apply(pixels: Pixels, affine: Affine, terms: Terms, out: torch.Tensor) -> bo
             "apply_kernel",
             n_images * n_blocks * (1 if interleaved else n_channels),
             n_rows * width,
-            *_with_strides(x, hidden, target, table, image),
+            *_with_strides(x, missing, target, table, image),
             order,
             mirror,
             int(mirror is not None and len(mirror) > 1),
@@ -87,9 +88,9 @@ def moments(pixels: Pixels, nodata: float | None) -> torch.Tensor | None:
         len(pixels.values) > 1024 and pixels.values[0, 0].numel() < 16
     ):
         return None
-    mask, keep = (pixels.hidden, 0) if pixels.valid is None else (pixels.valid, 1)
-    if pixels.hidden is not None and pixels.valid is not None:
-        mask = pixels.valid & ~pixels.hidden
+    mask, valid_flag = (pixels.missing, 0) if pixels.valid is None else (pixels.valid, 1)
+    if pixels.missing is not None and pixels.valid is not None:
+        mask = pixels.valid & ~pixels.missing
     tables = []
     for views in as_rows((pixels.values, _as_bytes(mask))):
         x = views[0]
@@ -112,7 +113,7 @@ def moments(pixels: Pixels, nodata: float | None) -> torch.Tensor | None:
             width,
             n_parts,
             n_steps * _MOMENTS_BLOCK,
-            KEEP=keep,
+            VALID_FLAG=valid_flag,
             BYTES=x.dtype == torch.uint8,
             MANY_ROWS=n_rows > 1,
             BLOCK=_MOMENTS_BLOCK,

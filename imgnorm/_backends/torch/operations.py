@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -22,17 +23,32 @@ from imgnorm._backends.torch.devices import (
 from imgnorm._core.affine import Affine
 from imgnorm._core.arrays import Array
 from imgnorm._core.dtypes import type_name
+from imgnorm._core.formula import Measured, OwnStatistics
 from imgnorm._core.moments import Moments, infinity_error
 from imgnorm._core.pixel_sums import PixelSums
 from imgnorm._core.pixels import Pixels, are_single_pixels, as_one_image, split
-from imgnorm._core.scheme import Measured, OwnStatistics
 
-__all__ = ["apply", "apply_tracked", "find_device", "moments", "own_statistics", "pixel_sums"]
+__all__ = [
+    "apply",
+    "apply_tracked",
+    "bind",
+    "find_device",
+    "moments",
+    "own_statistics",
+    "pixel_sums",
+]
 
 
 def block_size(device: torch.device) -> int:
     """Elements sent, or widened to float64, at a time."""
     return 1 << 19 if device.type == "cpu" else 1 << 24
+
+
+def bind(
+    pixels: Pixels, affine: Affine, out: Array, device: torch.device, in_place: bool
+) -> Callable[[Pixels, Affine, Array], None]:
+    """A function that writes the result for arguments of the same form as these."""
+    return partial(apply, device=device, in_place=in_place)
 
 
 def apply(pixels: Pixels, affine: Affine, out: Array, device: torch.device, in_place: bool) -> None:

@@ -7,15 +7,15 @@ import torch
 from imgnorm._backends.torch.devices import Terms, widest_float
 from imgnorm._core.affine import Affine
 from imgnorm._core.dtypes import INTEGER_RANGES, saturation_limits
+from imgnorm._core.formula import Measured, OwnStatistics
 from imgnorm._core.pixels import Pixels
-from imgnorm._core.scheme import Measured, OwnStatistics
 
 
 def apply(pixels: Pixels, affine: Affine, terms: Terms, target: str) -> torch.Tensor:
     x = pixels.values.to(terms.table.dtype)
     valid = None
     # NaN would come through the arithmetic by itself, but would spoil the terms' gradients.
-    if affine.fills or pixels.hidden is not None or terms.table.requires_grad:
+    if affine.fills or pixels.missing is not None or terms.table.requires_grad:
         valid = _valid(pixels, x, affine.nodata)
         x = torch.where(valid, x, 0.0)
     if affine.order is not None:
@@ -25,7 +25,8 @@ def apply(pixels: Pixels, affine: Affine, terms: Terms, target: str) -> torch.Te
     pixel_axes = (1,) * (x.ndim - 2)
     centre, gain, bias, low, high = terms.table.reshape(*terms.table.shape, *pixel_axes).unbind()
     y = x - centre
-    upper, lower = (0.0, 0.0) if terms.image is None else terms.image.unbind()
+    image = affine.cropped(terms.image, x.shape[2:])
+    upper, lower = (0.0, 0.0) if image is None else image.unbind()
     if affine.centre_image is not None:
         y = (y - upper) - lower
     y = y * gain + bias
@@ -56,8 +57,8 @@ def _valid(pixels: Pixels, floats: torch.Tensor, nodata: float | None) -> torch.
         # Unsigned tensors lack most comparisons, and the largest integers are no floats.
         exact = pixels.values.dtype in (torch.int32, torch.int64)
         valid = valid & ((pixels.values != nodata) if exact else (floats != float(nodata)))
-    if pixels.hidden is not None:
-        valid = valid & ~pixels.hidden
+    if pixels.missing is not None:
+        valid = valid & ~pixels.missing
     if pixels.valid is not None:
         valid = valid & pixels.valid
     return valid

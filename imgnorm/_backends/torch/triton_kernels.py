@@ -26,8 +26,8 @@ def _offsets(strides, n, c, row, column):
 def apply_kernel(
     x,
     x_strides,
-    hidden,
-    hidden_strides,
+    missing,
+    missing_strides,
     out,
     out_strides,
     terms,
@@ -90,8 +90,8 @@ def apply_kernel(
     valid = value == value
     if nodata is not None:
         valid &= value != nodata
-    if hidden is not None:
-        valid &= tl.load(hidden + _offsets(hidden_strides, n, source_c, row, column), inside) == 0
+    if missing is not None:
+        valid &= tl.load(missing + _offsets(missing_strides, n, source_c, row, column), inside) == 0
 
     own = terms + n * term_strides[1] + c * term_strides[2]
     y = value - tl.load(own)
@@ -130,7 +130,7 @@ def moments_kernel(
     width,
     n_parts,
     part_size,
-    KEEP: tl.constexpr,  # the mask's value on valid pixels
+    VALID_FLAG: tl.constexpr,  # the mask's value on valid pixels
     BYTES: tl.constexpr,  # their sums are exact in int32
     MANY_ROWS: tl.constexpr,
     HUGE: tl.constexpr,
@@ -166,7 +166,7 @@ def moments_kernel(
             valid &= value != nodata
         if mask is not None:
             flag = tl.load(mask + _offsets(mask_strides, n, c, row, column), inside)
-            valid &= flag != 0 if KEEP else flag == 0  # Pillow's True is 255
+            valid &= flag != 0 if VALID_FLAG else flag == 0  # Pillow's True is 255
         wide = stored.to(TOTAL) if BYTES else value.to(TOTAL)
         pivot = tl.where(valid & (count == 0), wide, pivot)
         deviation = tl.where(valid, wide - pivot, 0)

@@ -1,6 +1,6 @@
 """What a normaliser means, as a value: its formula, its units and the form of its images.
 
-A ``Scheme`` says which ``Affine`` applies to a given type of input. Estimators and torch modules
+A ``Formula`` says which ``Affine`` applies to a given type of input. Estimators and torch modules
 both reduce to one, which is why they agree. torch.compile traces this file, so the methods keep
 to plain Python and to operators that arrays and tensors share.
 """
@@ -23,10 +23,11 @@ from imgnorm._core.dtypes import (
     parse_dtype,
 )
 from imgnorm._core.layout import check_layouts
+from imgnorm._core.messages import Cure, Message
 from imgnorm._core.traceable import replace
 
 
-class Form(NamedTuple):
+class Options(NamedTuple):
     """How images come in and go out."""
 
     layout: str = "NCHW"
@@ -38,7 +39,7 @@ class Form(NamedTuple):
     @classmethod
     def checked(
         cls, layout: Any, output_layout: Any, dtype: Any, nodata: Any, fill_value: Any
-    ) -> "Form":
+    ) -> "Options":
         check_layouts(layout, output_layout)
         return cls(
             layout,
@@ -128,7 +129,7 @@ class Draws(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Scheme:
+class Formula:
     """``(x - mean - mean_image) / std``, clipped, times ``scale``, mirrored; in the model's units.
 
     ``mean``, ``std`` and the bounds in ``clip`` are float64, of shape ``()``, ``(C,)``, or
@@ -137,7 +138,7 @@ class Scheme:
 
     mean: Array
     std: Array
-    form: Form
+    options: Options
     units: Units
     n_channels: int | None = None  # None takes any number
     clip: tuple[Array, Array] | None = None  # of the result
@@ -157,8 +158,8 @@ class Scheme:
     def needs_whole_images(self) -> bool:
         return self.mirror or self.mean_image is not None or self.own_statistics is not None
 
-    def measured(self, own: Measured) -> "Scheme":
-        """The scheme for images whose own statistics are these."""
+    def measured(self, own: Measured) -> "Formula":
+        """The formula for images whose own statistics are these."""
         assert self.own_statistics is not None
         xp = namespace(own.std)
         mean, residual, std, low, high = own
@@ -174,36 +175,38 @@ class Scheme:
         self,
         source: str,
         target: str,
-        image_shape: tuple[int, ...],
+        n_channels: int,
         *,
         picture: bool = False,
         masked: bool = False,
         draws: Draws | None = None,
     ) -> Affine:
-        """The map from images of type ``source`` and shape ``(C, ...)`` to type ``target``."""
+        """The map from images of type ``source`` to type ``target``."""
         if picture and self.order_unknown:
             raise ValueError(
-                "Files and PIL images are RGB, but a .binaryproto mean does not say whether it "
-                "is RGB or BGR. Pass model_order: Caffe's ImageNet means are 'BGR'."
+                Message(
+                    "Files and PIL images are RGB, but a .binaryproto mean does not say whether "
+                    "it is RGB or BGR. For Caffe's ImageNet means, ",
+                    Cure("model_order", "BGR"),
+                    ".",
+                )
             )
         affine = replace(
-            self._formula(source, image_shape, picture, draws),
-            nodata=as_held_by(source, self.form.nodata),
-            fill=self.form.fill(target, masked),
+            self._build(source, n_channels, picture, draws),
+            nodata=as_held_by(source, self.options.nodata),
+            fill=self.options.fill(target, masked),
         )
         return affine.then(INTEGER_RANGES[target][1]) if target in IMAGE_TYPES else affine
 
-    def inverse_affine(self, source: str, target: str, image_shape: tuple[int, ...]) -> Affine:
+    def inverse_affine(self, source: str, target: str, n_channels: int) -> Affine:
         """The map from results of type ``source`` back to input of type ``target``."""
-        forward = self._formula(target, image_shape, False, None)
-        if source in IMAGE_TYPES and self.form.dtype in IMAGE_TYPES:
+        forward = self._build(target, n_channels, False, None)
+        if source in IMAGE_TYPES and self.options.dtype in IMAGE_TYPES:
             forward = forward.then(INTEGER_RANGES[source][1])
-        nodata = as_held_by(target, self.form.nodata)
+        nodata = as_held_by(target, self.options.nodata)
         return forward.inverse(math.nan if nodata is None else nodata)
 
-    def _formula(
-        self, source: str, image_shape: tuple[int, ...], picture: bool, draws: Draws | None
-    ) -> Affine:
+    def _build(self, source: str, n_channels: int, picture: bool, draws: Draws | None) -> Affine:
         xp = namespace(self.std)
         mean, std = _as_term(self.mean), _as_term(self.std)
         divisor = self.units.divisor(source)
@@ -217,8 +220,8 @@ class Scheme:
             gain=1 / (std * divisor),
             bias=xp.zeros_like(mean) if self.offset is None else self.offset,
             clip=None if self.clip is None else (_as_term(self.clip[0]), _as_term(self.clip[1])),
-            centre_image=None if self.mean_image is None else self._mean_image_for(image_shape),
-            order=self.units.channel_order(image_shape[0], picture),
+            centre_image=self.mean_image,
+            order=self.units.channel_order(n_channels, picture),
             mirror=mirror,
         )
         if draws is not None:
@@ -230,22 +233,18 @@ class Scheme:
         ours = size if self.mean_image is None else tuple(self.mean_image.shape[1:])
         covers = not [a for a, b in zip(ours, size, strict=True) if a < b]
         if ours != size and not (self.crop and covers):
-            cure = "Pass crop=True to use its centre" if covers else "Resize or crop the images"
-            raise ValueError(f"{name} has the size {size}, but the mean image has {ours}. {cure}.")
-
-    def _mean_image_for(self, image_shape: tuple[int, ...]) -> Array:
-        image: Array = self.mean_image
-        ours, theirs = image.shape[1:], image_shape[1:]
-        window = [slice((a - b) // 2, (a - b) // 2 + b) for a, b in zip(ours, theirs, strict=True)]
-        return image[(slice(None), *window)]
+            cause = f"{name} has the size {size}, but the mean image has {ours}. "
+            if covers:
+                raise ValueError(Message(cause, "To use its centre, ", Cure("crop", True), "."))
+            raise ValueError(cause + "Resize or crop the images.")
 
 
 def _as_term(values: Array) -> Array:
     return values if values.ndim == 2 else values.reshape(1, -1)
 
 
-def fixed_scheme(
-    form: Form,
+def fixed_formula(
+    options: Options,
     *,
     mean: Any,
     std: Any,
@@ -254,8 +253,8 @@ def fixed_scheme(
     model_order: Any,
     input_order: Any = None,
     clip_range: Any = None,
-) -> Scheme:
-    """The scheme of given constants, checked."""
+) -> Formula:
+    """The formula of given constants, checked."""
     mean = parameters.check_per_channel("mean", mean)
     std = parameters.check_per_channel("std", std, positive=True)
     n_channels = parameters.check_same_channels(mean, std)
@@ -270,8 +269,8 @@ def fixed_scheme(
     if clip_range is not None:
         low, high = parameters.check_interval("clip_range", clip_range, finite=False)
         clip = (np.asarray((low - mean) / std), np.asarray((high - mean) / std))
-    return Scheme(
-        mean, std, form, units, n_channels, clip, brightest=brightest_for(mean, std, units)
+    return Formula(
+        mean, std, options, units, n_channels, clip, brightest=brightest_for(mean, std, units)
     )
 
 

@@ -1,0 +1,43 @@
+"""Messages that carry their cure as data, so that the command line can word it as a flag."""
+
+from typing import Any, NamedTuple
+
+
+class Cure(NamedTuple):
+    """A parameter to set, worded as a clause. Without a value, the user has to choose one."""
+
+    parameter: str
+    value: Any = None
+
+    def __str__(self) -> str:
+        return f"pass {self.parameter}" + ("" if self.value is None else f"={self.literal}")
+
+    @property
+    def literal(self) -> str:
+        return "np.inf" if self.value == float("inf") else repr(self.value)
+
+
+class ForPython(str):
+    """Advice that only a program can follow, which the command line leaves out."""
+
+
+class Message(str):
+    """Text that remembers its parts. An error or a warning takes it as its one argument."""
+
+    parts: tuple[str | Cure, ...]
+
+    def __new__(cls, *parts: str | Cure) -> "Message":
+        message = super().__new__(cls, "".join(map(str, parts)))
+        message.parts = tuple(
+            part for each in parts for part in (each.parts if isinstance(each, Message) else [each])
+        )
+        return message
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Message, self.parts
+
+
+def message_of(error: BaseException) -> Message:
+    """The text of an error or a warning, with its parts if it has any."""
+    has_parts = len(error.args) == 1 and isinstance(error.args[0], Message)
+    return error.args[0] if has_parts else Message(str(error))
