@@ -1,97 +1,73 @@
-"""Strict JSON, in whichever Unicode encoding an editor saved it."""
+"""Strict JSON: no repeated keys, and only finite numbers."""
 
 import json
 import math
 import os
-import re
 from pathlib import Path
 from typing import Any
 
-MAX_DEPTH = 64
-
-_TOKEN = re.compile(
-    r"""
-    (?P<string> " [^"\\\n]* (?: \\. [^"\\\n]* )* "? ) (?P<key> \s* : )?
-    | (?P<open> [\[{] )
-    | (?P<close> [\]}] )
-    | (?P<number> NaN | -?Infinity | -?[0-9]+ (?: \.[0-9]+ )? (?: [eE][-+]?[0-9]+ )? )
-    """,
-    re.VERBOSE,
-)
+_START_BYTES = 1 << 16
 
 
 def read_json(path: str | os.PathLike[str]) -> Any:
-    """Parse a JSON file in UTF-8, UTF-16 or UTF-32, with or without a byte order mark.
-
-    A repeated key, a number that is not finite, and more than ``MAX_DEPTH`` levels of
-    nesting are refused like a syntax error: with a ``ValueError`` that names the file,
-    the line and the cure.
-    """
-    text = _read_text(path)
+    """Parse a file in UTF-8, UTF-16 or UTF-32, or raise a ``ValueError`` that names it."""
     try:
-        _check_tokens(text)
-        return _parse(text)
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"Cannot read {path} as JSON, at line {error.lineno}, column {error.colno}: {error.msg}"
-        ) from None
-
-
-def _read_text(path: str | os.PathLike[str]) -> str:
-    content = Path(path).read_bytes()
-    encoding = json.detect_encoding(content)
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise ValueError(
-            f"Cannot read {path} as JSON, at line {line}: it is not {encoding.upper()} text. "
-            "Check that it is a JSON file, and save it as UTF-8."
-        ) from None
-    # One kind of line ending, so that errors count lines as an editor does.
-    return re.sub(r"\r\n?", "\n", text)
-
-
-def _check_tokens(text: str) -> None:
-    """Refuse what `json` would accept or crash on. Its own hooks are not told the line."""
-    keys_by_level: list[set[str]] = []
-    for token in _TOKEN.finditer(text):
-        problem = None
-        if token.lastgroup == "open":
-            keys_by_level.append(set())
-            if len(keys_by_level) > MAX_DEPTH:
-                problem = f"it nests more than {MAX_DEPTH} levels deep. Is it the right file?"
-        elif token.lastgroup == "close" and keys_by_level:
-            keys_by_level.pop()
-        elif token.lastgroup == "key" and keys_by_level:
-            key = _unescape(token["string"])
-            if key in keys_by_level[-1]:
-                problem = f"the key {key!r} appears twice. Delete one of the two."
-            keys_by_level[-1].add(key)
-        elif token.lastgroup == "number" and not math.isfinite(float(token[0])):
-            problem = f"{token[0][:24]} is not a finite number. Replace it with one."
-        if problem:
-            raise json.JSONDecodeError(problem, text, token.start())
-
-
-def _unescape(string: str) -> str:
-    try:
-        return json.loads(string)
-    except json.JSONDecodeError:
-        return string  # The full parse reports it, with its position.
-
-
-def _parse(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        if not text.strip():
-            problem = "the file is empty. Save or download it again."
-        elif not text[error.pos :].strip():
-            problem = "the file ends too early. Close its brackets, or download it again."
-        else:
-            problem = (
-                f"{error.msg.removesuffix(' at')} at {text[error.pos : error.pos + 20]!r}. "
-                "Correct it: JSON has double quotes, no comments and no trailing commas."
+        with Path(path).open("rb") as file:
+            start = file.read(_START_BYTES)
+            if len(start) == _START_BYTES:
+                _check_start(start)
+            return json.loads(
+                start + file.read(),
+                object_pairs_hook=_without_repeats,
+                parse_constant=_finite,
+                parse_float=_finite,
+                parse_int=lambda text: _finite(text, int),
             )
-        raise json.JSONDecodeError(problem, text, error.pos) from None
+    except json.JSONDecodeError as error:
+        problem = f"at line {error.lineno}, column {error.colno}, {_describe(error)}"
+    except UnicodeDecodeError:
+        problem = "it is not Unicode text. Check that it is a JSON file, and save it as UTF-8."
+    except RecursionError:
+        problem = "it nests too many levels deep. Is it the right file?"
+    except ValueError as error:
+        problem = str(error)
+    raise ValueError(f"Cannot read {path} as JSON: {problem}")
+
+
+def _check_start(start: bytes) -> None:
+    """Refuse a large file of another kind unread. An error near the cut may be the cut's doing."""
+    try:
+        json.loads(start)
+    except UnicodeDecodeError as error:
+        if error.start < len(start) / 2:
+            raise
+        _check_start(error.object[: error.start])
+    except json.JSONDecodeError as error:
+        if error.pos < len(error.doc) / 2 and not error.msg.startswith("Unterminated string"):
+            raise
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = {}
+    for key, value in pairs:
+        if key in members:
+            raise ValueError(f"the key {key!r} appears twice. Delete one of the two.")
+        members[key] = value
+    return members
+
+
+def _finite(text: str, number_type: type = float) -> Any:
+    if not math.isfinite(float(text)):
+        raise ValueError(f"{text[:24]} is not a finite number. Replace it with one.")
+    return number_type(text)
+
+
+def _describe(error: json.JSONDecodeError) -> str:
+    if not error.doc.strip():
+        return "the file is empty. Save or download it again."
+    if error.pos == len(error.doc):
+        return "the file ends too early. Close its brackets, or download it again."
+    return (
+        f"{error.msg}: {error.doc[error.pos : error.pos + 20]!r}. "
+        "Correct it: JSON has double quotes, no comments and no trailing commas."
+    )
