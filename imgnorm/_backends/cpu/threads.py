@@ -14,8 +14,8 @@ import joblib
 Task = TypeVar("Task")
 _Inbox = SimpleQueue[Callable[[], None]]
 
-# The inboxes of the threads that no call is using. A round trip through an executor's futures
-# takes two or three times as long, which is a tenth of the work on a batch of 32 images.
+# The inboxes of the threads that no call is using. With an executor's futures instead,
+# a batch of 32 images takes 5 to 9% longer.
 _idle: list[_Inbox] = []
 
 

@@ -1,10 +1,16 @@
-"""An ordered map on threads, with a bound on the memory that it holds."""
+"""An ordered map on threads, with a bound on the memory that it holds.
+
+Python waits at exit for a ``ThreadPoolExecutor``'s threads. Here one may be waiting for a slow
+file, or for room that an abandoned generator will never make, so these are daemon threads.
+"""
 
 import threading
 import time
 from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Generic, NamedTuple, TypeVar
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -23,8 +29,7 @@ def ordered_map(
     """Yield ``function(item, reserve)`` for each item, in order, working ahead on threads.
 
     ``function`` calls ``reserve(nbytes)`` before it allocates. The call waits until the results
-    not yet yielded would fit in ``budget`` bytes, or until its own is the next one due. An
-    executor cannot do this, since an image's size is known only once its task has started.
+    not yet yielded would fit in ``budget`` bytes, or until its own is the next one due.
     """
     n_threads = min(n_threads, len(items))
     if n_threads <= 1:
@@ -32,17 +37,43 @@ def ordered_map(
             yield function(item, lambda nbytes: None)
         return
 
-    queue = _Queue(function, items, n_threads * _AHEAD_PER_THREAD, budget)
+    room, n_ahead = _Budget(budget), min(n_threads * _AHEAD_PER_THREAD, len(items))
+    indices = SimpleQueue[int]()
+    outcomes = [SimpleQueue[Any]() for _ in range(n_ahead)]  # Used in rotation.
+
+    def work() -> None:
+        while (index := indices.get()) < len(items) and not room.is_stopped:
+            deliver = outcomes[index % n_ahead].put
+            try:
+                deliver((function(items[index], partial(room.reserve, index)), None))
+            except BaseException as error:
+                deliver((None, error))
+
+    def take(index: int) -> Result:
+        outcome = None
+        while outcome is None:
+            with suppress(Empty):  # Timed, or Windows ignores Ctrl-C.
+                outcome = outcomes[index % n_ahead].get(timeout=_PATIENCE_SECONDS)
+        result, error = outcome
+        if error is not None:
+            raise error
+        room.release_oldest()
+        indices.put(index + n_ahead)
+        return result
+
     threads = []
     try:
+        for index in range(n_ahead):
+            indices.put(index)
         for _ in range(n_threads):
-            thread = threading.Thread(target=queue.work, name="imgnorm-decode", daemon=True)
+            thread = threading.Thread(target=work, name="imgnorm-decode", daemon=True)
             thread.start()
             threads.append(thread)
-        for _ in items:
-            yield queue.take()
+        yield from map(take, range(len(items)))
     finally:
-        queue.stop()
+        room.stop()
+        for _ in range(n_threads):
+            indices.put(len(items))  # Wakes an idle thread, to end it.
         # A decoder cannot be interrupted, and Ctrl-C should not wait for a huge file.
         deadline = time.monotonic() + _PATIENCE_SECONDS
         for thread in threads:
@@ -50,80 +81,31 @@ def ordered_map(
                 thread.join(max(0, deadline - time.monotonic()))
 
 
-class _Stopped(BaseException):
-    """Unwinds a worker whose result is no longer wanted."""
+class _Budget:
+    """The bytes reserved for results that have not been yielded, by the index of their item."""
 
-
-class _Failure(NamedTuple):
-    """An exception that was raised, as against one that was returned."""
-
-    error: BaseException
-
-
-class _Queue(Generic[Item, Result]):
-    def __init__(
-        self,
-        function: Callable[[Item, Reserve], Result],
-        items: Sequence[Item],
-        max_ahead: int,
-        budget: int,
-    ) -> None:
-        self._function, self._items = function, items
-        self._max_ahead, self._budget = max_ahead, budget
-        self._n_started = self._n_taken = 0
+    def __init__(self, nbytes: int) -> None:
+        self._limit, self._oldest, self.is_stopped = nbytes, 0, False
         self._reserved: dict[int, int] = {}
-        self._results: dict[int, Result | _Failure] = {}
-        self._is_stopped = False
-        lock = threading.RLock()
-        self._has_room = threading.Condition(lock)
-        self._has_result = threading.Condition(lock)
+        self._changed = threading.Condition()
 
-    def work(self) -> None:
-        while (index := self._claim()) is not None:
-            try:
-                self._put(index, self._function(self._items[index], partial(self._reserve, index)))
-            except BaseException as error:
-                self._put(index, _Failure(error))
-
-    def take(self) -> Result:
-        with self._has_result:
-            while self._n_taken not in self._results:
-                self._has_result.wait(_PATIENCE_SECONDS)  # Timed, or Windows ignores Ctrl-C.
-            result = self._results.pop(self._n_taken)
-            self._reserved.pop(self._n_taken, None)
-            self._n_taken += 1
-            self._has_room.notify_all()
-        if isinstance(result, _Failure):
-            raise result.error
-        return result
-
-    def stop(self) -> None:
-        with self._has_room:
-            self._is_stopped = True
-            self._results.clear()
-            self._has_room.notify_all()
-
-    def _claim(self) -> int | None:
-        with self._has_room:
-            while not self._is_stopped and self._n_started < len(self._items):
-                if self._n_started < self._n_taken + self._max_ahead:
-                    self._n_started += 1
-                    return self._n_started - 1
-                self._has_room.wait()
-        return None
-
-    def _reserve(self, index: int, nbytes: int) -> None:
-        with self._has_room:
+    def reserve(self, index: int, nbytes: int) -> None:
+        with self._changed:
             self._reserved.pop(index, None)  # A later estimate replaces an earlier one.
-            while not self._is_stopped:
-                if index == self._n_taken or sum(self._reserved.values()) + nbytes <= self._budget:
+            while not self.is_stopped:
+                if index == self._oldest or sum(self._reserved.values()) + nbytes <= self._limit:
                     self._reserved[index] = nbytes
                     return
-                self._has_room.wait()
-        raise _Stopped
+                self._changed.wait()
+        raise GeneratorExit  # Unwinds the worker, whose result is no longer wanted.
 
-    def _put(self, index: int, result: Result | _Failure) -> None:
-        with self._has_result:
-            self._results[index] = result
-            if index == self._n_taken:
-                self._has_result.notify()
+    def release_oldest(self) -> None:
+        with self._changed:
+            self._reserved.pop(self._oldest, None)
+            self._oldest += 1
+            self._changed.notify_all()
+
+    def stop(self) -> None:
+        with self._changed:
+            self.is_stopped = True
+            self._changed.notify_all()

@@ -1,5 +1,7 @@
 """Decoding on threads and in pieces: order, bounds, and failure part of the way through."""
 
+import subprocess
+import sys
 import threading
 import tracemalloc
 from pathlib import Path
@@ -93,6 +95,15 @@ def test_work_ahead_is_bounded_and_stops_on_close(nbytes, most_ahead):
     results.close()
     assert len(allocated) <= 200 + most_ahead
     assert not workers()
+
+
+def test_an_abandoned_map_does_not_keep_python_from_exiting():
+    code = (
+        "from imgnorm._formats.images.threads import ordered_map;"
+        "results = ordered_map(lambda item, reserve: reserve(9), range(99), 2, budget=1);"
+        "next(results)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], timeout=60, check=False).returncode == 0
 
 
 @pytest.mark.parametrize(
