@@ -11,7 +11,7 @@ from imgnorm._cli.converter import Converter
 from imgnorm._cli.destinations import plan_destinations
 from imgnorm._cli.messages import counted, progress_bar
 from imgnorm._cli.normalizers import open_normalizer
-from imgnorm._cli.wording import for_command_line
+from imgnorm._core.messages import Message, message_of
 from imgnorm._formats.images import decode_files
 
 
@@ -19,7 +19,8 @@ def run(*, source: str, paths: list[str], output: str, inverse: bool) -> str:
     normalizer = open_normalizer(source)
     if inverse and not hasattr(normalizer, "inverse_transform"):
         raise ValueError(f"{source} is a {type(normalizer).__name__}, which has no inverse.")
-    converter, convert = Converter(normalizer), _restore if inverse else _normalise
+    converter = Converter(normalizer)
+    convert = _restore if inverse else _normalise
     files = ImageFiles(paths)
     destinations = plan_destinations(paths, files.paths, Path(output).expanduser())
     files = files._subset(list(destinations))
@@ -35,7 +36,7 @@ def run(*, source: str, paths: list[str], output: str, inverse: bool) -> str:
             except ValueError as error:
                 if path in str(error):
                     raise
-                raise ValueError(f"{path}: {for_command_line(str(error), 'apply')}") from error
+                raise ValueError(Message(f"{path}: ", message_of(error))) from error
             bar.update()
     return f"Wrote {counted(len(files), 'image')}"
 

@@ -14,6 +14,7 @@ from imgnorm import ImageFiles, ZNormalizer
 from imgnorm._cli.messages import progress_bar
 from imgnorm._core.summary import Summary
 from imgnorm._core.warnings import warn
+from imgnorm._formats.images.errors import ImageReadError, read_error
 
 CONNECT_SECONDS = 5
 _MAX_TASKS = 4096
@@ -50,8 +51,8 @@ def fit(normalizer: ZNormalizer, files: ImageFiles, address: str) -> None:
         for task, share in zip(tasks, shares, strict=True):  # In order, so that a run repeats.
             summary, errors, caveats = task.result()
             for path, error in errors:
-                if not error.strerror:
-                    error = type(error)(str(error).replace(path, names[path]))
+                if isinstance(error, ImageReadError):
+                    error = read_error(names[path], error.reason, error.advice)
                 files._report_error(names[path], error)
             for path, caveat in caveats:
                 files._report_caveat(names[path], caveat)

@@ -4,10 +4,12 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from tqdm import tqdm
 
 from imgnorm._cli.wording import for_command_line
+from imgnorm._core.messages import message_of
 
 
 def say(text: str) -> None:
@@ -18,22 +20,22 @@ def say(text: str) -> None:
 
 
 def report_error(error: Exception, command: str) -> None:
-    text = str(error)
+    text = for_command_line(message_of(error), command)
     if isinstance(error, OSError) and error.strerror and error.filename:
         text = f"{error.strerror}: {error.filename}"
     elif not (text and isinstance(error, OSError | ValueError | ImportError | MemoryError)):
-        text = f"{type(error).__name__}: {text}".removesuffix(": ")
-    say(f"error: {for_command_line(text, command)}")
+        text = f"{type(error).__name__}: {text}" if text else type(error).__name__
+    say(f"error: {text}")
 
 
 @contextmanager
 def warnings_as_lines(command: str) -> Iterator[None]:
     said = set()
 
-    def show(message: Warning | str, *details: object, **more: object) -> None:
+    def show(message: Any, *details: object, **more: object) -> None:
         if str(message) not in said:
             said.add(str(message))
-            say(f"warning: {for_command_line(str(message), command)}")
+            say(f"warning: {for_command_line(message_of(message), command)}")
 
     with warnings.catch_warnings():
         warnings.simplefilter("always", UserWarning)

@@ -1,36 +1,20 @@
 """The library's messages, with the cures that a command line has in place of Python's."""
 
-import re
+from imgnorm._core.messages import Cure, ForPython, Message
 
-_SKIP = r"leave bad files out with ImageFiles\(\.\.\., on_error='skip'\)"
-_SHARED = {
-    r"^X seems\b": "The data seem",
-    r"^X\b": "An image",
-    r"\brescale it\b": "rescale the images",
-    r": for files, ImageFiles\(\.\.\., mode='RGB'\) does": "",
-    r" and layout='NCHW'\..*": ".",
-    r"pass alpha='keep' to use it.*": "to use it, read the files in Python with alpha='keep'.",
-}
-_BY_COMMAND = {
-    "fit": {
-        _SKIP: "leave bad files out with --skip-errors",
-        r"\bmax_(value|bytes)='?(auto|\d+)'?": r"--max-\1 \2",
-        r"\bRaise max_bytes\b": "Raise --max-bytes",
-        r"\bnodata=np\.inf\b": "--nodata inf",
-        r"\b(pass|as) nodata\b": r"\1 --nodata",
-    },
-    # It has none of those flags: the normaliser brings its own parameters.
-    "apply": {
-        _SKIP: "move it out of the folder",
-        r"\bRaise max_bytes\b": "Transform it in Python, with a higher max_bytes,",
-        r"\bpass (max_value|nodata)\b": r"use a normaliser with \1",
-        r"\bPass (crop|model_order)\b": r"Use a normaliser with \1",
-        r"\bPass it as a number\b": "Use a normaliser that has it as a number",
-    },
-}
+_FLAGS_OF_FIT = {"max_value": "--max-value", "nodata": "--nodata", "max_bytes": "--max-bytes"}
 
 
-def for_command_line(message: str, command: str) -> str:
-    for pattern, replacement in (_SHARED | _BY_COMMAND.get(command, {})).items():
-        message = re.sub(pattern, replacement, message)
-    return message
+def for_command_line(message: Message, command: str) -> str:
+    parts = (part for part in message.parts if not isinstance(part, ForPython))
+    return "".join(_word(part, command) if isinstance(part, Cure) else part for part in parts)
+
+
+def _word(cure: Cure, command: str) -> str:
+    if cure.parameter == "on_error":
+        return "pass --skip-errors" if command == "fit" else "move it out of the folder"
+    if command == "fit" and (flag := _FLAGS_OF_FIT.get(cure.parameter)):
+        return f"pass {flag}" if cure.value is None else f"pass {flag} {cure.value}"
+    if cure.parameter in ("alpha", "max_bytes"):
+        return f"read the files in Python with {cure.setting}"
+    return f"use a normaliser with {cure.setting}"

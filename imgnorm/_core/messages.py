@@ -10,11 +10,12 @@ class Cure(NamedTuple):
     value: Any = None
 
     def __str__(self) -> str:
-        return f"pass {self.parameter}" + ("" if self.value is None else f"={self.literal}")
+        return f"pass {self.setting}"
 
     @property
-    def literal(self) -> str:
-        return "np.inf" if self.value == float("inf") else repr(self.value)
+    def setting(self) -> str:
+        literal = "np.inf" if self.value == float("inf") else repr(self.value)
+        return self.parameter if self.value is None else f"{self.parameter}={literal}"
 
 
 class ForPython(str):

@@ -119,7 +119,7 @@ def test_bad_files_are_named_or_skipped_and_counted(cli, photos):
 
 
 def test_max_bytes(cli, photos):
-    assert "Raise --max-bytes" in cli("fit", "photos", "--max-bytes", 10).error
+    assert "pass --max-bytes 378." in cli("fit", "photos", "--max-bytes", 10).error
     assert cli("fit", "photos", "--max-bytes", "8e9").status == 0
 
 

@@ -91,7 +91,10 @@ def _walk(roots: list[str], on_error: OnError) -> Iterator[tuple[str, list[str]]
         seen.add(real_path)
         folders, files = _list_folder(folder, on_error)
         for subfolder in folders:  # Links come last, so that a folder is known by its own name.
-            (pending.append if os.path.islink(subfolder) else pending.appendleft)(subfolder)
+            if os.path.islink(subfolder):
+                pending.append(subfolder)
+            else:
+                pending.appendleft(subfolder)
         yield folder, files
 
 
@@ -130,7 +133,7 @@ def _glob(pattern: str, on_error: OnError) -> list[str]:
     anchor = Path(pattern).anchor
     start = anchor or ("./" if pattern.startswith("./") else "")
     folders, files = [start], list[str]()
-    for part in Path(pattern).parts[bool(anchor) :]:
+    for part in Path(pattern).relative_to(anchor).parts:
         parents, folders, files = folders, [], []
         for parent in parents:
             literal = os.path.join(parent, part)

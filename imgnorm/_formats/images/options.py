@@ -5,20 +5,20 @@ from numbers import Real
 
 import numpy as np
 
+from imgnorm._core.messages import Cure, ForPython, Message
+from imgnorm._core.parameters import check_choice
 from imgnorm._formats.images.colour import rgb_to_grey
 from imgnorm._formats.images.errors import Refusal
 from imgnorm._formats.images.orientation import turn_upright
 from imgnorm._formats.images.raster import Raster, in_any_channel
 
-_ALPHA_MAY_BE_DATA = (
+_ALPHA_MAY_BE_DATA = Message(
     "has a band marked as alpha that is not plain opacity, so it may be data such as infrared. "
-    "It was dropped: pass alpha='keep' to use it, or alpha='mask' if it is transparency."
+    "It was dropped. To use it, ",
+    Cure("alpha", "keep"),
+    ForPython(", or alpha='mask' if it is transparency"),
+    ".",
 )
-
-
-def check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,9 @@ class ReadOptions:
 
     def check_size(self, nbytes: int) -> None:
         if nbytes > self.max_bytes:
-            raise Refusal(
-                f"its header declares {nbytes:,} bytes of pixels, more than "
-                f"max_bytes={self.max_bytes}. Raise max_bytes if you trust the file."
-            )
+            cause = f"its header declares {nbytes:,} bytes of pixels, over the limit of "
+            cause += f"{int(self.max_bytes):,}. If you trust the file, "
+            raise Refusal(Message(cause, Cure("max_bytes", int(nbytes)), "."))
 
     def render(self, raster: Raster) -> np.ndarray:
         """Return the upright image, masked if the file can mark pixels as missing."""

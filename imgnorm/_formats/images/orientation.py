@@ -1,6 +1,6 @@
 """The EXIF orientation: finding it, and turning an image upright."""
 
-import struct
+from contextlib import suppress
 
 import numpy as np
 
@@ -19,24 +19,14 @@ _TURNS = {
 }
 
 
-def exif_orientation(exif: bytes) -> int:
-    """Return the orientation in an EXIF block, or 1 if there is none that can be read.
+def exif_orientation(block: bytes) -> int:
+    """Return the orientation in an EXIF block, or 1 if there is none that can be read."""
+    from PIL.Image import Exif
 
-    Pillow's parser would take a large share of the time that a small JPEG needs.
-    """
-    exif = exif.removeprefix(EXIF_PREFIX)
-    order = "<" if exif.startswith(b"II") else ">"
-    try:
-        (directory,) = struct.unpack_from(order + "I", exif, 4)
-        (n_entries,) = struct.unpack_from(order + "H", exif, directory)
-        for entry in range(directory + 2, directory + 2 + 12 * n_entries, 12):
-            tag, kind = struct.unpack_from(order + "HH", exif, entry)
-            if tag == ORIENTATION_TAG:
-                is_short = kind == 3
-                return struct.unpack_from(order + ("H" if is_short else "I"), exif, entry + 8)[0]
-    except struct.error:
-        pass  # Damaged metadata is common, and says nothing about the pixels.
-    return 1
+    exif = Exif()
+    with suppress(Exception):  # Damaged metadata is common, and says nothing about the pixels.
+        exif.load(block)
+    return exif.get(ORIENTATION_TAG, 1)
 
 
 def turn_upright(image: np.ndarray, orientation: int) -> np.ndarray:

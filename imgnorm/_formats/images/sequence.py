@@ -9,10 +9,12 @@ from typing import Literal, overload
 
 import numpy as np
 
+from imgnorm._core.messages import Message
+from imgnorm._core.parameters import check_choice
 from imgnorm._core.warnings import warn
 from imgnorm._formats.images.discovery import find_images
-from imgnorm._formats.images.errors import REPLACE_OR_SKIP
-from imgnorm._formats.images.options import ReadOptions, check_choice
+from imgnorm._formats.images.errors import ImageReadError
+from imgnorm._formats.images.options import ReadOptions
 from imgnorm._formats.images.read import decode_file
 
 
@@ -75,7 +77,7 @@ class ImageFiles(Sequence[np.ndarray | None]):
         self.alpha = alpha
         self.max_bytes = max_bytes
         self.on_error = on_error
-        self._read_options()
+        self._read_options()  # Checks them.
         check_choice("on_error", on_error, ("raise", "skip"))
 
         self.skipped: list[str] = []
@@ -127,13 +129,13 @@ class ImageFiles(Sequence[np.ndarray | None]):
             raise error
         if path not in self.skipped:
             self.skipped.append(path)
-        reason = error.strerror or str(error).removeprefix(f"Cannot read {path}: ")
-        warn(f"Skipped {path}: {reason.removesuffix(REPLACE_OR_SKIP)}", UserWarning)
+        reason = error.reason if isinstance(error, ImageReadError) else error.strerror or str(error)
+        warn(Message(f"Skipped {path}: ", reason))
 
     def _report_caveat(self, path: str, caveat: str | None) -> None:
         """Warn of ``caveat``, for only the first of what may be thousands of such files."""
         if caveat and caveat not in self._caveats_given:
-            warn(f"{path} {caveat} Other such files are not reported.", UserWarning)
+            warn(Message(f"{path} ", caveat, " Other such files are not reported."))
             self._caveats_given.add(caveat)
 
     def _read_each(self, indices: Iterable[int]) -> Iterator[np.ndarray]:

@@ -1,13 +1,19 @@
 """Whole files give the pixels that were written."""
 
+import io
 import subprocess
 import sys
+import tarfile
+import zipfile
 
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
 from imgnorm._formats.images import pil_to_array, read_image
+from imgnorm._formats.images.decoders import open_image
+from imgnorm._formats.images.options import ReadOptions
+from imgnorm._formats.images.read import decode_whole
 from tests.formats.images.samples import (
     LOSSLESS_WRITERS,
     LOSSY_WRITERS,
@@ -83,6 +89,25 @@ def test_exif_orientation_is_undone(path, name, orientation):
     assert min(read_image(path).strides) > 0
 
 
+@pytest.mark.parametrize("name", WRITERS)
+def test_any_seekable_file_is_decoded_and_left_open(tmp_path, path, name):
+    pixels = noise(24, 32, 3)
+    WRITERS[name](path, pixels)
+    expected = chw(pixels) if name in LOSSLESS_WRITERS else read_image(path)
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as zipped:
+        zipped.write(path, "a")
+    with tarfile.open(tmp_path / "a.tgz", "w:gz") as tar:
+        tar.add(path, "a")
+    options = ReadOptions(None, "drop", 2**32)
+    with zipfile.ZipFile(tmp_path / "a.zip") as zipped, tarfile.open(tmp_path / "a.tgz") as tar:
+        for file in (io.BytesIO(path.read_bytes()), zipped.open("a"), tar.extractfile("a")):
+            with file:
+                opened = open_image(file, options.check_size)
+                assert_same(decode_whole(opened, options, options.check_size)[0], expected)
+                assert not file.closed
+
+
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
 def test_damaged_exif_does_not_lose_the_image(path):
     Image.new("RGB", (6, 4)).save(path, exif=b"Exif\0\0II*\0\xff\xff\xff\x7f")
     assert read_image(path).shape == (3, 4, 6)

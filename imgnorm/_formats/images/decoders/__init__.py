@@ -1,50 +1,52 @@
-"""One decoder for each family of formats, chosen by a file's first bytes."""
+"""The table of image formats. A file's first bytes choose its decoder."""
 
 import re
 from collections.abc import Callable
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from imgnorm._formats.images.decoders.jpeg import decode_jpeg
-from imgnorm._formats.images.decoders.npy import NpyImage
+from imgnorm._formats.images.decoders.npy import NpyImage, npy_holds_image
 from imgnorm._formats.images.decoders.pillow import decode_bmp, decode_gif
 from imgnorm._formats.images.decoders.png import decode_png
 from imgnorm._formats.images.decoders.pnm import decode_pnm
 from imgnorm._formats.images.decoders.tiff import TiffImage
 from imgnorm._formats.images.decoders.webp import decode_webp
-from imgnorm._formats.images.errors import REPLACE_OR_SKIP, Damaged, Refusal
+from imgnorm._formats.images.errors import BadFile, Damaged
 from imgnorm._formats.images.raster import Admit, Raster, WindowedImage
 
-FORMAT_NAMES = "JPEG, PNG, TIFF, BMP, WebP, GIF, PNM or .npy"
-SIGNATURE_BYTES = 64
+SIGNATURE_BYTES = 512
 
-_SIGNATURES = re.compile(
-    rb"(?P<jpeg>\xff\xd8\xff)"
-    rb"|(?P<png>\x89PNG\r\n\x1a\n)"
-    rb"|(?P<tiff>II[*+]\0|MM\0[*+])"
-    rb"|(?P<bmp>BM.{13}\0\0\0)"
-    rb"|(?P<webp>RIFF.{4}WEBP)"
-    rb"|(?P<gif>GIF8[79]a)"
-    rb"|(?P<pnm>P[1-6]\s+(?:#|\d+\s+[#\d]))"
-    rb"|(?P<npy>\x93NUMPY)",
-    re.DOTALL,
+
+class Format(NamedTuple):
+    """Both functions take a seekable file, and the first bytes, which have been read from it."""
+
+    name: str
+    extensions: str  # In lower case, separated by spaces.
+    signature: bytes  # A regular expression for the first bytes.
+    decode: Callable[[BinaryIO, bytes, Admit], Raster | WindowedImage]
+    holds_image: Callable[[BinaryIO, bytes], bool] | None = None  # If not all of its files do.
+
+
+FORMATS = (
+    Format("JPEG", ".jpg .jpeg .jpe .jfif", rb"\xff\xd8\xff", decode_jpeg),
+    Format("PNG", ".png", rb"\x89PNG\r\n\x1a\n", decode_png),
+    Format("TIFF", ".tif .tiff", rb"II[*+]\0|MM\0[*+]", TiffImage),
+    Format("BMP", ".bmp", rb"BM.{13}\0\0\0", decode_bmp),
+    Format("WebP", ".webp", rb"RIFF.{4}WEBP", decode_webp),
+    Format("GIF", ".gif", rb"GIF8[79]a", decode_gif),
+    Format("PNM", ".pbm .pgm .pnm .ppm", rb"P[1-6]\s+(#|\d+\s+[#\d])", decode_pnm),
+    Format(".npy", ".npy", rb"\x93NUMPY", NpyImage, npy_holds_image),
 )
-
-# Each takes the open file, the bytes already read from it, and an `Admit`.
-_WHOLE: dict[str, Callable[[BinaryIO, bytes, Admit], Raster]] = {
-    "jpeg": decode_jpeg,
-    "png": decode_png,
-    "bmp": decode_bmp,
-    "webp": decode_webp,
-    "gif": decode_gif,
-    "pnm": decode_pnm,
-}
-_WINDOWED: dict[str, Callable[[BinaryIO], WindowedImage]] = {"tiff": TiffImage, "npy": NpyImage}
+FORMAT_NAMES = f"{', '.join(row.name for row in FORMATS[:-1])} or {FORMATS[-1].name}"
+_SIGNATURES = [(re.compile(row.signature, re.DOTALL), row) for row in FORMATS]
 
 
-def identify(head: bytes) -> str | None:
-    """Return the name of the format whose files start with ``head``, if there is one."""
-    match = _SIGNATURES.match(head)
-    return match.lastgroup if match else None
+def identify(head: bytes) -> Format | None:
+    """Return the format whose files start with ``head``, if there is one."""
+    for signature, row in _SIGNATURES:
+        if signature.match(head):
+            return row
+    return None
 
 
 def open_image(file: BinaryIO, admit: Admit) -> Raster | WindowedImage:
@@ -52,12 +54,6 @@ def open_image(file: BinaryIO, admit: Admit) -> Raster | WindowedImage:
     head = file.read(SIGNATURE_BYTES)
     if not head:
         raise Damaged("the file is empty")
-    name = identify(head)
-    if name is None:
-        raise Refusal(
-            f"it is not a {FORMAT_NAMES} image; it starts with {head[:12]!r}.{REPLACE_OR_SKIP}"
-        )
-    if name in _WHOLE:
-        return _WHOLE[name](file, head, admit)
-    file.seek(0)
-    return _WINDOWED[name](file)
+    if (row := identify(head)) is None:
+        raise BadFile(f"it is not a {FORMAT_NAMES} image; it starts with {head[:12]!r}.")
+    return row.decode(file, head, admit)

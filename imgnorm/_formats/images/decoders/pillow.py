@@ -7,7 +7,7 @@ Pillow's global pixel limit decides what is too large.
 from __future__ import annotations
 
 import io
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
@@ -21,8 +21,15 @@ _GREY_MODES = ("1", "L", "LA", "La")
 
 
 def pil_to_array(image: Image) -> np.ndarray:
-    """Return a PIL image as (C, H, W) by the default rules of ``read_image``, but unturned."""
-    return _to_raster(image).colour
+    """Return a PIL image as (C, H, W) by the default rules of ``read_image``, but unturned.
+
+    The result may be read-only.
+    """
+    if image.mode not in ("RGB", "L"):
+        return _to_raster(image).colour
+    pixels = np.frombuffer(image.tobytes(), np.uint8)
+    width, height = image.size
+    return pixels.reshape(height, width, 3 if image.mode == "RGB" else 1).transpose(2, 0, 1)
 
 
 def decode_bmp(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
@@ -42,9 +49,12 @@ def decode_gif(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
 class _StrictReader(io.BufferedReader):
     """Fails at the end of the file, where ``LOAD_TRUNCATED_IMAGES`` would let Pillow fill in."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: Any) -> None:
         file.seek(0)
-        super().__init__(io.FileIO(file.fileno(), closefd=False))
+        super().__init__(file)
+
+    def close(self) -> None:
+        """Leave the file open: it is the caller's."""
 
     def read(self, size: int | None = -1, /) -> bytes:
         data = super().read(size)

@@ -24,7 +24,8 @@ def decode_pnm(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
     if header is None:
         raise Damaged("the PNM has no valid header")
     kind = head[:2]
-    width, height, full = [*map(int, header.groups()), 1][:3]
+    width, height = int(header[1]), int(header[2])
+    full = int(header[3]) if header.re is _HEADER else 1
     if not 0 < full <= 65535:
         raise Damaged(f"the PNM gives {full} as its largest value")
     shape = (height, width, 3 if kind in (b"P3", b"P6") else 1)

@@ -14,7 +14,7 @@ from imgnorm._formats.images.decoders.tiff_colour import TiffColour
 from imgnorm._formats.images.decoders.tiff_samples import TiffSamples
 from imgnorm._formats.images.errors import Damaged, Refusal
 from imgnorm._formats.images.orientation import ORIENTATION_TAG
-from imgnorm._formats.images.raster import Raster, WindowedImage
+from imgnorm._formats.images.raster import Admit, Raster, WindowedImage
 
 if TYPE_CHECKING:
     from tifffile import TiffFile, TiffPage
@@ -27,9 +27,10 @@ _TAGS_THAT_CHANGE_VALUES = {258, 320, 338, 339, 347, _NODATA_TAG}
 class TiffImage(WindowedImage):
     """The one full-size image in a TIFF file."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, head: bytes, admit: Admit) -> None:
         import tifffile
 
+        file.seek(0)
         # tifffile complains of nodata values that are parsed correctly below.
         with ignoring_log("tifffile", "GDAL_NODATA"):
             tiff = tifffile.TiffFile(file, name="image.tif")

@@ -48,15 +48,13 @@ class TiffSamples:
         """Return the samples in a rectangle as (C, h, w)."""
         shape = (self._n_planes, len(rows), len(columns), self._n_interleaved)
         samples = np.empty(shape, self._page.dtype)
-        for plane, (down, rows_in, rows_out), (
-            across,
-            columns_in,
-            columns_out,
-        ) in itertools.product(
+        for plane, vertical, horizontal in itertools.product(
             range(self._n_planes),
             _overlaps(rows, self._segment[0]),
             _overlaps(columns, self._segment[1]),
         ):
+            down, rows_in, rows_out = vertical
+            across, columns_in, columns_out = horizontal
             index = (plane * self._n_down + down) * self._n_across + across
             target = samples[plane, rows_out, columns_out]
             if index >= min(len(self._page.dataoffsets), len(self._page.databytecounts)):

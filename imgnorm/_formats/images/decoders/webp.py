@@ -24,7 +24,7 @@ def decode_webp(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
     return Raster(
         colour=pixels[:3],
         alpha=pixels[3:] if has_alpha else None,
-        orientation=exif_orientation(exif),
+        orientation=exif_orientation(exif) if exif else 1,
         caveat=ANIMATED if n_frames > 1 else None,
     )
 

@@ -1,0 +1,74 @@
+"""Each cure is worded as something that the user can type, and that works."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tifffile
+
+import imgnorm
+from imgnorm._cli.wording import for_command_line
+from imgnorm._core.messages import message_of
+from tests.cli.files import write_png, write_tiff
+
+RAMP = np.arange(48).reshape(3, 4, 4)
+
+
+@pytest.fixture
+def awkward(tmp_path):
+    for folder in ("bad", "depths"):
+        write_png(tmp_path / folder / "a.png", RAMP.astype(np.uint8))
+    (tmp_path / "bad/empty.png").touch()
+    write_tiff(tmp_path / "depths/b.tif", RAMP.astype(np.uint16) * 1000)
+    write_tiff(tmp_path / "infinite.tif", np.where(RAMP == 5, np.inf, RAMP).astype(np.float32))
+    write_tiff(tmp_path / "signed.tif", RAMP.astype(np.int16))
+    write_tiff(tmp_path / "huge.tif", np.where(RAMP == 5, -1e300, RAMP))
+    infrared = np.arange(100, dtype=np.uint8).reshape(5, 5, 4)
+    tifffile.imwrite(tmp_path / "infrared.tif", infrared, photometric="rgb")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cure"),
+    [
+        ("bad", "--skip-errors"),
+        ("depths", "--max-value auto"),
+        ("infinite.tif", "--nodata inf"),
+        ("signed.tif --max-value auto", "--max-value 4095"),
+        ("bad/a.png --max-bytes 10", "--max-bytes 48"),
+    ],
+)
+def test_the_flag_that_fit_suggests_cures_it(cli, awkward, arguments, cure):
+    assert f"pass {cure}" in cli("fit", *arguments.split()).error
+    assert cli("fit", *arguments.split(), *cure.split()).status == 0
+
+
+def test_a_value_that_only_the_user_knows(cli, awkward):
+    assert cli("fit", "huge.tif").error.endswith("pass --nodata.")
+    assert cli("fit", "huge.tif", "--nodata", "-1e300").status == 0
+
+
+@pytest.mark.parametrize(
+    ("path", "cure"),
+    [
+        ("bad", "move it out of the folder."),
+        ("signed.tif", "use a normaliser with max_value=4095."),
+    ],
+)
+def test_apply_suggests_no_flag(cli, awkward, path, cure):
+    assert cli("apply", "imagenet", path, "-o", "out").error.endswith(cure)
+
+
+def test_a_warning_sends_the_user_to_python_where_there_is_no_flag(cli, awkward):
+    assert "read the files in Python with alpha='keep'. Other" in cli("fit", "infrared.tif").err
+
+
+def test_a_skipped_file_gets_no_advice_to_skip_it(cli, awkward):
+    assert cli("fit", "bad", "--skip-errors").err.endswith("(the file is empty).\n")
+
+
+def test_a_cure_survives_pickling(cli, awkward):
+    with pytest.raises(OSError, match="pass on_error='skip' to ImageFiles") as caught:
+        imgnorm.read_image(Path("bad/empty.png"))
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert for_command_line(message_of(error), "fit").endswith("pass --skip-errors.")
