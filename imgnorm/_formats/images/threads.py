@@ -69,7 +69,8 @@ def ordered_map(
             thread = threading.Thread(target=work, name="imgnorm-decode", daemon=True)
             thread.start()
             threads.append(thread)
-        yield from map(take, range(len(items)))
+        for index in range(len(items)):
+            yield take(index)
     finally:
         room.stop()
         for _ in range(n_threads):
