@@ -11,10 +11,10 @@ from imgnorm._core import parameters
 from imgnorm._core.padded import Padded
 from imgnorm._estimators.pretrained import ImageNetNormalizer
 from imgnorm._estimators.z import ZNormalizer
-from imgnorm._inputs import records
 from imgnorm._modules.normalize import Normalize
 from imgnorm._padding.entries import check_pad_value
 from imgnorm._padding.functions import pad_images
+from imgnorm._sources import records
 
 __all__ = ["Normalize", "PadCollate", "make_imagenet_normalizer", "make_z_normalizer"]
 

@@ -20,6 +20,8 @@ from imgnorm._core.moments import Moments
 from imgnorm._core.pixel_sums import PixelSums
 from imgnorm._core.pixels import Pixels
 
+Write = Callable[[Pixels, Affine, Array], None]
+
 
 class Backend(NamedTuple):
     """Its methods take arrays and tensors that have been through ``view``."""
@@ -49,6 +51,10 @@ class Backend(NamedTuple):
     def thread_count(self) -> int:
         return self.n_threads or default_thread_count()
 
+    def on_one_thread(self) -> "Backend":
+        """Unless the user chose a number. Dask runs a block on each core already."""
+        return self._replace(n_threads=self.n_threads or 1)
+
     def check_device(self) -> None:
         if self.device is not None:
             _torch().find_device(self.device)
@@ -69,22 +75,23 @@ class Backend(NamedTuple):
         stays = self.name == "torch" and self.device in (None, "cpu")
         return array if stays else view_as_array(array)
 
-    def apply(self, pixels: Pixels, affine: Affine, out: Array, in_place: bool = False) -> None:
-        """Write the mapped pixels to ``out``, which lives where they do."""
+    def bind(self, pixels: Pixels, affine: Affine, out: Array, in_place: bool) -> Write:
+        """The function that writes the mapped pixels to ``out``, which lives where they do.
+
+        It serves any arguments of the same form: arrays of the same shapes, strides and types,
+        and an affine with the same steps.
+        """
         device = self.torch_device(pixels.values)
         if device is not None:
-            _torch().apply(pixels, affine, out, device, in_place)
-        elif isinstance(out, np.ndarray):
-            cpu_apply.apply(pixels, affine, out, self.n_threads, in_place)
-        else:
-            result = view_as_array(out.new_empty(out.shape, device="cpu"))
-            cpu_apply.apply(_on_host(pixels), affine, result, self.n_threads)
-            out.copy_(view_as_tensor(result))
+            return _torch().bind(pixels, affine, out, device, in_place)
+        if isinstance(out, np.ndarray):
+            return cpu_apply.Launcher(pixels, affine, out, self.n_threads, in_place)
+        return self._write_by_way_of_host
 
-    def bind(self, pixels: Pixels, affine: Affine, out: Array) -> Callable[..., None] | None:
-        """``apply`` for other arrays just like these, where that saves time."""
-        on_kernels = self.name != "torch" and isinstance(out, np.ndarray)
-        return cpu_apply.bind(pixels, affine, out, self.n_threads) if on_kernels else None
+    def _write_by_way_of_host(self, pixels: Pixels, affine: Affine, out: Array) -> None:
+        pixels, result = _on_host(pixels), view_as_array(out.new_empty(out.shape, device="cpu"))
+        cpu_apply.Launcher(pixels, affine, result, self.n_threads, False)(pixels, affine, result)
+        out.copy_(view_as_tensor(result))
 
     def moments(self, pixels: Pixels, nodata: float | None, each_image: bool) -> Iterable[Moments]:
         """Groups of ``(n, C)`` moments. Unless ``each_image``, a row may cover several images."""

@@ -16,6 +16,10 @@ def view_as_array(tensor: Array) -> np.ndarray:
     return tensor.numpy(force=True)
 
 
+def on_host_as_array(array: Array) -> Array:
+    return view_as_array(array) if not isinstance(array, np.ndarray) and array.is_cpu else array
+
+
 def view_as_tensor(array: np.ndarray) -> Array:
     torch = sys.modules["torch"]
     if array.dtype == BFLOAT16:
@@ -23,22 +27,32 @@ def view_as_tensor(array: np.ndarray) -> Array:
     return torch.from_numpy(array)
 
 
-def is_tracked(tensor: Array) -> bool:
+def is_tracked(*tensors: Array) -> bool:
     """Whether autograd, a tracer or a function transform has to see each operation on a tensor.
 
     A kernel would be invisible to them, so such tensors go through plain operations.
     """
     torch = sys.modules["torch"]
-    return (
+    if (
         torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or (tensor.requires_grad and torch.is_grad_enabled())
-        or tensor.is_meta
-        or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        or torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
-    )
+    ):
+        return True
+    forward_ad = torch.autograd.forward_ad
+    for tensor in tensors:
+        if (
+            (tensor.requires_grad and torch.is_grad_enabled())
+            or tensor.is_meta
+            or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+            or (
+                forward_ad._current_level >= 0
+                and forward_ad.unpack_dual(tensor).tangent is not None
+            )
+        ):
+            return True
+    return False
 
 
 def is_capturing() -> bool:

@@ -12,7 +12,7 @@ from sklearn.base import clone
 
 from imgnorm import ImageFiles, ZNormalizer
 from imgnorm._cli.messages import progress_bar
-from imgnorm._core.summary import Summary
+from imgnorm._core.statistics import NOTHING, Statistics
 from imgnorm._core.warnings import warn
 from imgnorm._formats.images.errors import ImageReadError, read_error
 
@@ -44,19 +44,19 @@ def fit(normalizer: ZNormalizer, files: ImageFiles, address: str) -> None:
     size = math.ceil(len(paths) / min(math.sqrt(len(paths)) * 4, _MAX_TASKS))
     shares = [paths[start : start + size] for start in range(0, len(paths), size)]
     blank = clone(normalizer).set_params(n_threads=1)  # Dask runs a task on each core already.
-    survey, total = normalizer._survey(), Summary()
+    wanted, total = normalizer._wanted(), NOTHING
 
     with _connect(address) as client, progress_bar("Fitting", len(paths)) as bar:
         tasks = client.map(_fit_share, shares, blank=blank, max_bytes=files.max_bytes, pure=False)
         for task, share in zip(tasks, shares, strict=True):  # In order, so that a run repeats.
-            summary, errors, caveats = task.result()
+            statistics, errors, caveats = task.result()
             for path, error in errors:
                 if isinstance(error, ImageReadError):
                     error = read_error(names[path], error.reason, error.advice)
                 files._report_error(names[path], error)
             for path, caveat in caveats:
                 files._report_caveat(names[path], caveat)
-            total = survey.merge(total, summary)
+            total = wanted.merged([total, statistics])
             bar.update(len(share))
     if total.n_images:
         normalizer._replace_fitted(normalizer._state_for(total))
@@ -64,11 +64,11 @@ def fit(normalizer: ZNormalizer, files: ImageFiles, address: str) -> None:
 
 def _fit_share(
     paths: list[str], blank: ZNormalizer, max_bytes: int
-) -> tuple[Summary, list[tuple[str, OSError]], list[tuple[str, str]]]:
-    """A summary travels with the names of its files, for messages. A normaliser does not."""
+) -> tuple[Statistics, list[tuple[str, OSError]], list[tuple[str, str]]]:
+    """Statistics travel with the names of their files, for messages. A normaliser does not."""
     share = _Share(paths, max_bytes)
     fitted = clone(blank).partial_fit(share)
-    return getattr(fitted, "_summary", Summary()), share.errors, share.caveats
+    return fitted._statistics, share.errors, share.caveats
 
 
 def _connect(address: str) -> Any:

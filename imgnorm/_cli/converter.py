@@ -11,7 +11,8 @@ from imgnorm._core.dtypes import IMAGE_TYPES, INTEGER_RANGES, arithmetic_type, a
 from imgnorm._core.formula import Options
 from imgnorm._engine.plan import Plan
 from imgnorm._estimators.base import Transformer
-from imgnorm._inputs.images import as_images, from_picture
+from imgnorm._sources.array import ArraySource
+from imgnorm._sources.picture import PictureSource, colour_of
 
 
 class Converter:
@@ -31,7 +32,7 @@ class Converter:
 
     def normalise(self, image: np.ndarray, name: str) -> np.ndarray:
         plan = self._forward(arithmetic_type(image.dtype.name, self._narrowest))
-        return plan(from_picture(image, "NCHW", name))
+        return PictureSource(image, "NCHW", name).apply(plan)
 
     def restore(self, values: np.ndarray, origin: Origin, name: str) -> np.ndarray:
         """The image, masked where its own values could not say that a pixel is missing."""
@@ -41,12 +42,12 @@ class Converter:
                 "Give --inverse the folder that apply wrote."
             )
         values = np.ma.filled(values, np.nan)
-        image = self._inverse(origin.dtype)(as_images(values, "NCHW", name))
+        image = ArraySource(values, "NCHW", name).apply(self._inverse(origin.dtype))
         missing = np.isnan(values[..., ::-1] if self._formula.mirror else values)
         holds_nodata = as_held_by(image.dtype.name, self._formula.options.nodata) is not None
         if origin.nodata is not None or not (holds_nodata or image.dtype.kind == "f"):
             image = np.ma.MaskedArray(image, missing)
-        if order := self._formula.units.channel_order(len(image), picture=True):
+        if order := self._formula.units.channel_order(len(image), colour_of(len(image))):
             image = image[np.argsort(order)]
         return image[:1] if origin.grey else image
 

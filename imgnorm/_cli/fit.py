@@ -79,7 +79,7 @@ def _check_found_pixels(normalizer: ZNormalizer, files: ImageFiles) -> None:
 
 def _pixel_type(normalizer: ZNormalizer, files: ImageFiles) -> str | None:
     """The files' type, unless they have several. A normaliser keeps the depth but not the sign."""
-    if len(normalizer._summary.depths) > 1:
+    if len(normalizer._statistics.depths) > 1:
         return None
     skipped = set(files.skipped)
     first = next(path for path in files.paths if path not in skipped)

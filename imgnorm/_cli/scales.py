@@ -31,7 +31,7 @@ def scales_of(normalizer: Any, pixel_type: str | None) -> Scales:
 
 def evident_pixel_type(normalizer: Any) -> str | None:
     """The type that was fitted, where its depth and its range leave no real doubt."""
-    depths = list(normalizer._summary.depths)
+    depths = list(normalizer._statistics.depths)
     if (normalizer.data_min_ < 0).any():
         return None
     if depths == ["8-bit"]:

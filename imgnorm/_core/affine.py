@@ -101,7 +101,7 @@ class Affine:
     @property
     def fills(self) -> bool:
         """Whether missing pixels need more than NaN going through the arithmetic."""
-        return self.nodata is not None or self.fill == self.fill
+        return self.nodata is not None or not math.isnan(self.fill)
 
     @property
     def image(self) -> Array | None:

@@ -17,7 +17,18 @@ def is_instance(value: object, module: str, name: str) -> bool:
 
 
 def is_tensor(value: object) -> bool:
-    return is_instance(value, "torch", "Tensor")
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_store(value: object) -> bool:
+    return is_instance(value, "h5py", "Dataset") or is_instance(value, "zarr", "Array")
+
+
+def memory_map_under(array: Any) -> Any:
+    """The memory map that an array is a view of, or None."""
+    while isinstance(getattr(array, "base", None), np.ndarray):
+        array = array.base
+    return array if isinstance(array, np.memmap) else None
 
 
 def namespace(array: Array) -> Any:
@@ -30,7 +41,7 @@ def namespace(array: Array) -> Any:
 
 
 def permute(array: Array, axes: Sequence[int]) -> Array:
-    return array.permute(*axes) if is_tensor(array) else array.transpose(*axes)
+    return array.transpose(axes) if isinstance(array, np.ndarray) else array.permute(axes)
 
 
 def strides_of(array: Array) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""What a normaliser means, as a value: its formula, its units and the form of its images.
+"""What a normaliser means, as a value: its constants, its units and its options.
 
 A ``Formula`` says which ``Affine`` applies to a given type of input. Estimators and torch modules
 both reduce to one, which is why they agree. torch.compile traces this file, so the methods keep
@@ -76,15 +76,13 @@ class Units(NamedTuple):
     def divisor(self, source: str) -> float:
         return input_divisor(self.max_value, self.model_max_value, source)
 
-    def channel_order(self, n_channels: int, picture: bool = False) -> tuple[int, ...] | None:
-        """The input channel of each of the model's. Files and PIL images are ``picture``s."""
+    def channel_order(self, n_channels: int, colour: str | None = None) -> tuple[int, ...] | None:
+        """The input channel of each of the model's. Files and PIL images have a ``colour``."""
         model = self.model_order or self.input_order
-        given = self.input_order
-        if picture:
-            given = "RGBA"[:n_channels] if n_channels in (3, 4) else None
+        given = self.input_order if colour is None else colour
         if model is None or given is None or given == model:
             return None
-        if picture and given.startswith(model):
+        if colour is not None and (colour not in ("RGB", "RGBA") or colour.startswith(model)):
             return None
         if len(model) != n_channels or sorted(model) != sorted(given):
             raise ValueError(
@@ -177,12 +175,12 @@ class Formula:
         target: str,
         n_channels: int,
         *,
-        picture: bool = False,
+        colour: str | None = None,
         masked: bool = False,
         draws: Draws | None = None,
     ) -> Affine:
         """The map from images of type ``source`` to type ``target``."""
-        if picture and self.order_unknown:
+        if colour is not None and self.order_unknown:
             raise ValueError(
                 Message(
                     "Files and PIL images are RGB, but a .binaryproto mean does not say whether "
@@ -192,7 +190,7 @@ class Formula:
                 )
             )
         affine = replace(
-            self._build(source, n_channels, picture, draws),
+            self._build(source, n_channels, colour, draws),
             nodata=as_held_by(source, self.options.nodata),
             fill=self.options.fill(target, masked),
         )
@@ -200,13 +198,15 @@ class Formula:
 
     def inverse_affine(self, source: str, target: str, n_channels: int) -> Affine:
         """The map from results of type ``source`` back to input of type ``target``."""
-        forward = self._build(target, n_channels, False, None)
+        forward = self._build(target, n_channels, None, None)
         if source in IMAGE_TYPES and self.options.dtype in IMAGE_TYPES:
             forward = forward.then(INTEGER_RANGES[source][1])
         nodata = as_held_by(target, self.options.nodata)
         return forward.inverse(math.nan if nodata is None else nodata)
 
-    def _build(self, source: str, n_channels: int, picture: bool, draws: Draws | None) -> Affine:
+    def _build(
+        self, source: str, n_channels: int, colour: str | None, draws: Draws | None
+    ) -> Affine:
         xp = namespace(self.std)
         mean, std = _as_term(self.mean), _as_term(self.std)
         divisor = self.units.divisor(source)
@@ -221,7 +221,7 @@ class Formula:
             bias=xp.zeros_like(mean) if self.offset is None else self.offset,
             clip=None if self.clip is None else (_as_term(self.clip[0]), _as_term(self.clip[1])),
             centre_image=self.mean_image,
-            order=self.units.channel_order(n_channels, picture),
+            order=self.units.channel_order(n_channels, colour),
             mirror=mirror,
         )
         if draws is not None:

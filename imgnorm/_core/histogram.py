@@ -77,7 +77,13 @@ class Histogram(NamedTuple):
     channels: tuple[Counts, ...]
     divisor: float = 1.0  # kept apart, because 1 / 255 is no float32
 
+    @property
+    def n_keys(self) -> int:
+        return sum([len(table.keys) for table in self.channels])
+
     def merge(self, *others: "Histogram") -> "Histogram":
+        if not others:
+            return self
         parts = (self, *others)
         if len({part.divisor for part in parts}) > 1:
             parts = tuple(part._with_divisor_applied() for part in parts)

@@ -1,9 +1,12 @@
 """Layouts: strings with one letter an axis, and views from one to another.
 
-Everything below the inputs sees images in the *canonical* order: N, C, the other axes, H, W.
+Everything below the sources sees images in the *canonical* order: N, C, the other axes, H, W.
 """
 
-from imgnorm._core.arrays import Array, permute
+from collections.abc import Callable
+from functools import lru_cache
+
+from imgnorm._core.arrays import Array
 from imgnorm._core.messages import ForPython, Message
 
 
@@ -24,11 +27,10 @@ def check_layouts(layout: object, output_layout: object = None) -> None:
 
 
 def _is_layout(layout: object) -> bool:
-    return (
-        isinstance(layout, str)
-        and len(set(layout)) == len(layout) > 0
-        and all("A" <= letter <= "Z" for letter in layout)
+    capitals = (
+        isinstance(layout, str) and layout.isascii() and layout.isalpha() and layout.isupper()
     )
+    return capitals and len(set(str(layout))) == len(str(layout))
 
 
 def canonical_axes(layout: str) -> str:
@@ -70,17 +72,30 @@ def matching_axes(axes: str, layout: str, other_layout: str) -> str:
 
 def rearrange(array: Array, source: str, target: str) -> Array:
     """A view with the axes ``target``. Axes of length one are added or dropped to get there."""
-    if source == target:
-        return array
+    return array if source == target else _rearranging(source, target)(array)
+
+
+@lru_cache(maxsize=256)
+def to_canonical(axes: str, layout: str) -> Callable[[Array], Array]:
+    """``rearrange`` to the layout's canonical order, with the letters worked out once."""
+    return _rearranging(axes, canonical_axes(layout))
+
+
+def _rearranging(source: str, target: str) -> Callable[[Array], Array]:
     kept = [letter for letter in source if letter in target]
-    if len(kept) < len(source):
-        array = array[tuple([slice(None) if letter in target else 0 for letter in source])]
+    dropping = tuple([slice(None) if letter in target else 0 for letter in source])
     order = [kept.index(letter) for letter in target if letter in kept]
-    if order != sorted(order):
-        array = permute(array, order)
-    if len(kept) < len(target):
-        array = array[tuple([slice(None) if letter in kept else None for letter in target])]
-    return array
+    adding = tuple([slice(None) if letter in kept else None for letter in target])
+    drops, permutes, adds = len(kept) < len(source), order != sorted(order), len(kept) < len(target)
+
+    def view(array: Array) -> Array:
+        if drops:
+            array = array[dropping]
+        if permutes:  # a Dask array transposes as NumPy's do
+            array = array.permute(order) if hasattr(array, "permute") else array.transpose(order)
+        return array[adding] if adds else array
+
+    return view
 
 
 def rearranged_shape(shape: tuple[int, ...], source: str, target: str) -> tuple[int, ...]:

@@ -28,17 +28,18 @@ class Moments(NamedTuple):
         return cls(*[np.full(shape, value) for value in (0.0, 0.0, 0.0, 0.0, np.inf, -np.inf)])
 
     @classmethod
-    def of_values(cls, values: np.ndarray, weight: np.ndarray) -> "Moments":
+    def of_values(cls, values: np.ndarray, weight: np.ndarray | None) -> "Moments":
         """One observation in each place that is not NaN."""
-        zeros, weight = np.zeros_like(values), np.where(np.isnan(values), 0, weight)
+        zeros = np.zeros_like(values)
+        weight = np.where(np.isnan(values), 0.0, 1.0 if weight is None else weight)
         return cls(np.ones_like(values), values, zeros, zeros, values, values).weighted(weight)
 
     @classmethod
     def concatenate(cls, parts: Sequence["Moments"]) -> "Moments":
         return parts[0] if len(parts) == 1 else cls(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def merge(self, *others: "Moments") -> "Moments":
-        return Moments(*map(np.stack, zip(self, *others, strict=True))).pool()
+    def merge(self, other: "Moments") -> "Moments":
+        return Moments(*np.array((self, other)).swapaxes(0, 1)).pool()
 
     def pool(self) -> "Moments":
         """Merge along the first axis."""
@@ -72,6 +73,8 @@ class Moments(NamedTuple):
 
     def divided(self, divisor: float) -> "Moments":
         """The moments of ``x / divisor``."""
+        if divisor == 1:
+            return self
         mean = self.mean / divisor
         # Each half of the quotient times a 16-bit divisor is exact, so the remainder is too.
         upper = (mean.view(np.int64) >> 27 << 27).view(np.float64)
@@ -88,8 +91,11 @@ class Moments(NamedTuple):
     def take(self, channels: Sequence[int]) -> "Moments":
         return Moments(*[field[..., list(channels)] for field in self])
 
+    def is_finite(self) -> bool:
+        return bool(np.isfinite((self.squares, self.mean)).all())
+
     def check_finite(self, name: str) -> None:
-        if np.isfinite((self.squares, self.mean)).all():
+        if self.is_finite():
             return
         if (self.minimum == -np.inf).any() or (self.maximum == np.inf).any():
             raise infinity_error(name)

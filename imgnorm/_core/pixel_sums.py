@@ -12,11 +12,12 @@ class PixelSums(NamedTuple):
     weight: np.ndarray
     total: np.ndarray
 
+    @property
+    def size(self) -> tuple[int, ...]:
+        return self.total.shape[1:]
+
     def merge(self, other: "PixelSums") -> "PixelSums":
         return PixelSums(self.weight + other.weight, self.total + other.total)
-
-    def divided(self, divisor: float) -> "PixelSums":
-        return PixelSums(self.weight, self.total / divisor)
 
     def take(self, channels: Sequence[int]) -> "PixelSums":
         return PixelSums(self.weight[list(channels)], self.total[list(channels)])

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from imgnorm._core.arrays import Array, permute, strides_of
 
 
@@ -16,8 +18,19 @@ class Pixels(NamedTuple):
     missing: Array | None = None  # True where missing, as in a masked array
     valid: Array | None = None  # False where missing, as in fit's ``mask``
 
+    @classmethod
+    def concatenate(cls, parts: Sequence["Pixels"]) -> "Pixels":
+        """Of host arrays."""
+        by_field = zip(*parts, strict=True)
+        return cls(*[None if arrays[0] is None else np.concatenate(arrays) for arrays in by_field])
+
     def map(self, function: Callable[[Array], Array]) -> "Pixels":
-        return Pixels(*[None if array is None else function(array) for array in self])
+        values, missing, valid = self
+        return Pixels(
+            function(values),
+            None if missing is None else function(missing),
+            None if valid is None else function(valid),
+        )
 
     def select(self, index: tuple[slice, ...]) -> "Pixels":
         return self.map(lambda array: array[index])
@@ -59,40 +72,52 @@ def split(
     )
 
 
+class Rows(NamedTuple):
+    """A way to view arrays that have the same pixel axes as ``(N, C, ..., rows, width)``."""
+
+    order: tuple[int, ...] | None
+    size: tuple[int, ...]
+
+    @classmethod
+    def of(
+        cls, arrays: Sequence[Array | None], *, keep_order: bool = False, keep_last: bool = False
+    ) -> "Rows":
+        """The way that makes rows longest.
+
+        Pixel axes are sorted by the first array's strides, unless ``keep_order``, and joined where
+        every array allows it; ``keep_last`` leaves the last one alone.
+        """
+        strides = tuple([strides_of(array)[2:] for array in arrays if array is not None])
+        first: Array = arrays[0]
+        return _join_axes(tuple(first.shape[2:]), strides, keep_order, keep_last)
+
+    def view(self, array: Array) -> Array:
+        ordered = permute(array, self.order) if self.order else array
+        return ordered.reshape(array.shape[:2] + self.size)
+
+    def planes(self) -> Iterator[tuple[int, ...]]:
+        """Every index of the axes before the rows. Only the likes of a cropped volume have any."""
+        return itertools.product(*map(range, self.size[:-2]))
+
+
 def as_rows(
     arrays: Sequence[Array | None], *, keep_order: bool = False, keep_last: bool = False
 ) -> list[list[Array]]:
-    """View arrays with the same pixel axes as ``(N, C, rows, width)``, with rows at their longest.
-
-    Pixel axes are sorted by the first array's strides, unless ``keep_order``, and joined where
-    every array allows it; ``keep_last`` leaves the last one alone. Where more than two remain,
-    as in a cropped volume, several sets of views cover the arrays.
-    """
-    present = [array for array in arrays if array is not None]
-    order, shape = _join_axes(
-        tuple(present[0].shape[2:]),
-        tuple([strides_of(array)[2:] for array in present]),
-        keep_order,
-        keep_last,
-    )
-    joined = [
-        None
-        if array is None
-        else (permute(array, order) if order else array).reshape(array.shape[:2] + shape)
-        for array in arrays
-    ]
-    if len(shape) == 2:
+    """Sets of views, each ``(N, C, rows, width)``, that cover the arrays. See ``Rows``."""
+    rows = Rows.of(arrays, keep_order=keep_order, keep_last=keep_last)
+    joined = [None if array is None else rows.view(array) for array in arrays]
+    if len(rows.size) == 2:
         return [joined]
     return [
-        [None if array is None else array[(slice(None), slice(None), *index)] for array in joined]
-        for index in itertools.product(*map(range, shape[:-2]))
+        [None if array is None else array[(slice(None), slice(None), *plane)] for array in joined]
+        for plane in rows.planes()
     ]
 
 
 @lru_cache(maxsize=256)
 def _join_axes(
     shape: tuple[int, ...], strides: tuple[tuple[int, ...], ...], keep_order: bool, keep_last: bool
-) -> tuple[tuple[int, ...] | None, tuple[int, ...]]:
+) -> Rows:
     axes = list(range(len(shape)))
     if not (keep_order or keep_last):
         axes.sort(key=lambda axis: -abs(strides[0][axis]))
@@ -108,4 +133,4 @@ def _join_axes(
                 lengths.append(shape[axis])
             previous = axis
     order = None if axes == sorted(axes) else (0, 1, *[axis + 2 for axis in axes])
-    return order, (1,) * (2 - len(lengths)) + tuple(lengths)
+    return Rows(order, (1,) * (2 - len(lengths)) + tuple(lengths))

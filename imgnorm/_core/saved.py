@@ -1,4 +1,4 @@
-"""The saved form of a ``Summary``: plain dicts and arrays, so that classes can move."""
+"""The saved form of ``Statistics``: plain dicts and arrays, whose keys are spelled out here."""
 
 from collections.abc import Collection
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from imgnorm._core.histogram import MAX_KEYS, Counts, Histogram
 from imgnorm._core.moments import Moments
 from imgnorm._core.pixel_sums import PixelSums
-from imgnorm._core.summary import Summary
+from imgnorm._core.statistics import Statistics
 
 # Of pickles, JSON and state_dicts alike. Raise it, and migrate on loading, when their content
 # changes; tests/fixtures keeps files of every version.
@@ -25,22 +25,39 @@ def check_format_version(version: Any, what: str) -> None:
         )
 
 
-def summary_to_plain(summary: Summary) -> dict[str, Any]:
-    statistics = {name: part._asdict() for name, part in summary.statistics.items()}
-    if "histogram" in statistics:
-        tables = statistics["histogram"]["channels"]
-        statistics["histogram"]["channels"] = [table._asdict() for table in tables]
+# The saved keys of each value, in the order of its fields.
+_MOMENTS = ("weight", "mean", "residual", "squares", "minimum", "maximum")
+_PIXEL_SUMS = ("weight", "total")
+
+
+def statistics_to_plain(statistics: Statistics) -> dict[str, Any]:
+    parts: dict[str, Any] = {
+        name: dict(zip(keys, part, strict=True))
+        for name, keys, part in (
+            ("pixels", _MOMENTS, statistics.pixels),
+            ("image_means", _MOMENTS, statistics.image_means),
+            ("image_spreads", _MOMENTS, statistics.image_spreads),
+            ("pixel_sums", _PIXEL_SUMS, statistics.pixel_sums),
+        )
+        if part is not None
+    }
+    if statistics.histogram is not None:
+        tables = [
+            {"keys": table.keys, "weights": table.weights, "shift": table.shift}
+            for table in statistics.histogram.channels
+        ]
+        parts["histogram"] = {"channels": tables, "divisor": statistics.histogram.divisor}
     return {
-        "n_images": summary.n_images,
-        "n_channels": summary.n_channels,
-        "recipe": summary.recipe,
-        "grey": summary.grey,
-        "depths": sorted(summary.depths),
-        "statistics": statistics,
+        "n_images": statistics.n_images,
+        "n_channels": statistics.n_channels,
+        "recipe": statistics.recipe,
+        "grey": statistics.grey,
+        "depths": sorted(statistics.depths),
+        "statistics": parts,
     }
 
 
-def summary_from_plain(plain: dict[str, Any]) -> Summary:
+def statistics_from_plain(plain: dict[str, Any]) -> Statistics:
     """Raises ValueError for what no fit could have produced."""
     n_images = read_count("n_images", plain["n_images"])
     n_channels = read_count("n_channels", plain["n_channels"], least=1)
@@ -57,12 +74,16 @@ def summary_from_plain(plain: dict[str, Any]) -> Summary:
         "histogram": _histogram,
         "pixel_sums": _pixel_sums,
     }
-    check_keys("statistics", plain["statistics"], optional=readers)
-    statistics = {
-        name: readers[name](fields, n_channels) for name, fields in plain["statistics"].items()
-    }
-    depths = dict.fromkeys(depths, "the earlier data")
-    return Summary(n_images, n_channels, statistics, plain["recipe"], grey, depths=depths)
+    saved = plain["statistics"]
+    check_keys("statistics", saved, ["pixels"], readers)
+    parts: list[Any] = [
+        read(saved[name], n_channels) if name in saved else None for name, read in readers.items()
+    ]
+    pixels, means, spreads, histogram, sums = parts
+    names = dict.fromkeys(depths, "the earlier data")
+    return Statistics(
+        pixels, means, spreads, histogram, sums, n_images, plain["recipe"], grey, depths=names
+    )
 
 
 def check_keys(
@@ -100,13 +121,13 @@ def read_numbers(name: str, value: Any) -> np.ndarray:
     return value.astype(np.float64)
 
 
-def _arrays(name: str, fields: Any, keys: Collection[str]) -> dict[str, np.ndarray]:
+def _arrays(name: str, fields: Any, keys: Collection[str]) -> list[np.ndarray]:
     check_keys(name, fields, keys)
-    return {key: read_numbers(key, values) for key, values in fields.items()}
+    return [read_numbers(key, fields[key]) for key in keys]
 
 
 def _moments(fields: Any, n_channels: int) -> Moments:
-    moments = Moments(**_arrays("a set of moments", fields, Moments._fields))
+    moments = Moments(*_arrays("a set of moments", fields, _MOMENTS))
     _require(
         all(field.shape == (n_channels,) for field in moments),
         f"moments have a value for each of the {n_channels} channel(s)",
@@ -126,7 +147,7 @@ def _spreads(fields: Any, n_channels: int) -> Moments:
 
 
 def _histogram(fields: Any, n_channels: int) -> Histogram:
-    check_keys("histogram", fields, Histogram._fields)
+    check_keys("histogram", fields, ("channels", "divisor"))
     tables, divisor = fields["channels"], read_numbers("divisor", fields["divisor"])
     _require(
         isinstance(tables, list | tuple) and len(tables) == n_channels,
@@ -137,7 +158,7 @@ def _histogram(fields: Any, n_channels: int) -> Histogram:
 
 
 def _counts(fields: Any) -> Counts:
-    check_keys("a histogram's table", fields, Counts._fields)
+    check_keys("a histogram's table", fields, ("keys", "weights", "shift"))
     keys, weights = (read_numbers(name, fields[name]) for name in ("keys", "weights"))
     shift = read_count("shift", fields["shift"])
     _require(shift <= 16, "a shift is from 0 to 16")
@@ -149,7 +170,7 @@ def _counts(fields: Any) -> Counts:
 
 
 def _pixel_sums(fields: Any, n_channels: int) -> PixelSums:
-    sums = PixelSums(**_arrays("pixel_sums", fields, PixelSums._fields))
+    sums = PixelSums(*_arrays("pixel_sums", fields, _PIXEL_SUMS))
     _require(
         sums.weight.shape == sums.total.shape and sums.total.shape[:1] == (n_channels,),
         f"pixel sums have the shape of an image of {n_channels} channel(s)",

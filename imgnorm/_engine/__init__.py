@@ -1,1 +1,1 @@
-"""Running a fit or a transform over any input. Estimators and torch modules both call this."""
+"""Measuring or transforming one batch that is in memory."""

@@ -1,39 +1,70 @@
-"""Transforming one array: from a ``Formula`` to a call of the back end."""
+"""Transforming one batch: from a ``Formula`` to a call of the back end."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from imgnorm._backends.backend import Backend
-from imgnorm._backends.host import is_capturing, is_tracked, mark_as_written, view_as_tensor
+from imgnorm._backends.backend import Backend, Write
+from imgnorm._backends.host import (
+    is_capturing,
+    is_tracked,
+    mark_as_written,
+    on_host_as_array,
+    view_as_array,
+    view_as_tensor,
+)
 from imgnorm._core.affine import Affine
 from imgnorm._core.arrays import Array, is_tensor
 from imgnorm._core.dtypes import as_held_by, default_output_type, type_name
 from imgnorm._core.formula import Draws, Formula
 from imgnorm._core.layout import (
     canonical_axes,
-    check_channels,
     matching_axes,
     rearrange,
     rearranged_shape,
+    to_canonical,
 )
 from imgnorm._core.pixels import Pixels
-from imgnorm._inputs import outputs, ranges
-from imgnorm._inputs.images import (
-    Images,
-    check_has_channels,
-    on_host_as_array,
-    warn_of_other_layout,
-)
+from imgnorm._engine import outputs
+from imgnorm._engine.batch import Batch
+from imgnorm._engine.ranges import RangeCheck
 
-_MAX_KEPT = 64
+_MAX_LAUNCHES = 256  # of about a kilobyte each; images may come in ever new sizes
+_MAX_AFFINES = 64
+_MAX_AFFINE_BYTES = 128 << 20  # each may hold a rounded copy of a mean image
+
+
+class Result(NamedTuple):
+    """What the result for a batch will be."""
+
+    axes: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass
+class _Launch:
+    """What was checked and decided for the first batch of a form, and holds for all the others."""
+
+    source: str
+    result: Result
+    view_input: Callable[[Array], Array]
+    view_result: Callable[[Array], Array]
+    range_check: RangeCheck | None
+    in_place: bool
+    keeps_memory_order: bool
+    write: Write | None = None  # bound on first use
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """One direction of one normaliser. It keeps each ``Affine``, so constants are prepared once."""
+    """One direction of one normaliser.
+
+    It keeps an ``Affine`` for each type of input, and a launch for each shape and strides. Jitter
+    and per-image scaling use a kept launch with a new affine.
+    """
 
     formula: Formula
     backend: Backend
@@ -42,7 +73,7 @@ class Plan:
     inverse_type: str | None = None
     keeps_affines: bool = True  # not under a tracer, whose constants belong to one graph
     _affines: dict[Any, Affine] = field(default_factory=dict, init=False, repr=False)
-    shortcuts: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+    _launches: dict[Any, _Launch] = field(default_factory=dict, init=False, repr=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan, (self.formula, self.backend, self.copy, self.inverse, self.inverse_type)
@@ -57,151 +88,186 @@ class Plan:
         options = self.formula.options
         return options.layout if self.inverse else (options.output_layout or options.layout)
 
-    @property
-    def brightest(self) -> float | None:
-        """About the largest input to expect, or None if its range is not to be checked."""
-        return None if self.inverse else self.formula.brightest
-
-    def with_expected_colour(self, images: Images) -> Images:
-        return images.in_colour() if self.formula.n_channels == 3 else images
-
-    def describe(self, images: Images, out: Any = None) -> tuple[str, tuple[int, ...], str]:
-        """Check the images, and say what axes, shape and type their result has."""
-        formula, shape, layout = self.formula, tuple(images.values.shape), self.source_layout
-        n_channels = formula.n_channels if "C" in self.target_layout else formula.n_channels or 1
-        check_channels(shape, images.axes, layout, n_channels, formula.owner, images.name)
-        check_has_channels(images)
-        if formula.mean_image is not None:
-            formula.check_size(tuple(map(images.length, canonical_axes(layout)[2:])), images.name)
-        axes = images.axes
-        if formula.options.output_layout is not None:
-            axes = matching_axes(axes, layout, self.target_layout)
-            shape = rearranged_shape(shape, images.axes, axes)
-
-        chosen = self.inverse_type if self.inverse else formula.options.dtype
-        if out is not None:
-            outputs.check_out(out, images.values, shape)
-            chosen = outputs.check_out_type(out, chosen)
-        target = chosen or default_output_type(type_name(images.values))
-        if target == "bfloat16" and not is_tensor(images.values if out is None else out):
-            raise ValueError(
-                "NumPy has no bfloat16. Pass a torch tensor, or choose dtype='float16'."
-            )
-        return axes, shape, target
-
-    def __call__(self, images: Images, out: Any = None, draws: Draws | None = None) -> Array:
-        return self.prepare(images, out, draws)()
+    def __call__(self, batch: Batch, out: Any = None, draws: Draws | None = None) -> Array:
+        return self.prepare(batch, out, draws)()
 
     def prepare(
-        self, images: Images, out: Any = None, draws: Draws | None = None, *, copy: bool = False
+        self, batch: Batch, out: Any = None, draws: Draws | None = None, *, copy: bool = False
     ) -> Callable[[], Array]:
         """Do all that can fail on bad input, and return the function that does the writing."""
-        images = self.with_expected_colour(images)
-        x, formula, layout = images.values, self.formula, self.source_layout
-        if not isinstance(x, np.ndarray) and is_tracked(x):
-            if out is not None:
-                raise ValueError("Gradients cannot flow into out. Leave it out, or detach X.")
-            if not is_tracked(x.detach()):  # only autograd, so the values can be looked at
-                self.check_range(Pixels(x.detach()), images.name)
-            return lambda: self.tracked(images, draws)
+        formula = self.formula
+        if batch.colour == "L" and formula.n_channels == 3:
+            batch = batch.in_colour()
+        x = values = batch.values
+        if not isinstance(x, np.ndarray):
+            if is_tracked(x):
+                return self._prepare_tracked(batch, out, draws)
+            values = on_host_as_array(x) if isinstance(out, np.ndarray) else self.backend.view(x)
+        may_overwrite = not (self.copy or copy) and out is None and outputs.is_writable(x)
+        given = out
+        if out is not None:
+            outputs.check_out_kind(out)
+            if isinstance(values, np.ndarray):
+                out = on_host_as_array(out)
 
-        axes, shape, target = self.describe(images, out)
+        mirrors = formula.mirror if draws is None else draws.mirror is not None
+        key = (batch.axes, batch.colour, values is x, may_overwrite, draws is None, mirrors)
+        forms = (_form(values), _form(batch.missing), _form(out), out is given)
+        launch = self._launches.get((key, forms))
+        if launch is None:
+            launch = self._decide(batch, given, may_overwrite and not mirrors)
+            _keep(self._launches, (key, forms), launch, _MAX_LAUNCHES)
+        if given is not None:
+            outputs.check_out_memory(given, x)
         if formula.own_statistics is not None and formula.n_channels is None:  # no fit has looked
-            warn_of_other_layout(images, layout)
-        view = on_host_as_array if isinstance(out, np.ndarray) else self.backend.view
-        source = view(x)
-        pixels = (images if source is x else images._replace(values=source)).pixels(layout)
-        affine = self.affine(pixels, target, images.picture, draws)
-        self.check_range(pixels, images.name)
+            batch.warn_if_other_layout(self.source_layout)
 
-        in_place = (
-            not (self.copy or copy) and out is None and self._fits(images, axes, target, affine)
-        )
-        given = x if in_place else out
-        if given is None:
-            keep_order = formula.options.output_layout is None and not images.picture
-            destination = outputs.allocate(source, target, None if keep_order else shape)
-        elif isinstance(source, np.ndarray):
-            destination = np.asarray(on_host_as_array(given))
-        else:
-            destination = given
+        view = launch.view_input
+        pixels = Pixels(view(values), None if batch.missing is None else view(batch.missing))
+        affine = self.affine(pixels, launch.source, launch.result.dtype, batch.colour, draws)
+        if launch.range_check is not None:
+            launch.range_check(pixels, batch.name)
+        if launch.in_place:
+            given, out = x, values
+        elif out is None:
+            shape = None if launch.keeps_memory_order else launch.result.shape
+            out = outputs.allocate(values, launch.result.dtype, shape)
 
         def write() -> Array:
-            canonical = rearrange(destination, axes, canonical_axes(layout))
-            self.backend.apply(pixels, affine, canonical, in_place)
+            target = launch.view_result(np.asarray(out) if isinstance(out, np.ndarray) else out)
+            if launch.write is None:
+                launch.write = self.backend.bind(pixels, affine, target, launch.in_place)
+            launch.write(pixels, affine, target)
             if given is None:
-                return destination if source is x else view_as_tensor(destination)
-            if is_tensor(given):
+                return out if values is x else view_as_tensor(out)
+            if not isinstance(given, np.ndarray):
                 mark_as_written(given)
             return given
 
         return write
 
-    def check_range(self, pixels: Pixels, name: str = "X") -> None:
-        formula, brightest = self.formula, self.brightest
-        if brightest is not None:
-            nodata = formula.options.nodata
-            ranges.check_range(
-                pixels, nodata, formula.units, brightest, formula.has_max_value, name
-            )
-
-    def _fits(self, images: Images, axes: str, target: str, affine: Affine) -> bool:
-        """Whether the result can take the place of the input."""
-        x = images.values
-        return (
-            (type_name(x), images.axes) == (target, axes)
-            and not images.picture
-            and images.missing is None
-            and affine.mirror is None
-            and outputs.is_writable(x)
-            and (self.formula.options.output_layout is None or _is_contiguous(x))
+    def _decide(self, batch: Batch, out: Any, may_overwrite: bool) -> _Launch:
+        x, layout, result = batch.values, self.source_layout, self.describe(batch, out)
+        source, keeps_layout = type_name(x), self.formula.options.output_layout is None
+        in_place = (
+            may_overwrite
+            and (source, batch.axes) == (result.dtype, result.axes)
+            and batch.colour is None
+            and batch.missing is None
+            and (keeps_layout or _is_contiguous(x))
+        )
+        return _Launch(
+            source,
+            result,
+            to_canonical(batch.axes, layout),
+            to_canonical(result.axes, layout),
+            self._range_check(source),
+            in_place,
+            keeps_memory_order=keeps_layout and batch.colour is None,
         )
 
-    def tracked(self, images: Images, draws: Draws | None = None) -> Array:
+    def describe(self, batch: Batch, out: Any = None) -> Result:
+        """Check the batch's form, and that of any ``out``."""
+        formula, layout = self.formula, self.source_layout
+        n_channels = formula.n_channels if "C" in self.target_layout else formula.n_channels or 1
+        batch.check_channels(layout, n_channels, formula.owner)
+        if formula.mean_image is not None:
+            formula.check_size(tuple(map(batch.length, canonical_axes(layout)[2:])), batch.name)
+        axes, shape = batch.axes, tuple(batch.values.shape)
+        if formula.options.output_layout is not None:
+            axes = matching_axes(axes, layout, self.target_layout)
+            shape = rearranged_shape(shape, batch.axes, axes)
+
+        chosen = self.inverse_type if self.inverse else formula.options.dtype
+        if out is not None:
+            chosen = outputs.check_out_form(out, batch.values, shape, chosen)
+        dtype = chosen or default_output_type(type_name(batch.values))
+        if dtype == "bfloat16" and not is_tensor(batch.values if out is None else out):
+            raise ValueError(
+                "NumPy has no bfloat16. Pass a torch tensor, or choose dtype='float16'."
+            )
+        return Result(axes, shape, dtype)
+
+    def affine(
+        self, pixels: Pixels, source: str, target: str, colour: str | None, draws: Draws | None
+    ) -> Affine:
+        formula, masked = self.formula, pixels.missing is not None
+        n_channels = pixels.values.shape[1]
+        if formula.own_statistics is not None and 0 not in pixels.values.shape:
+            nodata = as_held_by(source, formula.options.nodata)
+            own = self.backend.own_statistics(pixels, nodata, formula.own_statistics)
+            formula = formula.measured(own)
+
+        key = (source, target, n_channels, colour, masked)
+        is_constant = self.keeps_affines and draws is None and formula is self.formula
+        if is_constant and (affine := self._affines.get(key)) is not None:
+            return affine
+        if self.inverse:
+            affine = formula.inverse_affine(source, target, n_channels)
+        else:
+            affine = formula.affine(
+                source, target, n_channels, colour=colour, masked=masked, draws=draws
+            )
+        if is_constant and not (is_tensor(formula.std) and is_capturing()):
+            nbytes = 1 if formula.mean_image is None else 2 * formula.mean_image.nbytes
+            _keep(self._affines, key, affine, min(_MAX_AFFINE_BYTES // nbytes, _MAX_AFFINES))
+        return affine
+
+    def write_into(
+        self, batch: Batch, out: Any, index: tuple[Any, ...], draws: Draws | None = None
+    ) -> None:
+        """Put the result in ``out[index]``: straight there, unless out is a store or tracked."""
+        tensors = [array for array in (batch.values, out) if is_tensor(array)]
+        in_memory = isinstance(out, np.ndarray) or is_tensor(out)
+        if in_memory and not self.inverse and not (tensors and is_tracked(*tensors)):
+            self(batch, out[index], draws)
+            return
+        result = self.prepare(batch, None, draws, copy=True)()
+        out[index] = view_as_array(result) if is_tensor(result) and not is_tensor(out) else result
+
+    def _range_check(self, source: str) -> RangeCheck | None:
+        formula = self.formula
+        brightest = None if self.inverse else formula.brightest
+        return RangeCheck.of(
+            source, formula.options.nodata, formula.units, brightest, formula.has_max_value
+        )
+
+    def _prepare_tracked(self, batch: Batch, out: Any, draws: Draws | None) -> Callable[[], Array]:
+        if out is not None:
+            raise ValueError("Gradients cannot flow into out. Leave it out, or detach X.")
+        values = batch.values.detach()
+        # Under autograd alone, the values can still be looked at.
+        if not is_tracked(values) and (check := self._range_check(type_name(values))):
+            check(Pixels(values), batch.name)
+        return lambda: self.tracked(batch, draws)
+
+    def tracked(self, batch: Batch, draws: Draws | None = None) -> Array:
         """The result for a tensor, by operations that autograd and torch.compile can follow."""
         from imgnorm._backends.torch import operations
 
-        axes, _, target = self.describe(images)
-        x, canonical = images.values, canonical_axes(self.source_layout)
+        axes, _, target = self.describe(batch)
+        x, canonical = batch.values, canonical_axes(self.source_layout)
         device = x.device if self.backend.device is None else self.backend.torch_device(x)
-        pixels = Pixels(rearrange(x.to(device), images.axes, canonical))
-        affine = self.affine(pixels, target, False, draws)
+        pixels = Pixels(rearrange(x.to(device), batch.axes, canonical))
+        affine = self.affine(pixels, type_name(x), target, None, draws)
         y = operations.apply_tracked(pixels, affine, type_name(x), target)
         y = rearrange(y, canonical, axes).to(x.device)
         return y if self.formula.options.output_layout is None else y.contiguous()
 
-    def affine(self, pixels: Pixels, target: str, picture: bool, draws: Draws | None) -> Affine:
-        formula, source, masked = self.formula, type_name(pixels.values), pixels.missing is not None
-        shape = pixels.values.shape[1]
-        if formula.own_statistics is not None and 0 not in pixels.values.shape:
-            nodata = as_held_by(source, formula.options.nodata)
-            formula = formula.measured(
-                self.backend.own_statistics(pixels, nodata, formula.own_statistics)
-            )
 
-        def build() -> Affine:
-            if self.inverse:
-                return formula.inverse_affine(source, target, shape)
-            return formula.affine(
-                source, target, shape, picture=picture, masked=masked, draws=draws
-            )
-
-        if draws is not None or formula is not self.formula or not self.keeps_affines:
-            return build()
-        key = (source, target, shape, picture, masked)
-        affine = self._affines.get(key)
-        if affine is None:
-            affine = build()
-            if not (is_tensor(formula.std) and is_capturing()):
-                keep(self._affines, key, affine)
-        return affine
+def _form(array: Array | None) -> tuple[Any, ...] | None:
+    """All that a launch depends on."""
+    if array is None:
+        return None
+    if isinstance(array, np.ndarray):
+        return array.shape, array.strides, array.dtype, array.flags.aligned
+    return array.shape, array.stride(), array.dtype, array.device, array.is_neg()
 
 
-def keep(cache: dict[Any, Any], key: Any, value: Any) -> Any:
-    if len(cache) >= _MAX_KEPT:  # images may come in ever new sizes
+def _keep(cache: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
+    if len(cache) >= limit:
         cache.clear()
     cache[key] = value
-    return value
 
 
 def _is_contiguous(x: Array) -> bool:

@@ -13,17 +13,18 @@ from imgnorm._core import parameters
 from imgnorm._core.arrays import to_numpy
 from imgnorm._core.dtypes import INVERSE_TYPES, OUTPUT_TYPES, parse_dtype
 from imgnorm._core.formula import Formula, Options
-from imgnorm._engine.fit import count_channels
 from imgnorm._engine.plan import Plan
-from imgnorm._engine.transform import transform
 from imgnorm._estimators.plans import cached_plan
 from imgnorm._estimators.step import Step
-from imgnorm._inputs.batches import Reader
+from imgnorm._sources import open_source
 
 if TYPE_CHECKING:
     from imgnorm._modules.normalize import Normalize
 
 Self = TypeVar("Self", bound="Normalizer")
+
+# Every normaliser, by its name in saved files. A class joins by giving ``saved_as``.
+NORMALIZERS: dict[str, Any] = {}
 
 # These say how to compute, not what, so normalisers that differ in them can still merge.
 _EXECUTION_PARAMETERS = ("copy", "backend", "device", "n_threads", "verbose")
@@ -58,6 +59,12 @@ class Transformer(Step):
 
     __metadata_request__transform: ClassVar = {"out": UNUSED}
     __metadata_request__inverse_transform: ClassVar = {"dtype": UNUSED}
+    _can_jitter: ClassVar = False  # whether it has the mean and std that JitterNormalizer needs
+
+    def __init_subclass__(cls, saved_as: str | None = None, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if saved_as is not None:
+            NORMALIZERS[saved_as] = cls
 
     def _build_plan(self) -> Plan:
         raise NotImplementedError
@@ -83,7 +90,7 @@ class Transformer(Step):
         """
         plan = self._plan()
         self._check_columns(X)
-        return transform(plan, X, out)
+        return open_source(X, plan.source_layout).apply(plan, out)
 
     def inverse_transform(self, Y: Any, *, dtype: Any = None) -> Any:
         """Find the input that would give Y, in the input's layout and channel order.
@@ -104,7 +111,7 @@ class Transformer(Step):
         plan = cached_plan(
             self, ("inverse", name), lambda: replace(self._plan(), inverse=True, inverse_type=name)
         )
-        return transform(plan, Y)
+        return open_source(Y, plan.source_layout).apply(plan)
 
     def to_torch(self) -> "Normalize":
         """Make a torch module that does what ``transform`` does now.
@@ -241,8 +248,7 @@ class Normalizer(Transformer):
     def _recorded(self, X: Any, resume: bool) -> dict[str, Any]:
         plan = (self if resume else copy.copy(self)._replace_fitted({}))._build_plan()
         plan.backend.check_device()
-        reader = Reader(self.layout, n_channels=plan.formula.n_channels, owner=plan.formula.owner)
-        n_channels = count_channels(X, reader, may_be_empty=resume)
+        n_channels = _count_channels(X, plan, may_be_empty=resume)
         recorded = {} if n_channels is None else {"n_features_in_": n_channels}
         return recorded | self._columns_of(X, resume)
 
@@ -268,6 +274,27 @@ class Normalizer(Transformer):
     def _merged_state(self, fitted: list[Any]) -> dict[str, Any]:
         _check_same("n_features_in_", fitted)
         return copy.deepcopy(fitted[0]._fitted_state()) if fitted else {}
+
+
+def no_data() -> ValueError:
+    return ValueError("X has 0 sample(s), but fit needs at least one image.")
+
+
+def _count_channels(X: Any, plan: Plan, may_be_empty: bool) -> int | None:
+    """Those of X's first batch. Streams and files stay unread."""
+    layout, expected = plan.source_layout, plan.formula.n_channels
+    source = open_source(X, layout)
+    for batch in source.peek():
+        if batch is None or batch.colour is not None:  # a grey picture may count as RGB
+            return expected
+        batch.check_channels(layout, expected, plan.formula.owner)
+        batch.warn_if_wide_table(layout)
+        batch.warn_if_other_layout(layout)
+        if source.count() != 0 or may_be_empty:
+            return batch.length("C")
+    if not may_be_empty:
+        raise no_data()
+    return expected
 
 
 def _check_same(name: str, normalizers: list[Any]) -> None:

@@ -13,7 +13,7 @@ from imgnorm._formats.model_config import read_model_config
 
 
 @dataclass(eq=False, repr=False)
-class FixedNormalizer(Normalizer):
+class FixedNormalizer(Normalizer, saved_as="FixedNormalizer"):
     """Compute ``(x - mean) / std`` with given constants. It works without fitting.
 
     Parameters
@@ -59,6 +59,8 @@ class FixedNormalizer(Normalizer):
     model_order: str = "RGB"
     input_order: str | None = None
     clip_range: tuple[float, float] | None = None
+
+    _can_jitter = True
 
     @classmethod
     def from_preset(cls, name: str, **overrides: Any) -> "FixedNormalizer":

@@ -14,29 +14,18 @@ from imgnorm._core import parameters
 from imgnorm._core.formula import Draws
 from imgnorm._core.jitter import Jitter, generator_for_call
 from imgnorm._engine.plan import Plan
-from imgnorm._engine.transform import transform
-from imgnorm._estimators.base import Transformer
-from imgnorm._estimators.fixed import FixedNormalizer
+from imgnorm._estimators.base import NORMALIZERS, Transformer
 from imgnorm._estimators.learner import Learner
-from imgnorm._estimators.mean_image import MeanImageSubtractor
-from imgnorm._estimators.pretrained import ImageNetNormalizer, VGG16MeanSubtractor
-from imgnorm._estimators.z import ZNormalizer
+from imgnorm._sources import open_source
 
 if TYPE_CHECKING:
     from imgnorm._modules.normalize import Normalize
 
-_WRAPPABLE = (
-    ZNormalizer,
-    FixedNormalizer,
-    ImageNetNormalizer,
-    VGG16MeanSubtractor,
-    MeanImageSubtractor,
-)
 _counting = threading.Lock()
 
 
 @dataclass(eq=False, repr=False)
-class JitterNormalizer(Transformer):
+class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
     """Compute ``((x - mean) * contrast + illumination) * scale / std``, and then mirror.
 
     ``transform`` is deterministic, so a Pipeline never jitters: only ``augment`` draws.
@@ -83,6 +72,8 @@ class JitterNormalizer(Transformer):
     scale: float = 1.0
     mirror: bool | str = False
     random_state: Any = None
+
+    _private_state = ("_n_draws",)
 
     def fit(
         self, X: Any, y: Any = None, sample_weight: Any = None, mask: Any = None
@@ -166,10 +157,11 @@ class JitterNormalizer(Transformer):
             return jitter.from_uniform(drawn[-1])
 
         try:
-            Y = transform(plan, X, draw=draw)
+            Y = open_source(X, plan.source_layout).apply(plan, draw=draw)
         except BaseException:
-            with _counting:  # a call that fails uses up no draws, unless another has begun
-                self._n_draws -= self._n_draws == call
+            with _counting:  # a call that fails uses up no draws
+                if self._n_draws == call:  # no later call has started
+                    self._n_draws -= 1
             raise
         if not return_params:
             return Y
@@ -213,11 +205,14 @@ class JitterNormalizer(Transformer):
             return int(state.integers(2**63))
         return int(check_random_state(state).randint(2**63, dtype=np.int64))
 
+    def _wraps_a_normalizer(self) -> bool:
+        return isinstance(self.normalizer, Transformer) and self.normalizer._can_jitter
+
     def _jitter(self) -> Jitter:
-        if not isinstance(self.normalizer, _WRAPPABLE):
+        if not self._wraps_a_normalizer():
+            names = sorted(name for name, cls in NORMALIZERS.items() if cls._can_jitter)
             raise TypeError(
-                f"normalizer must be one of {', '.join(cls.__name__ for cls in _WRAPPABLE)}; "
-                f"got {self.normalizer!r}."
+                f"normalizer must be one of {', '.join(names)}; got {self.normalizer!r}."
             )
         _check_random_state(self.random_state)
         parameters.check_positive("scale", self.scale)
@@ -251,7 +246,7 @@ class JitterNormalizer(Transformer):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        if isinstance(self.normalizer, _WRAPPABLE):
+        if self._wraps_a_normalizer():
             tags.requires_fit = get_tags(self.normalizer).requires_fit
         return tags
 

@@ -1,7 +1,7 @@
 """The base of the normalisers that learn from data."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from sklearn.exceptions import NotFittedError
@@ -9,28 +9,38 @@ from sklearn.utils import Tags
 
 from imgnorm._core import parameters
 from imgnorm._core.formula import Units
-from imgnorm._core.saved import summary_from_plain, summary_to_plain
-from imgnorm._core.summary import Summary
-from imgnorm._engine.fit import fit, no_data
-from imgnorm._engine.survey import Survey
-from imgnorm._estimators.base import Normalizer
-from imgnorm._inputs.ranges import expected_brightest
+from imgnorm._core.saved import statistics_from_plain, statistics_to_plain
+from imgnorm._core.statistics import NOTHING, Statistics
+from imgnorm._core.wanted import Wanted
+from imgnorm._engine.accumulator import Accumulator
+from imgnorm._engine.ranges import expected_brightest
+from imgnorm._estimators.base import Normalizer, no_data
+from imgnorm._sources import open_source
 
 Self = TypeVar("Self", bound="Learner")
+
+_SAVED_STATISTICS = "_summary"  # their key in a pickle
 
 
 @dataclass(eq=False, repr=False)
 class Learner(Normalizer):
-    """A subclass says what to measure, and which attributes follow from the ``Summary``."""
+    """A subclass says what to measure, and which attributes follow from the ``Statistics``."""
 
     _: KW_ONLY
     verbose: bool = False
 
-    def _wanted(self) -> dict[str, Any]:
-        """Check the parameters of this class, and give the fields of its ``Survey``."""
+    _private_state: ClassVar[tuple[str, ...]] = ("_statistics",)
+    # For JSON files, in which an edit must either take effect or be refused.
+    _decide_what_is_learned: ClassVar[tuple[str, ...]] = ()  # parameters
+    _read_by_transform: ClassVar[tuple[str, ...]] = ()  # attributes
+
+    _statistics = NOTHING
+
+    def _wanted(self) -> Wanted:
+        """Check the parameters of this class, and say what they need measured."""
         raise NotImplementedError
 
-    def _attributes(self, summary: Summary) -> dict[str, Any]:
+    def _attributes(self, statistics: Statistics) -> dict[str, Any]:
         raise NotImplementedError
 
     def fit(self: Self, X: Any, y: Any = None, sample_weight: Any = None, mask: Any = None) -> Self:
@@ -76,40 +86,49 @@ class Learner(Normalizer):
         """
         return self._replace_fitted(self._learn(X, sample_weight, mask, resume=True))
 
-    def _survey(self) -> Survey:
-        return Survey(self._options(), self._backend(), owner=type(self).__name__, **self._wanted())
+    def _accumulator(self, earlier: Statistics = NOTHING, sample_weight: Any = None) -> Accumulator:
+        """Making one checks every parameter."""
+        options, backend, owner = self._options(), self._backend(), type(self).__name__
+        return Accumulator(self._wanted(), options, backend, owner, earlier, sample_weight)
 
     def _learn(self, X: Any, sample_weight: Any, mask: Any, resume: bool) -> dict[str, Any]:
         """The fitted state after X. Nothing is changed here."""
-        survey = self._survey()
-        survey.backend.check_device()
-        earlier = getattr(self, "_summary", Summary()) if resume else Summary()
+        earlier = self._statistics if resume else NOTHING
+        accumulator = self._accumulator(earlier, sample_weight)
+        accumulator.backend.check_device()
         columns = self._columns_of(X, resume=earlier.n_images > 0)
-        summary = fit(survey, earlier, X, sample_weight, mask, bool(self.verbose))
-        if not resume and summary.n_images == 0:
+        source = open_source(X, self.layout)
+        if self.verbose:
+            with source.progress_bar(accumulator):
+                source.measure(accumulator, mask)
+                statistics = accumulator.total()
+        else:
+            source.measure(accumulator, mask)
+            statistics = accumulator.total()
+        if not resume and statistics.n_images == 0:
             raise no_data()
-        if not resume and summary.is_blank:
+        if not resume and not statistics.pixels.weight.any():
             raise ValueError(
                 "X has no valid pixel: every one is missing, or has a sample_weight of zero. "
                 "Check nodata, mask and the weights."
             )
-        if summary.n_images == earlier.n_images:
+        if statistics.n_images == earlier.n_images:
             return self._fitted_state()
-        return self._state_for(summary) | columns
+        return self._state_for(statistics) | columns
 
-    def _state_for(self, summary: Summary) -> dict[str, Any]:
+    def _state_for(self, statistics: Statistics) -> dict[str, Any]:
         return {
-            "_summary": summary,
-            "n_features_in_": summary.n_channels,
-            "n_samples_seen_": summary.n_images,
-            **self._attributes(summary),
+            "_statistics": statistics,
+            "n_features_in_": statistics.n_channels,
+            "n_samples_seen_": statistics.n_images,
+            **self._attributes(statistics),
         }
 
     def _merged_state(self, fitted: list[Any]) -> dict[str, Any]:
         if not fitted:
             raise NotFittedError("None of these normalisers has seen any data. Fit one first.")
-        summary = self._survey().merge(*[each._summary for each in fitted])
-        return fitted[0]._columns_of(None, resume=True) | self._state_for(summary)
+        statistics = self._accumulator().wanted.merged([each._statistics for each in fitted])
+        return fitted[0]._columns_of(None, resume=True) | self._state_for(statistics)
 
     def _learned(self, name: str) -> np.ndarray:
         """A fitted array that is about to be used, so every channel must have a value."""
@@ -128,18 +147,18 @@ class Learner(Normalizer):
         return array
 
     def _brightest(self, units: Units) -> float | None:
-        return expected_brightest(getattr(self, "_summary", Summary()), units)
+        return expected_brightest(self._statistics, units)
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        if "_summary" in state:
-            state["_summary"] = summary_to_plain(state["_summary"])
+        if "_statistics" in state:
+            state[_SAVED_STATISTICS] = statistics_to_plain(state.pop("_statistics"))
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "_summary" in state:
-            self._summary = summary_from_plain(state["_summary"])
+        if _SAVED_STATISTICS in state:
+            self._statistics = statistics_from_plain(self.__dict__.pop(_SAVED_STATISTICS))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -147,8 +166,8 @@ class Learner(Normalizer):
         return tags
 
 
-def pixel_attributes(summary: Summary) -> dict[str, Any]:
-    moments = summary.statistics["pixels"]
+def pixel_attributes(statistics: Statistics) -> dict[str, Any]:
+    moments = statistics.pixels
     minimum, maximum = moments.extremes()
     whole = (moments.weight == np.rint(moments.weight)).all() and moments.weight.max() < 2**63
     n_pixels = moments.weight.astype(np.int64 if whole else np.float64)

@@ -10,14 +10,15 @@ from sklearn.utils import Tags
 from imgnorm._core import parameters
 from imgnorm._core.formula import Formula, Options, Units
 from imgnorm._core.layout import canonical_axes
-from imgnorm._core.summary import Summary
+from imgnorm._core.statistics import Statistics
+from imgnorm._core.wanted import Wanted
 from imgnorm._estimators.base import Normalizer
 from imgnorm._estimators.learner import Learner
 from imgnorm._formats.mean_image import is_caffe_file, read_mean_image
 
 
 @dataclass(eq=False, repr=False)
-class MeanImageSubtractor(Learner):
+class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
     """Compute ``(x - mean_image_) / std``, with a mean for each pixel.
 
     Parameters
@@ -67,17 +68,23 @@ class MeanImageSubtractor(Learner):
     model_order: str | None = None
     input_order: str | None = None
 
+    _can_jitter = True
+    _private_state = ("_statistics", "_order_unknown", "_copied_from")
+    _read_by_transform = ("mean_image_",)
+
     _copied_from = None  # the file that fit read
 
-    def _wanted(self) -> dict[str, Any]:
+    def _wanted(self) -> Wanted:
         parameters.check_flag("crop", self.crop)
         parameters.check_per_channel("std", self.std, positive=True)
         parameters.check_orders(self.model_order, self.input_order)
         units = Units(model_order=self.model_order, input_order=self.input_order)
-        return {"units": units, "pixel_sums": True}
+        return Wanted(units, pixel_sums=True)
 
-    def _attributes(self, summary: Summary) -> dict[str, Any]:
-        return {"mean_image_": summary.statistics["pixel_sums"].average()}
+    def _attributes(self, statistics: Statistics) -> dict[str, Any]:
+        if statistics.pixel_sums is None:
+            raise ValueError("the statistics lack pixel_sums. Fit again.")
+        return {"mean_image_": statistics.pixel_sums.average()}
 
     def _learn(self, X: Any, sample_weight: Any, mask: Any, resume: bool) -> dict[str, Any]:
         if self.mean_image is None:
@@ -124,7 +131,7 @@ class MeanImageSubtractor(Learner):
         return image
 
     def _formula(self, options: Options) -> Formula:
-        units = self._wanted()["units"]
+        units = self._wanted().units
         state = self._fitted_state()
         if self.mean_image is None:
             state["mean_image_"] = self._learned("mean_image_")

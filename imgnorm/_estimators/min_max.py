@@ -7,12 +7,13 @@ import numpy as np
 
 from imgnorm._core import parameters
 from imgnorm._core.formula import Formula, Options, Units
-from imgnorm._core.summary import Summary
+from imgnorm._core.statistics import Statistics
+from imgnorm._core.wanted import Wanted
 from imgnorm._estimators.learner import Learner, pixel_attributes
 
 
 @dataclass(eq=False, repr=False)
-class MinMaxNormalizer(Learner):
+class MinMaxNormalizer(Learner, saved_as="MinMaxNormalizer"):
     """Learn each channel's range, and map ``low_..high_`` onto ``feature_range``.
 
     Parameters
@@ -59,15 +60,18 @@ class MinMaxNormalizer(Learner):
     percentiles: tuple[float, float] = (0, 100)
     clip: bool = False
 
-    def _wanted(self) -> dict[str, Any]:
+    _decide_what_is_learned = ("percentiles",)
+    _read_by_transform = ("low_", "high_")
+
+    def _wanted(self) -> Wanted:
         parameters.check_flag("clip", self.clip)
         parameters.check_interval("feature_range", self.feature_range)
         percentiles = parameters.check_percentiles("percentiles", self.percentiles)
-        return {"histogram": percentiles != (0, 100)}
+        return Wanted(histogram=percentiles != (0, 100))
 
-    def _attributes(self, summary: Summary) -> dict[str, Any]:
-        low, high = map(summary.percentile, self.percentiles)
-        return {"low_": low, "high_": high} | pixel_attributes(summary)
+    def _attributes(self, statistics: Statistics) -> dict[str, Any]:
+        low, high = map(statistics.percentile, self.percentiles)
+        return {"low_": low, "high_": high} | pixel_attributes(statistics)
 
     def _formula(self, options: Options) -> Formula:
         self._wanted()

@@ -11,7 +11,7 @@ from imgnorm._estimators.base import Normalizer
 
 
 @dataclass(eq=False, repr=False)
-class PerImageNormalizer(Normalizer):
+class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
     """Normalise each image by its own statistics. It works without fitting, and has no inverse.
 
     Parameters

@@ -9,7 +9,7 @@ from imgnorm._estimators.base import Normalizer
 
 
 @dataclass(eq=False, repr=False)
-class ImageNetNormalizer(Normalizer):
+class ImageNetNormalizer(Normalizer, saved_as="ImageNetNormalizer"):
     """Normalise for torchvision's and timm's ImageNet weights. It works without fitting.
 
     RGB in 0..1 is normalised by mean 0.485, 0.456, 0.406 and std 0.229, 0.224, 0.225.
@@ -41,12 +41,14 @@ class ImageNetNormalizer(Normalizer):
     max_value: float | str | None = "auto"
     input_order: str = "RGB"
 
+    _can_jitter = True
+
     def _formula(self, options: Options) -> Formula:
         return _preset_formula("imagenet", self, options)
 
 
 @dataclass(eq=False, repr=False)
-class VGG16MeanSubtractor(Normalizer):
+class VGG16MeanSubtractor(Normalizer, saved_as="VGG16MeanSubtractor"):
     """Normalise for Caffe's, Keras's and DL4J's VGG16 weights. It works without fitting.
 
     BGR in 0..255 has 103.939, 116.779 and 123.68 subtracted. torchvision's own VGG16 weights
@@ -79,6 +81,8 @@ class VGG16MeanSubtractor(Normalizer):
     _: KW_ONLY
     max_value: float | str | None = "auto"
     input_order: str = "BGR"
+
+    _can_jitter = True
 
     def _formula(self, options: Options) -> Formula:
         return _preset_formula("vgg16", self, options)

@@ -9,10 +9,9 @@ import numpy as np
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_array, validate_data
 
-from imgnorm._core.arrays import Array, is_tensor, namespace
-from imgnorm._core.padded import Padded
+from imgnorm._core.arrays import Array, is_tensor
 from imgnorm._estimators.step import Step
-from imgnorm._inputs import kinds
+from imgnorm._sources import kinds, open_source
 
 
 @dataclass(eq=False, repr=False)
@@ -165,20 +164,7 @@ class Unflatten(Step):
 
 
 def _as_batch(X: Any, fitting: bool = False) -> Array:
-    kinds.refuse_stream(X)
-    if isinstance(X, Padded):
-        X = X.images
-    if kinds.is_xarray(X):
-        X = X.data
-    if isinstance(X, list | tuple) and X and not kinds.is_numbers(X):
-        shapes = {tuple(np.shape(image)) for image in X}
-        if len(shapes) > 1:
-            raise ValueError(
-                f"X has images of shapes {sorted(shapes)[:4]}, but needs one. Use ImagePadder."
-            )
-        X = (namespace(X[0]) if is_tensor(X[0]) else np.ma if np.ma.isMA(X[0]) else np).stack(
-            list(X)
-        )
+    X = open_source(X, "NCHW").stacked()
     as_it_is = is_tensor(X) or kinds.is_dask_array(X) or np.ma.isMA(X)
     if not as_it_is:
         least = int(fitting)

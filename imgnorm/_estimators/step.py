@@ -1,21 +1,22 @@
 """What every Pipeline step here shares: scikit-learn's manners, and a versioned pickle."""
 
 import copy
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags
 
 from imgnorm._core.arrays import is_tensor, to_numpy
 from imgnorm._core.saved import FORMAT_VERSION, check_format_version
-from imgnorm._inputs import kinds
+from imgnorm._sources import refuse_stream
 
 Self = TypeVar("Self", bound="Step")
 
-_PRIVATE_STATE = ("_summary", "_n_draws", "_order_unknown", "_copied_from")
-
 
 class Step(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
+    # Fitted state whose names do not say so. Pickles hold it under these names.
+    _private_state: ClassVar[tuple[str, ...]] = ()
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(auto_wrap_output_keys=None, **kwargs)
 
@@ -36,7 +37,7 @@ class Step(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type
         images
             As from ``transform``.
         """
-        kinds.refuse_stream(X)
+        refuse_stream(X)
         return self.fit(X, y, **fit_params).transform(X)
 
     def set_output(self: Self, *, transform: str | None = None) -> Self:
@@ -55,12 +56,17 @@ class Step(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type
 
     def _replace_fitted(self: Self, attributes: dict[str, Any]) -> Self:
         """In one assignment, so that Ctrl-C and other threads see the old state or the new."""
-        kept = {name: value for name, value in vars(self).items() if not _is_fitted_state(name)}
+        fitted = self._fitted_state()
+        kept = {name: value for name, value in vars(self).items() if name not in fitted}
         self.__dict__ = kept | attributes
         return self
 
     def _fitted_state(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if _is_fitted_state(name)}
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if (name.endswith("_") and not name.startswith("_")) or name in self._private_state
+        }
 
     def _with_state_of(self: Self, other: Self) -> Self:
         return copy.copy(self)._replace_fitted(other._fitted_state())
@@ -89,7 +95,3 @@ class Step(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type
         tags.input_tags.three_d_array = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32", "float16"]
         return tags
-
-
-def _is_fitted_state(name: str) -> bool:
-    return name[-1] == "_" != name[0] or name in _PRIVATE_STATE

@@ -7,14 +7,15 @@ import numpy as np
 
 from imgnorm._core import parameters
 from imgnorm._core.formula import Formula, Options, Units
-from imgnorm._core.summary import Summary
+from imgnorm._core.statistics import Statistics
+from imgnorm._core.wanted import Wanted
 from imgnorm._estimators.learner import Learner, pixel_attributes
 
 _SPREADS = {"pooled": None, "mean_of_variances": "variance", "mean_of_stds": "std"}
 
 
 @dataclass(eq=False, repr=False)
-class ZNormalizer(Learner):
+class ZNormalizer(Learner, saved_as="ZNormalizer"):
     """Learn each channel's mean and standard deviation, and compute ``(x - mean_) / scale_``.
 
     Parameters
@@ -75,43 +76,49 @@ class ZNormalizer(Learner):
     max_value: float | str | None = None
     clip_percentiles: tuple[float, float] | None = None
 
-    def _wanted(self) -> dict[str, Any]:
+    _can_jitter = True
+    _decide_what_is_learned = ("std_method", "ddof", "max_value", "clip_percentiles")
+    _read_by_transform = ("mean_", "scale_", "low_", "high_")
+
+    def _wanted(self) -> Wanted:
         parameters.check_flag("with_mean", self.with_mean)
         parameters.check_flag("with_std", self.with_std)
         if self.clip_percentiles is not None:
             parameters.check_percentiles("clip_percentiles", self.clip_percentiles)
-        return {
-            "units": Units(parameters.check_max_value(self.max_value)),
-            "spread": _SPREADS[parameters.check_choice("std_method", self.std_method, [*_SPREADS])],
-            "ddof": parameters.check_positive("ddof", self.ddof, or_zero=True),
-            "histogram": self.clip_percentiles is not None,
-            "has_max_value": True,
-        }
+        return Wanted(
+            Units(parameters.check_max_value(self.max_value)),
+            spread=_SPREADS[parameters.check_choice("std_method", self.std_method, [*_SPREADS])],
+            ddof=parameters.check_positive("ddof", self.ddof, or_zero=True),
+            histogram=self.clip_percentiles is not None,
+            has_max_value=True,
+        )
 
-    def _attributes(self, summary: Summary) -> dict[str, Any]:
-        pixels = summary.statistics["pixels"]
+    def _attributes(self, statistics: Statistics) -> dict[str, Any]:
+        pixels = statistics.pixels
         if self.std_method == "pooled":
             mean, variance = pixels.average(), pixels.variance(self.ddof)
             std = np.sqrt(variance)
         else:
-            mean = summary.statistics["image_means"].average()
-            spread = summary.statistics["image_spreads"].average()
+            if statistics.image_means is None or statistics.image_spreads is None:
+                raise ValueError("the statistics lack image_means or image_spreads. Fit again.")
+            mean, spread = statistics.image_means.average(), statistics.image_spreads.average()
             of_stds = self.std_method == "mean_of_stds"
             variance, std = (spread**2, spread) if of_stds else (spread, np.sqrt(spread))
-        if (
-            ~pixels.constant & (pixels.maximum - pixels.minimum < 1e-150) & (pixels.weight > 0)
-        ).any():
+        span = pixels.maximum - pixels.minimum
+        if ((span > 0) & (span < 1e-150)).any():
             raise ValueError(
                 "X varies by less than 1e-150, so its variance underflows. Rescale it."
             )
-        scale = np.where(pixels.constant | (std == 0), 1.0, std)
+        scale = np.where((span == 0) | (std == 0), 1.0, std)
         attributes = {"mean_": mean, "var_": variance, "std_": std, "scale_": scale}
         if self.clip_percentiles is not None:
-            attributes["low_"], attributes["high_"] = map(summary.percentile, self.clip_percentiles)
-        return attributes | pixel_attributes(summary)
+            attributes["low_"], attributes["high_"] = map(
+                statistics.percentile, self.clip_percentiles
+            )
+        return attributes | pixel_attributes(statistics)
 
     def _formula(self, options: Options) -> Formula:
-        units = self._wanted()["units"]
+        units = self._wanted().units
         mean = self._learned("mean_")
         scale = self._learned("scale_") if self.with_std else np.ones_like(mean)
         mean = mean if self.with_mean else np.zeros_like(mean)

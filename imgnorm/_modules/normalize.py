@@ -1,7 +1,7 @@
 """A normaliser as a torch module."""
 
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,18 +17,19 @@ from imgnorm._core.formula import (
     Draws,
     Formula,
     Options,
-    OwnStatistics,
-    Units,
     brightest_for,
     fixed_formula,
 )
 from imgnorm._core.jitter import Jitter, generator_for_call
 from imgnorm._core.layout import axes_of
 from imgnorm._core.saved import FORMAT_VERSION, check_format_version
+from imgnorm._engine.batch import Batch
 from imgnorm._engine.plan import Plan
-from imgnorm._engine.transform import transform
-from imgnorm._inputs.images import Images
+from imgnorm._modules.plans import KeptPlans
 from imgnorm._modules.samples import map_images
+from imgnorm._modules.settings import formula_from, settings_of, units_from
+from imgnorm._sources import open_source
+from imgnorm._sources.picture import PictureSource
 
 _BUFFERS = ("mean", "std", "low", "high", "mean_image")
 
@@ -125,17 +126,10 @@ class Normalize(torch.nn.Module):
             else:
                 vars(self).pop(name, None)
                 self.register_buffer(name, torch.from_numpy(np.array(array)))
-        values = {field.name: getattr(formula, field.name) for field in fields(formula)}
-        self._settings = {
-            "form" if name == "options" else name: value._asdict()
-            if hasattr(value, "_asdict")
-            else value
-            for name, value in values.items()
-            if name not in (*_BUFFERS, "clip", "offset")
-        }
+        self._settings = settings_of(formula)
         self._n_threads = n_threads
         self._jitter: dict[str, Any] | None = None
-        self._plans: dict[Any, tuple[Any, list[torch.Tensor], Plan]] = {}
+        self._plans = KeptPlans()
 
     def _add_jitter(self, jitter: Jitter, seed: int | None) -> None:
         self._jitter, self._seed, self._n_draws = jitter._asdict(), seed, 0
@@ -156,18 +150,21 @@ class Normalize(torch.nn.Module):
         jitters = self._jitter is not None and self.training and not inverse
         if type(sample) is torch.Tensor:
             return self._run(sample, inverse, dtype, jitters)
+        if PictureSource.accepts(sample):
+            return torch.from_numpy(self._run(sample, inverse, dtype, jitters))
         mirrors = self._settings["mirror"] or (jitters and bool(self._jitter["mirror"]))  # type: ignore[index]
         layout = self._settings["form"]["layout"]
         return map_images(lambda x: self._run(x, inverse, dtype, jitters), sample, layout, mirrors)
 
     def _run(self, x: Any, inverse: bool, dtype: str | None, jitters: bool) -> Any:
         # The buffers are tracked under a tracer too, which any constants made from them belong to.
-        if isinstance(x, torch.Tensor) and (is_tracked(self.std) or is_tracked(self.mean)):
+        if isinstance(x, torch.Tensor) and is_tracked(self.mean, self.std):
             plan = Plan(self._formula(), Backend(), True, inverse, dtype, keeps_affines=False)
-            images = Images(x, axes_of(x.shape, plan.source_layout, table=True, single=True))
-            return plan.tracked(images, self._draw(images.length("N"), True) if jitters else None)
+            batch = Batch(x, axes_of(x.shape, plan.source_layout, table=True, single=True))
+            return plan.tracked(batch, self._draw(batch.length("N"), True) if jitters else None)
         draw = (lambda n_images: self._draw(n_images, is_capturing())) if jitters else None
-        return transform(self._plan(inverse, dtype), x, draw=draw)
+        plan = self._plan(inverse, dtype)
+        return open_source(x, plan.source_layout).apply(plan, draw=draw)
 
     def _draw(self, n_images: int, in_graph: bool) -> Draws:
         assert self._jitter is not None
@@ -185,27 +182,17 @@ class Normalize(torch.nn.Module):
         return Jitter(**self._jitter).from_uniform(uniform)
 
     def _formula(self) -> Formula:
-        settings = dict(self._settings)
-        settings["options"], settings["units"] = (
-            Options(**settings.pop("form")),
-            Units(**settings["units"]),
-        )
-        if settings["own_statistics"] is not None:
-            settings["own_statistics"] = OwnStatistics(**settings["own_statistics"])
         mean, std, clip = self.mean.double(), self.std.double(), None
         if self.low is not None and self.high is not None:
             clip = ((self.low - mean) / std, (self.high - mean) / std)
-        return Formula(mean, std, clip=clip, mean_image=self.mean_image, **settings)
+        return formula_from(self._settings, mean, std, clip, self.mean_image)
 
     def _plan(self, inverse: bool = False, dtype: str | None = None) -> Plan:
-        """Kept until a buffer is replaced or written to."""
-        buffers = [buffer for name in _BUFFERS if (buffer := getattr(self, name)) is not None]
-        stamp = list(map(_stamp, buffers))
-        entry = self._plans.get((inverse, dtype))
-        if entry is None or entry[0] != stamp:
-            plan = Plan(self._formula(), Backend(n_threads=self._n_threads), True, inverse, dtype)
-            entry = self._plans[inverse, dtype] = stamp, buffers, plan  # held, so no id is reused
-        return entry[2]
+        plans = self._plans.current([getattr(self, name) for name in _BUFFERS])
+        if (inverse, dtype) not in plans:
+            backend = Backend(n_threads=self._n_threads)
+            plans[inverse, dtype] = Plan(self._formula(), backend, True, inverse, dtype)
+        return plans[inverse, dtype]
 
     def _apply(
         self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
@@ -228,7 +215,7 @@ class Normalize(torch.nn.Module):
         if not (mean.is_meta or std.is_meta):
             self._expect(mean, std)
         super()._load_from_state_dict(state_dict, prefix, metadata, *args)
-        self._plans = {}
+        self._plans = KeptPlans()
 
     def _expect(self, mean: torch.Tensor, std: torch.Tensor) -> None:
         """Check incoming statistics, and take their shapes, so that any Normalize can load them."""
@@ -236,7 +223,7 @@ class Normalize(torch.nn.Module):
         stds = parameters.check_per_channel("std", std, positive=True)
         n_channels = parameters.check_same_channels(means, stds)
         if self.mean.is_meta or not np.array_equal(means, to_numpy(self.mean)):
-            units = Units(**self._settings["units"])
+            units = units_from(self._settings)
             self._settings = self._settings | {"brightest": brightest_for(means, stds, units)}
         if (mean.shape, std.shape) != (self.mean.shape, self.std.shape):
             self._settings = self._settings | {"n_channels": n_channels}
@@ -248,7 +235,7 @@ class Normalize(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         check_format_version(state.pop("_format_version", None), "This Normalize")
-        super().__setstate__(state)
+        super().__setstate__(state | {"_plans": KeptPlans()})
 
     def extra_repr(self) -> str:
         if self.std.is_meta or self._settings["own_statistics"] is not None:
@@ -256,10 +243,3 @@ class Normalize(torch.nn.Module):
         mean = "an image" if self.mean_image is not None else self.mean.round(decimals=6).tolist()
         max_value = self._settings["units"]["max_value"]
         return f"mean={mean}, std={self.std.round(decimals=6).tolist()}, max_value={max_value!r}"
-
-
-def _stamp(buffer: torch.Tensor) -> Any:
-    """What changes when a buffer does. Reading one on a device would wait for it."""
-    if buffer.is_cpu and buffer.ndim <= 1:
-        return id(buffer), buffer.tolist()
-    return id(buffer), buffer.data_ptr(), 0 if buffer.is_inference() else buffer._version

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from imgnorm._core.arrays import is_instance
 from imgnorm._core.padded import Padded
 from imgnorm._core.warnings import warn
-from imgnorm._inputs import kinds, records
+from imgnorm._sources import kinds, records
 
 _TV = "torchvision.tv_tensors"
 

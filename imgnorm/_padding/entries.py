@@ -1,6 +1,5 @@
 """Checking the images that are to share a batch, and sizing it."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,36 +8,24 @@ from imgnorm._core import parameters
 from imgnorm._core.arrays import Array, is_tensor, to_numpy
 from imgnorm._core.dtypes import as_held_by, type_name
 from imgnorm._core.layout import check_layouts
-from imgnorm._core.padded import Padded
+from imgnorm._engine.batch import Batch
 from imgnorm._engine.plan import Plan
-from imgnorm._inputs import kinds
-from imgnorm._inputs.images import Images, as_images, from_picture
+from imgnorm._sources import kinds, open_source
+from imgnorm._sources.array import ArraySource
 
 
-def read_entries(images: Any, layout: str, plan: Plan | None) -> list[Images | None]:
+def read_entries(images: Any, layout: str, plan: Plan | None) -> list[Batch | None]:
     check_layouts(layout)
     if "H" not in layout or "W" not in layout:
         raise ValueError(f"Padding needs a layout with H and W; got {layout!r}.")
-    if kinds.is_array_like(images) and "N" in layout[1:]:
-        raise ValueError(f"Pass a list of images: a batch in layout={layout!r} is not one.")
-    if isinstance(images, Padded | Mapping):
-        raise TypeError(
-            f"Expected a list of images, but got a {type(images).__name__}. "
-            "Pass its images as a list: for a Padded, unpad_images gives one."
-        )
-    # Paths in a list keep their order, so that they stay beside their labels.
-    files = None if isinstance(images, list | tuple) else kinds.as_files(images)
-    entries: list[Images | None] = []
-    for number, image in enumerate(images if files is None else files.paths):
-        name, axes = f"images[{number}]", layout.replace("N", "")
-        if files is not None:
-            entries.append(_picture(files[number], layout, image))
-            continue
-        if kinds.is_store(image) or kinds.is_dask_array(image) or kinds.is_xarray(image):
-            image = np.asarray(image)
-        if plan is None and image is not None and not (kinds.is_pil(image) or kinds.is_path(image)):
-            axes = axes.replace("C", "") if np.ndim(image) == len(axes) - 1 else axes
-        entries.append(None if image is None else as_images(image, axes, name))
+    if kinds.is_array_like(images) or kinds.is_numbers(images):
+        if "N" in layout[1:] and not isinstance(images, list | tuple):
+            raise ValueError(f"Pass a list of images: a batch in layout={layout!r} is not one.")
+        images = iter(images)
+    found = open_source(images, layout, "images").images()
+    entries = [
+        None if each is None else _as_one_image(each, layout, plan is None) for each in found
+    ]
     present = [entry for entry in entries if entry is not None]
     if not present:
         raise ValueError("There is no image to take the type and channels from: pass at least one.")
@@ -48,12 +35,17 @@ def read_entries(images: Any, layout: str, plan: Plan | None) -> list[Images | N
     return entries
 
 
-def _picture(picture: np.ndarray | None, layout: str, path: str) -> Images | None:
-    return None if picture is None else from_picture(picture, layout, path)
+def _as_one_image(image: ArraySource, layout: str, may_lack_channels: bool) -> Batch:
+    """Label maps are padded too."""
+    image.layout = layout.replace("N", "")
+    is_plain = may_lack_channels and type(image) is ArraySource
+    if is_plain and np.ndim(image.X) == len(image.layout) - 1:
+        image.layout = image.layout.replace("C", "")
+    return image.batch()
 
 
 def common_slot(
-    entries: list[Images | None], plan: Plan | None
+    entries: list[Batch | None], plan: Plan | None
 ) -> tuple[str, tuple[int, ...], str, Array]:
     """The axes, shape and type that every entry has in its slot, and one of their arrays."""
     first = None
@@ -94,13 +86,13 @@ def check_pad_value(pad_value: Any, dtype: str = "float64") -> float:
     return held
 
 
-def sizes_of(entries: list[Images | None]) -> np.ndarray:
+def sizes_of(entries: list[Batch | None]) -> np.ndarray:
     pairs = [(0, 0) if e is None else (e.length("H"), e.length("W")) for e in entries]
     return np.array(pairs, dtype=np.int64)
 
 
 def batch_size(
-    sizes: np.ndarray, size: Any, snap_size_to: Any, entries: list[Images | None]
+    sizes: np.ndarray, size: Any, snap_size_to: Any, entries: list[Batch | None]
 ) -> tuple[int, int]:
     step = 1 if snap_size_to is None else parameters.check_count("snap_size_to", snap_size_to)
     snapped = -(-sizes.max(0) // step) * step

@@ -7,15 +7,13 @@ import numpy as np
 
 from imgnorm._backends.cpu.blocks import thread_count
 from imgnorm._backends.cpu.threads import run_tasks
-from imgnorm._backends.host import is_tracked, view_as_tensor
+from imgnorm._backends.host import is_tracked, on_host_as_array, view_as_tensor
 from imgnorm._core.arrays import Array, is_tensor
 from imgnorm._core.dtypes import type_name
 from imgnorm._core.layout import check_layouts
 from imgnorm._core.padded import Padded, batch_axes, margins, slot, slots
+from imgnorm._engine import outputs
 from imgnorm._engine.plan import Plan
-from imgnorm._engine.transform import write_into
-from imgnorm._inputs import outputs
-from imgnorm._inputs.images import on_host_as_array
 from imgnorm._padding.entries import (
     batch_size,
     check_pad_value,
@@ -65,6 +63,10 @@ def pad_images(
     >>> batch.shape, sizes.tolist()
     ((3, 3, 4, 8), [[2, 5], [0, 0], [4, 3]])
     """
+    if isinstance(images, Padded):
+        raise TypeError(
+            "Expected a list of images, but got a Padded. unpad_images gives its images as a list."
+        )
     plan = None if normalizer is None else _plan_of(normalizer, layout)
     layout = layout if plan is None else plan.source_layout
     entries = read_entries(images, layout, plan)
@@ -83,7 +85,7 @@ def pad_images(
         if entry is not None and plan is None:
             batch[slot(letters, n, h, w)] = entry.values
         elif entry is not None and plan is not None:
-            write_into(plan, entry, batch, slot(letters, n, h, w))
+            plan.write_into(entry, batch, slot(letters, n, h, w))
         for margin in margins(letters, n, h, w):
             batch[margin] = pad_value
 
@@ -93,7 +95,8 @@ def pad_images(
         entries = [e and e._replace(values=on_host_as_array(e.values)) for e in entries]
         n_threads = thread_count(plan.backend.n_threads, batch.size)
         share = max(n_threads // len(entries), 1)
-        each = replace(plan, backend=plan.backend._replace(n_threads=share))
+        backend = plan.backend._replace(n_threads=share)
+        each = plan if n_threads == 1 else replace(plan, backend=backend)
         run_tasks(lambda n: fill(n, batch, each), range(len(entries)), n_threads // share)
         batch = view_as_tensor(batch) if tensors else batch
     else:

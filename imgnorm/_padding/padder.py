@@ -101,14 +101,14 @@ class ImagePadder(Step):
         size = getattr(self, "size_", None) if self.size is None else self.size
         if size is None:
             raise NotFittedError("This ImagePadder has no size yet. Call fit, or pass size.")
-        images = self._listed(X)
+        images = unpad_images(*X, layout=self.layout) if isinstance(X, Padded) else X
         padded = pad_images(
             images, self.pad_value, self.snap_size_to, size=size, layout=self.layout
         )
         return padded.images
 
     def _size_for(self, X: Any, least: tuple[int, int]) -> tuple[int, int]:
-        entries = read_entries(self._listed(X), self.layout, None)
+        entries = read_entries(X, self.layout, None)
         _, _, dtype, _ = common_slot(entries, None)
         check_pad_value(self.pad_value, dtype)
         sizes = sizes_of(entries)
@@ -116,9 +116,6 @@ class ImagePadder(Step):
         return (
             (max(height, least[0]), max(width, least[1])) if self.size is None else (height, width)
         )
-
-    def _listed(self, X: Any) -> Any:
-        return unpad_images(*X, layout=self.layout) if isinstance(X, Padded) else X
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -8,37 +8,18 @@ from sklearn.base import clone
 
 from imgnorm._core.dtypes import OUTPUT_TYPES, parse_dtype
 from imgnorm._core.saved import check_keys, read_count, read_numbers
-from imgnorm._estimators.fixed import FixedNormalizer
+from imgnorm._estimators.base import NORMALIZERS
 from imgnorm._estimators.jitter import JitterNormalizer
 from imgnorm._estimators.learner import Learner
 from imgnorm._estimators.mean_image import MeanImageSubtractor
-from imgnorm._estimators.min_max import MinMaxNormalizer
-from imgnorm._estimators.per_image import PerImageNormalizer
-from imgnorm._estimators.pretrained import ImageNetNormalizer, VGG16MeanSubtractor
-from imgnorm._estimators.z import ZNormalizer
 from imgnorm._persistence.state import describe_state, restore_state
 from imgnorm._persistence.values import decode, encode
 
-# All that a file can name.
-_CLASSES: dict[str, Any] = {
-    cls.__name__: cls
-    for cls in (
-        ZNormalizer,
-        FixedNormalizer,
-        ImageNetNormalizer,
-        VGG16MeanSubtractor,
-        MeanImageSubtractor,
-        MinMaxNormalizer,
-        PerImageNormalizer,
-        JitterNormalizer,
-    )
-}
-
 
 def describe(normalizer: Any) -> dict[str, Any]:
-    if type(normalizer) not in _CLASSES.values():
+    if type(normalizer) not in NORMALIZERS.values():
         raise TypeError(
-            f"save takes one of {', '.join(_CLASSES)}; got {type(normalizer).__name__}. "
+            f"save takes one of {', '.join(NORMALIZERS)}; got {type(normalizer).__name__}. "
             "Use joblib.dump for anything else."
         )
     params = {name: getattr(normalizer, name) for name in _parameter_names(type(normalizer))}
@@ -58,9 +39,9 @@ def describe(normalizer: Any) -> dict[str, Any]:
 def build(document: Any) -> Any:
     check_keys("the normaliser", document, ("class", "params"), ("fitted", "internal"))
     name, params = document["class"], document["params"]
-    if not isinstance(name, str) or name not in _CLASSES:
-        raise ValueError(f"class must be one of {', '.join(_CLASSES)}; got {name!r:.80}.")
-    cls = _CLASSES[name]
+    if not isinstance(name, str) or name not in NORMALIZERS:
+        raise ValueError(f"class must be one of {', '.join(NORMALIZERS)}; got {name!r:.80}.")
+    cls = NORMALIZERS[name]
     required = ["normalizer"] if cls is JitterNormalizer else []
     check_keys("params", params, required, _parameter_names(cls))
     normalizer = cls(**{key: _parameter(key, value) for key, value in params.items()})
@@ -68,7 +49,7 @@ def build(document: Any) -> Any:
     if cls is JitterNormalizer:
         return _restore_jitter(normalizer, fitted, internal)
     if isinstance(normalizer, Learner):
-        normalizer._survey()  # which checks its parameters
+        normalizer._accumulator()  # which checks its parameters
     restore_state(normalizer, fitted, internal)
     _check_usable(normalizer)
     return normalizer

@@ -8,8 +8,8 @@ from imgnorm._core.saved import (
     check_keys,
     read_count,
     read_numbers,
-    summary_from_plain,
-    summary_to_plain,
+    statistics_from_plain,
+    statistics_to_plain,
 )
 from imgnorm._core.warnings import warn
 from imgnorm._estimators.learner import Learner
@@ -17,8 +17,6 @@ from imgnorm._estimators.mean_image import MeanImageSubtractor
 from imgnorm._persistence.values import decode, encode
 
 _CHANNELS = ("n_features_in_", "feature_names_in_")
-_DECIDE_WHAT_IS_LEARNED = ("std_method", "ddof", "max_value", "clip_percentiles", "percentiles")
-_READ_BY_TRANSFORM = ("mean_", "scale_", "low_", "high_", "mean_image_")
 
 
 def describe_state(normalizer: Any) -> dict[str, dict[str, Any]]:
@@ -27,7 +25,7 @@ def describe_state(normalizer: Any) -> dict[str, dict[str, Any]]:
     internal: dict[str, Any] = {}
     if _learns(normalizer):
         fitted |= {name: value for name, value in state.items() if not name.startswith("_")}
-        internal = _describe_summary(normalizer) if "_summary" in state else {}
+        internal = _describe_statistics(normalizer) if "_statistics" in state else {}
     elif isinstance(normalizer, MeanImageSubtractor) and normalizer._has_copy():
         fitted["mean_image_"] = normalizer.mean_image_
         internal = {"copied_from": normalizer._file(), "order_unknown": normalizer._order_unknown}
@@ -54,14 +52,14 @@ def _learns(normalizer: Any) -> bool:
 
 def _learned_with(normalizer: Any) -> dict[str, Any]:
     params = normalizer.get_params()
-    settings = {name: params[name] for name in _DECIDE_WHAT_IS_LEARNED if name in params}
+    settings = {name: params[name] for name in normalizer._decide_what_is_learned}
     if "model_order" in params:
         settings["model_order"] = params["model_order"] or params["input_order"]
     return encode(settings, "params")
 
 
-def _describe_summary(normalizer: Any) -> dict[str, Any]:
-    plain, recipe = summary_to_plain(normalizer._summary), normalizer._survey().recipe
+def _describe_statistics(normalizer: Any) -> dict[str, Any]:
+    plain, recipe = statistics_to_plain(normalizer._statistics), normalizer._wanted().recipe
     if plain["recipe"] != recipe:
         raise ValueError(
             f"its statistics were gathered with {plain['recipe']}, but its parameters now ask "
@@ -112,24 +110,21 @@ def _learned_state(normalizer: Any, fitted: Any, internal: Any) -> dict[str, Any
     check_keys("internal", internal, ["learned_with", "grey", "depths", "statistics"])
     _check_learned_with(internal["learned_with"], _learned_with(normalizer))
     check_keys("fitted", fitted, ["n_features_in_", "n_samples_seen_"], open_ended=True)
-    summary = summary_from_plain(
+    statistics = statistics_from_plain(
         decode(internal)
         | {
             "n_images": read_count("n_samples_seen_", fitted["n_samples_seen_"], least=1),
             "n_channels": read_count("n_features_in_", fitted["n_features_in_"], least=1),
-            "recipe": normalizer._survey().recipe,
+            "recipe": normalizer._wanted().recipe,
         }
     )
-    try:
-        derived = normalizer._attributes(summary)
-    except KeyError as error:
-        raise ValueError(f"the statistics lack {error}. Fit again.") from None
+    derived = normalizer._attributes(statistics)
     check_keys("fitted", fitted, [*derived, "n_samples_seen_"], _CHANNELS)
     written = {name: _attribute(name, fitted[name], like) for name, like in derived.items()}
-    _check_edits(written, derived)
+    _check_edits(written, derived, normalizer._read_by_transform)
     if "n_pixels_seen_" in written:  # a count keeps its type
         written["n_pixels_seen_"] = derived["n_pixels_seen_"]
-    return {"_summary": summary, "n_samples_seen_": summary.n_images, **written}
+    return {"_statistics": statistics, "n_samples_seen_": statistics.n_images, **written}
 
 
 def _check_learned_with(then: Any, now: dict[str, Any]) -> None:
@@ -155,7 +150,9 @@ def _attribute(name: str, value: Any, derived: np.ndarray) -> np.ndarray:
     return array
 
 
-def _check_edits(written: dict[str, np.ndarray], derived: dict[str, np.ndarray]) -> None:
+def _check_edits(
+    written: dict[str, np.ndarray], derived: dict[str, np.ndarray], editable: tuple[str, ...]
+) -> None:
     """Refuse an edit that would do nothing, and warn of one that more fitting would undo."""
     if "low_" in written and (written["low_"] > written["high_"]).any():
         raise ValueError("low_ cannot be above high_.")
@@ -174,7 +171,7 @@ def _check_edits(written: dict[str, np.ndarray], derived: dict[str, np.ndarray])
                     f"{name} does not follow from the statistics, and transform divides by "
                     "scale_. Change scale_ to match, or fit again if a parameter was changed."
                 )
-        elif name not in _READ_BY_TRANSFORM:
+        elif name not in editable:
             raise ValueError(
                 f"{name} only reports on the data, which gave {derived[name].tolist()}. "
                 "Set it back."

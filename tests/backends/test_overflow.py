@@ -62,7 +62,7 @@ def test_transform_reaches_elements_beyond_2_to_the_31(beyond_2_to_the_31):
     assert (Y[2**31 + 1 : -1] == 1).all()
 
 
-def test_slabs_reach_offsets_beyond_2_to_the_31(tmp_path):
+def test_tiles_reach_offsets_beyond_2_to_the_31(tmp_path):
     shape = (3, 1, 2**14, 3 * 2**14)
     X = np.memmap(tmp_path / "sparse", np.uint8, "w+", shape=shape)
     X[-1, 0, -1, -1] = 200

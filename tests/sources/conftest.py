@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import zarr
 
-from imgnorm._inputs import stores
+from imgnorm._sources import tiles
 from tests.sources.cases import LEARNERS, unlike_images
 
 
@@ -21,9 +21,9 @@ def name(request):
 
 
 @pytest.fixture
-def small_slabs(monkeypatch):
+def small_tiles(monkeypatch):
     """Less than one image of X."""
-    monkeypatch.setattr(stores, "SLAB_BYTES", 256)
+    monkeypatch.setattr(tiles, "TILE_BYTES", 256)
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from tests.sources.cases import LEARNERS, assert_learned, expected_result, unlik
 
 
 @pytest.fixture(params=["stream", "store", "dask"])
-def failing(request, put, small_slabs, monkeypatch):
+def failing(request, put, small_tiles, monkeypatch):
     """Makes an input whose fourth read raises."""
 
     def failing(X, error):

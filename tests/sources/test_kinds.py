@@ -133,9 +133,6 @@ def flatten(X):
     return np.asarray(Flatten().transform(X)).reshape(expected.shape), expected
 
 
-RECORDS = {"list of a folder", "list of pairs", "list of dicts"}
-NOT_YET_FLATTENED = {"folder", "glob", "paths", *RECORDS}
-NOT_YET_PADDED = {"list of ImageFiles", "dataset", *RECORDS}
 NOT_PADDED = {"mapping", "list of batches", "loader"}
 REFUSED = {
     fit: {"mapping"},
@@ -153,11 +150,6 @@ REFUSED = {
 @pytest.mark.parametrize("operation", REFUSED, ids=lambda operation: operation.__name__)
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_works_or_is_refused(kind, operation, put, tmp_path, monkeypatch):
-    padding = (pad, normalise_and_pad, padder)
-    if (operation is flatten and kind in NOT_YET_FLATTENED) or (
-        operation in padding and kind in NOT_YET_PADDED
-    ):
-        pytest.xfail("another entry point takes it")
     monkeypatch.chdir(tmp_path)
     X = KINDS[kind](put)
     with dask.config.set(scheduler="synchronous"):

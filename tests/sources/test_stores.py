@@ -7,8 +7,7 @@ import torch
 import zarr
 
 from imgnorm import MeanImageSubtractor, PerImageNormalizer, VGG16MeanSubtractor, ZNormalizer
-from imgnorm._inputs import stores
-from imgnorm._inputs.images import as_images
+from imgnorm._sources import open_source, tiles
 from tests.oracle import VGG16_MEAN, assert_close, assert_exact_statistics, from_nchw, standardised
 from tests.sources.cases import (
     LEARNERS,
@@ -20,7 +19,7 @@ from tests.sources.cases import (
     whole_weights,
 )
 
-pytestmark = pytest.mark.usefixtures("small_slabs")
+pytestmark = pytest.mark.usefixtures("small_tiles")
 
 
 @pytest.fixture(params=["map", "F-ordered map", "h5py", "zarr"])
@@ -45,7 +44,7 @@ def size_of(index):
     return np.prod([part.stop - part.start for part in index])
 
 
-def test_slabs_that_cut_through_images_give_the_whole_array_statistics(X, put, kind, name):
+def test_tiles_that_cut_through_images_give_the_whole_array_statistics(X, put, kind, name):
     assert_learned(LEARNERS[name]().fit(put(kind, X)), name, X)
 
 
@@ -106,12 +105,12 @@ def test_a_big_endian_dataset_is_not_misread(X, put):
     assert_close(out[...], standardised(X))
 
 
-def test_own_statistics_are_those_of_the_image_and_not_of_a_slab(X, put, kind):
+def test_own_statistics_are_those_of_the_image_and_not_of_a_tile(X, put, kind):
     expected = (X - X.mean((2, 3), keepdims=True)) / X.std((2, 3), keepdims=True)
     assert_close(PerImageNormalizer().transform(put(kind, X)), expected)
 
 
-def test_each_image_keeps_its_jitter_across_slabs(X, put, kind):
+def test_each_image_keeps_its_jitter_across_tiles(X, put, kind):
     Y, drawn = random_jitter().fit(X).augment(put(kind, X), return_params=True)
     assert 0 < drawn["mirror"].sum() < len(X)
     assert_close(Y, expected_jitter(X, drawn))
@@ -125,7 +124,7 @@ def test_one_huge_image_is_never_read_whole(rng, put, reads, layout):
     norm = ZNormalizer(layout=layout, std_method="mean_of_stds").fit(stored)
     assert_learned(norm, "stds", X)
     assert_close(norm.transform(stored), from_nchw(standardised(X), layout))
-    assert max(map(size_of, reads)) <= stores.SLAB_BYTES
+    assert max(map(size_of, reads)) <= tiles.TILE_BYTES
 
 
 def test_a_volume_without_channels_is_sliced_too(X, put, kind):
@@ -164,15 +163,17 @@ def test_a_shard_is_written_once(X, put, reads):
 
 
 def test_an_f_ordered_map_is_cut_along_its_slowest_axis(X, put):
-    slabs = list(stores.slabs(as_images(put("F-ordered map", X), "NCHW"), whole_images=False))
-    assert [slab["W"] for slab in slabs] == [slice(w, w + 1) for w in range(12)]
+    tiles = list(
+        tiles.regions(open_source(put("F-ordered map", X), "NCHW").batch(), whole_images=False)
+    )
+    assert [tile["W"] for tile in tiles] == [slice(w, w + 1) for w in range(12)]
 
 
-def test_a_slab_never_holds_the_moments_of_every_image(X, put, kind, monkeypatch):
+def test_a_tile_never_holds_the_moments_of_every_image(X, put, kind, monkeypatch):
     monkeypatch.setattr(stores, "_MAX_IMAGE_CHANNELS", 9)
     stored, weights = put(kind, X), whole_weights(7)
-    slabs = stores.slabs(as_images(stored, "NCHW"), whole_images=False)
-    assert max(slab["N"].stop - slab["N"].start for slab in slabs) <= 3
+    tiles = tiles.regions(open_source(stored, "NCHW").batch(), whole_images=False)
+    assert max(tile["N"].stop - tile["N"].start for tile in tiles) <= 3
     assert_learned(LEARNERS["stds"]().fit(stored, sample_weight=weights), "stds", X, weights)
 
 

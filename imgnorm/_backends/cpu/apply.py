@@ -1,7 +1,6 @@
 """Applying an ``Affine`` to host arrays."""
 
 import math
-from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from imgnorm._backends.cpu.threads import run_tasks
 from imgnorm._core.affine import Affine
 from imgnorm._core.arrays import to_numpy
 from imgnorm._core.dtypes import type_name
-from imgnorm._core.pixels import Pixels, are_single_pixels, as_one_image, as_rows, split
+from imgnorm._core.pixels import Pixels, Rows, are_single_pixels, as_one_image, split
 
 
 class _Terms(NamedTuple):
@@ -34,8 +33,8 @@ class _Terms(NamedTuple):
         return self._replace(table=self.table[:, images]) if self.table.shape[1] > 1 else self
 
 
-class _Task(NamedTuple):
-    """A block of the work, with its arrays as rows."""
+class _Block(NamedTuple):
+    """Some of the work, with its arrays as rows."""
 
     terms: _Terms
     out: np.ndarray
@@ -43,115 +42,101 @@ class _Task(NamedTuple):
     missing: np.ndarray | None
     image: np.ndarray | None
 
-
-def apply(
-    pixels: Pixels, affine: Affine, out: np.ndarray, n_threads: int | None, in_place: bool = False
-) -> None:
-    """Write the mapped pixels to ``out``, which overlaps them only if it is ``in_place``."""
-    if out.size == 0:
-        return
-    direct = blocks.is_readable(pixels) and blocks.is_direct(out)
-    n_threads = blocks.thread_count(n_threads, out.size, not direct)
-    run = _run_kernel if direct else _run_converted
-    limit = blocks.task_size(out.size, n_threads) if direct else blocks.CONVERTED_SIZE
-    tasks = _tasks(pixels, affine, out, limit)
-    run_tasks(lambda task: run(task, in_place), tasks, n_threads)
+    def select(self, index: tuple[Any, ...]) -> "_Block":
+        terms, out, values, missing, image = self
+        return _Block(
+            terms.select(index[0]),
+            out[index],
+            values[index],
+            None if missing is None else missing[index],
+            None if image is None else image[(slice(None), *index[1:])],
+        )
 
 
-def bind(
-    pixels: Pixels, affine: Affine, out: np.ndarray, n_threads: int | None
-) -> Callable[[np.ndarray, np.ndarray], None] | None:
-    """``apply`` with every decision made, for other contiguous arrays of just these forms.
+class Launcher:
+    """Writes mapped pixels, with the views and the kernel chosen once for arrays of one form.
 
-    Returns None where the kernels cannot take the arrays as they are.
+    ``out`` overlaps the pixels only ``in_place``. It holds on to no array.
     """
-    if not (blocks.is_readable(pixels) and blocks.is_direct(out)):
-        return None
-    size = out.size
-    limit = blocks.task_size(size, blocks.thread_count(n_threads, size))
-    calls = [_bound(task, pixels.values, out) for task in _tasks(pixels, affine, out, limit)]
-    if len(calls) == 1:
-        return calls[0]
-    return lambda x, y: run_tasks(
-        lambda call: call(x, y), calls, blocks.thread_count(n_threads, size)
-    )
 
+    def __init__(
+        self, pixels: Pixels, affine: Affine, out: np.ndarray, n_threads: int | None, in_place: bool
+    ) -> None:
+        self._key = ("cpu", type_name(pixels.values), type_name(out), out.shape[1])
+        self._n_threads, self._in_place = n_threads, in_place
+        self._direct = blocks.is_readable(pixels) and blocks.is_direct(out)
+        self._joins = are_single_pixels(out) and affine.per_channel
+        if self._joins:
+            pixels, out = pixels.map(as_one_image), as_one_image(out)
+        terms = _prepare(affine, self._key)
+        self._mirrors = terms.mirror is not None
+        arrays = (out, pixels.values, pixels.missing, affine.cropped(terms.image, out.shape[2:]))
+        self._rows = Rows.of(arrays, keep_order=terms.image is not None, keep_last=self._mirrors)
+        self._is_one_block = (
+            self._direct and len(self._rows.size) == 2 and out.size < blocks.SMALLEST_SHARED
+        )
+        self._variant: Variant | None = None
 
-def _bound(task: _Task, x: np.ndarray, y: np.ndarray) -> Callable[..., None]:
-    """The task for the same parts of other arrays like x and y. It holds on to neither of those."""
-    kernel, (source, *constants, target) = _kernel_call(task, False)
-    source_form, target_form = (source.shape, source.dtype), (target.shape, target.dtype)
-    source_place = _address(source) - _address(x), source.strides
-    target_place = _address(target) - _address(y), target.strides
-    return lambda x, y: kernel(
-        np.ndarray(*source_form, x, *source_place),
-        *constants,
-        np.ndarray(*target_form, y, *target_place),
-    )
-
-
-def _address(array: np.ndarray) -> int:
-    return array.__array_interface__["data"][0]
-
-
-def _tasks(pixels: Pixels, affine: Affine, out: np.ndarray, limit: int) -> Iterator[_Task]:
-    if are_single_pixels(out) and affine.per_channel:
-        pixels, out = pixels.map(as_one_image), as_one_image(out)
-    terms = _prepare(affine, type_name(pixels.values), type_name(out), out.shape[1])
-    mirrors = terms.mirror is not None
-    arrays = (out, pixels.values, pixels.missing, affine.cropped(terms.image, out.shape[2:]))
-    for target, values, missing, image in as_rows(
-        arrays, keep_order=terms.image is not None, keep_last=mirrors
-    ):
-        if target.size <= limit:
-            yield _Task(terms, target, values, missing, image)
-            continue
-        for index in split(target.shape, limit, whole=(1, 3) if mirrors else (1,)):
-            yield _Task(
-                terms.select(index[0]),
-                target[index],
-                values[index],
-                None if missing is None else missing[index],
-                None if image is None else image[(slice(None), *index[1:])],
+    def __call__(self, pixels: Pixels, affine: Affine, out: np.ndarray) -> None:
+        if out.size == 0:
+            return
+        if self._joins:
+            pixels, out = pixels.map(as_one_image), as_one_image(out)
+        terms, view = affine.prepared.get(self._key) or _prepare(affine, self._key), self._rows.view
+        whole = _Block(
+            terms,
+            view(out),
+            view(pixels.values),
+            None if pixels.missing is None else view(pixels.missing),
+            None if terms.image is None else view(affine.cropped(terms.image, out.shape[2:])),
+        )
+        if self._direct and self._variant is None:
+            self._variant = _variant(whole, self._in_place)
+        if self._is_one_block:
+            _run(whole, self._variant)
+            return
+        n_threads = blocks.thread_count(self._n_threads, out.size, not self._direct)
+        limit = blocks.task_size(out.size, n_threads) if self._direct else blocks.CONVERTED_SIZE
+        shape = out.shape[:2] + self._rows.size[-2:]
+        indices = (
+            (images, channels, *plane, rows, columns)
+            for plane in self._rows.planes()
+            for images, channels, rows, columns in split(
+                shape, limit, whole=(1, 3) if self._mirrors else (1,)
             )
+        )
+        run_tasks(lambda index: _run(whole.select(index), self._variant), indices, n_threads)
 
 
-def _prepare(affine: Affine, source: str, target: str, n_channels: int) -> _Terms:
-    key = ("cpu", source, target, n_channels)
+def _prepare(affine: Affine, key: tuple[str, str, str, int]) -> _Terms:
     if key not in affine.prepared:
-        host = affine.converted(to_numpy)
+        _, source, target, n_channels = key
+        host = affine if isinstance(affine.gain, np.ndarray) else affine.converted(to_numpy)
         real = host.arithmetic_type(source, target)
         table, image = host.rounded(np.dtype(real))
         affine.prepared[key] = _Terms(
             real=real,
-            table=np.ascontiguousarray(np.broadcast_to(table, (*table.shape[:2], n_channels))),
+            table=table if table.shape[2] == n_channels else table.repeat(n_channels, 2),
             image=image,
             image_role=host.image_role,
             order=np.array(host.order or range(n_channels), dtype=np.intp),
             mirror=host.mirror,
             nodata=host.nodata,
-            fill=host.fill,
+            fill=float(host.fill),
             guarded=host.clip is not None or host.fills,
         )
     return affine.prepared[key]
 
 
-def _run_kernel(task: _Task, in_place: bool) -> None:
-    kernel, arguments = _kernel_call(task, in_place)
-    kernel(*arguments)
-
-
-def _kernel_call(task: _Task, in_place: bool) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    terms, out, values, missing, image = task
-    source, target = type_name(values), type_name(out)
+def _variant(block: _Block, in_place: bool) -> Variant:
+    terms, out, values, missing, _ = block
     target_step = blocks.literal_step(out)
     if target_step > 1 and (target_step != out.shape[1] or out.strides[1] != out.itemsize):
         target_step = 0
     mirrors = terms.mirror is not None
-    variant = Variant(
-        source,
-        target,
-        terms.real,
+    return Variant(
+        type_name(values),
+        type_name(out),
         blocks.literal_step(values),
         target_step,
         None if missing is None else blocks.literal_step(missing),
@@ -161,26 +146,34 @@ def _kernel_call(task: _Task, in_place: bool) -> tuple[Callable[..., None], tupl
         in_place or mirrors or target_step != 1,
         mirrors,
     )
-    return apply_kernel(variant), (
-        blocks.storage(values, source),
+
+
+def _run(block: _Block, variant: Variant | None) -> None:
+    """Without a variant, the block is converted to one that has a kernel."""
+    if variant is None:
+        _run_converted(block)
+        return
+    terms, out, values, missing, image = block
+    apply_kernel(variant, terms.real)(
+        blocks.storage(values, variant.source),
         None if missing is None else missing.view(np.uint8),
         None if terms.nodata is None else float(terms.nodata),
         terms.table,
         image,
         terms.order,
         terms.mirror,
-        float(terms.fill),
-        blocks.storage(out, target),
+        terms.fill,
+        blocks.storage(out, variant.target),
     )
 
 
-def _run_converted(task: _Task, in_place: bool) -> None:
-    terms, out, values, missing, image = task
+def _run_converted(block: _Block) -> None:
+    terms, out, values, missing, image = block
     floats = blocks.as_floats(Pixels(values, missing), terms.nodata)
-    terms = terms._replace(nodata=None)
-    if blocks.is_direct(out):
-        _run_kernel(_Task(terms, out, floats, None, image), False)
-    else:
-        results = np.empty(out.shape)
-        _run_kernel(_Task(terms._replace(fill=math.nan), results, floats, None, image), False)
+    direct = blocks.is_direct(out)
+    results = out if direct else np.empty(out.shape)
+    own = terms._replace(nodata=None, fill=terms.fill if direct else math.nan)
+    converted = _Block(own, results, floats, None, image)
+    _run(converted, _variant(converted, False))
+    if not direct:
         blocks.store(results, out, terms.fill)

@@ -20,7 +20,6 @@ class Variant(NamedTuple):
 
     source: str
     target: str
-    real: str
     source_step: int
     target_step: int
     mask_step: int | None
@@ -32,9 +31,10 @@ class Variant(NamedTuple):
 
 
 @cache
-def apply_kernel(variant: Variant) -> Callable[..., None]:
-    source, target, _, source_step, target_step, mask_step, _, guarded, _, staged, mirrors = variant
-    real = np.dtype(variant.real).type
+def apply_kernel(variant: Variant, real_name: str) -> Callable[..., None]:
+    """``real_name`` is the type of the arithmetic, which can change with the constants."""
+    source, target, source_step, target_step, mask_step, _, guarded, _, staged, mirrors = variant
+    real = np.dtype(real_name).type
     masked = mask_step is not None
     centre_image, bias_image = variant.image == "centre", variant.image == "bias"
     # A pixel's channels are adjacent in the output, and a fixed count lets their stores vectorise.
@@ -115,16 +115,16 @@ def apply_kernel(variant: Variant) -> Callable[..., None]:
                             for i in range(length):
                                 results[i * out_step] = ready[i]
 
-    real_type = getattr(types, variant.real)
+    real_type = getattr(types, real_name)
     signature = (
         array_type(STORAGE_TYPES.get(source, source), 4),
         array_type("uint8", 4) if masked else types.none,
         real_type if variant.nodata else types.none,
-        array_type(variant.real, 3),
-        array_type(variant.real, 4) if variant.image else types.none,
+        array_type(real_name, 3),
+        array_type(real_name, 4) if variant.image else types.none,
         array_type("intp", 1),
         array_type("bool", 1) if mirrors else types.none,
         real_type,
         array_type(STORAGE_TYPES.get(target, target), 4, writable=True),
     )
-    return compile_kernel(apply, variant, signature)
+    return compile_kernel(apply, (variant, real_name), signature)

@@ -1,5 +1,7 @@
 """Getting any array to a kernel: as it is where possible, otherwise a converted block at a time."""
 
+import math
+
 import numpy as np
 
 from imgnorm._backends.cpu.compiler import is_kernel_safe
@@ -20,6 +22,7 @@ CONVERTED_SIZE = 1 << 17  # elements: each thread holds a few copies of a conver
 _MAX_CONVERTING_THREADS = 6
 _TASKS_PER_THREAD = 4
 _ELEMENTS_PER_THREAD = 1 << 19  # below this, waking a thread costs more than it gains
+SMALLEST_SHARED = 2 * _ELEMENTS_PER_THREAD
 
 
 def thread_count(n_threads: int | None, size: int, converting: bool = False) -> int:
@@ -51,7 +54,7 @@ def storage(array: np.ndarray, name: str) -> np.ndarray:
 
 def literal_step(array: np.ndarray) -> int:
     """The step along a row if it is common enough to compile for, and otherwise 0."""
-    step = array.strides[3] // array.itemsize if array.shape[3] > 1 else 1
+    step = array.strides[-1] // array.itemsize if array.shape[-1] > 1 else 1
     return step if 1 <= step <= 4 else 0
 
 
@@ -79,5 +82,5 @@ def store(floats: np.ndarray, out: np.ndarray, fill: float) -> None:
         np.rint(floats.clip(*saturation_limits(name), out=floats), out=floats)
     with np.errstate(over="ignore"):
         out[...] = floats
-    if fill == fill:
+    if not math.isnan(fill):
         out[missing] = fill

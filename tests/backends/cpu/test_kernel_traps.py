@@ -224,7 +224,7 @@ def test_even_one_thread_works_in_tasks_of_bounded_size(monkeypatch):
     from imgnorm._backends.cpu import apply
 
     sizes = []
-    monkeypatch.setattr(apply, "_run_kernel", lambda task, _: sizes.append(task.out.size))
+    monkeypatch.setattr(apply, "_run", lambda block, _: sizes.append(block.out.size))
     X = np.broadcast_to(np.uint8(1), (1, 3, 4000, 4000))
     ImageNetNormalizer(n_threads=1).transform(X)
     assert sum(sizes) == X.size

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from imgnorm._core.arrays import Array, is_tensor
+from imgnorm._backends.host import view_as_array
+from imgnorm._core.arrays import Array, is_store, is_tensor, memory_map_under
 from imgnorm._core.dtypes import numpy_type, type_name
-from imgnorm._inputs import kinds, stores
-from imgnorm._inputs.images import on_host_as_array
 
 
 def allocate(like: Array, dtype: str, shape: tuple[int, ...] | None = None) -> Array:
@@ -32,13 +31,15 @@ def allocate(like: Array, dtype: str, shape: tuple[int, ...] | None = None) -> A
 
 def is_writable(array: Array) -> bool:
     """Whether every element can be written, and has memory of its own."""
-    if is_tensor(array):
+    if not isinstance(array, np.ndarray):
         frozen = array.is_inference() and not sys.modules["torch"].is_inference_mode_enabled()
         if frozen or array.requires_grad or array.is_neg():
             return False
     elif not array.flags.writeable:
         return False
     memory = _memory_of(array)
+    if memory.flags.forc:  # contiguous
+        return True
     covered = memory.itemsize
     for stride, length in sorted(zip(map(abs, memory.strides), memory.shape, strict=True)):
         if length > 1 and stride < covered:
@@ -47,34 +48,23 @@ def is_writable(array: Array) -> bool:
     return True
 
 
-def check_out(out: Any, x: Array, shape: tuple[int, ...]) -> None:
-    in_store = kinds.is_store(out)
-    if isinstance(out, np.ma.MaskedArray) or not (
-        isinstance(out, np.ndarray) or is_tensor(out) or in_store
-    ):
+def check_out_kind(out: Any) -> None:
+    is_plain = isinstance(out, np.ndarray) and not isinstance(out, np.ma.MaskedArray)
+    if not (is_plain or is_tensor(out) or is_store(out)):
         raise TypeError(
             "out must be a plain array, a tensor, or an h5py or zarr array; "
             f"got {type(out).__name__}."
         )
+
+
+def check_out_form(out: Array, x: Array, shape: tuple[int, ...], dtype: str | None) -> str:
+    """The type of the result: a float ``out`` chooses it, unless ``dtype`` has."""
     if tuple(out.shape) != shape:
         raise ValueError(f"out has shape {tuple(out.shape)}, but the result has shape {shape}.")
     if _device_of(out) != _device_of(x):
         raise ValueError(
             f"out is on {_device_of(out)}, but X is on {_device_of(x)}. Put both on one device."
         )
-    if not in_store and not is_writable(out):
-        raise ValueError(
-            "out cannot be written: it is read-only, requires gradients, or is a broadcast view. "
-            "Pass a writable array with memory of its own."
-        )
-    if _overlap(out, x):
-        raise ValueError(
-            "out overlaps X. Pass a separate array, or use copy=False to work in place."
-        )
-
-
-def check_out_type(out: Array, dtype: str | None) -> str:
-    """The type of the result: a float ``out`` chooses it, unless ``dtype`` has."""
     found = type_name(out)
     if found != dtype and (dtype is not None or "float" not in found):
         raise ValueError(
@@ -82,6 +72,21 @@ def check_out_type(out: Array, dtype: str | None) -> str:
             "Pass an out of that type, or set dtype."
         )
     return found
+
+
+def check_out_memory(out: Array, x: Array) -> None:
+    """Either may be a store."""
+    out_in_memory = isinstance(out, np.ndarray) or is_tensor(out)
+    if out_in_memory and not is_writable(out):
+        raise ValueError(
+            "out cannot be written: it is read-only, requires gradients, or is a broadcast view. "
+            "Pass a writable array with memory of its own."
+        )
+    in_memory = out_in_memory and (isinstance(x, np.ndarray) or is_tensor(x))
+    if _overlap(out, x) if in_memory else _is_same_store(out, x):
+        raise ValueError(
+            "out overlaps X. Pass a separate array, or use copy=False to work in place."
+        )
 
 
 def any_overlap(arrays: list[Array]) -> bool:
@@ -96,11 +101,13 @@ def _bounds(array: np.ndarray) -> tuple[int, int]:
     return start, start + sum(map(abs, spans)) + array.itemsize
 
 
+def _is_same_store(a: Any, b: Any) -> bool:
+    if hasattr(a, "store_path") and hasattr(b, "store_path"):  # zarr
+        return str(a.store_path) == str(b.store_path)
+    return a is b or (hasattr(a, "id") and hasattr(b, "id") and a.id == b.id)
+
+
 def _overlap(a: Array, b: Array) -> bool:
-    if kinds.is_store(a) or kinds.is_store(b):
-        if hasattr(a, "store_path") and hasattr(b, "store_path"):  # zarr
-            return str(a.store_path) == str(b.store_path)
-        return a is b or (hasattr(a, "id") and hasattr(b, "id") and a.id == b.id)
     if 0 in a.shape:
         return False
     if _overlap_in_file(a, b):
@@ -113,7 +120,7 @@ def _overlap(a: Array, b: Array) -> bool:
 
 def _overlap_in_file(out: Array, x: Array) -> bool:
     """Two maps of one file have different addresses, so compare their places in the file."""
-    maps = [stores.map_under(array) for array in (out, x)]
+    maps = memory_map_under(out), memory_map_under(x)
     if maps[0] is None or maps[1] is None or maps[0] is maps[1] or maps[0].mode == "c":
         return False
     try:
@@ -130,9 +137,10 @@ def _overlap_in_file(out: Array, x: Array) -> bool:
 
 def _memory_of(array: Array) -> np.ndarray:
     """An array at the same addresses. For a device tensor, only those may be looked at."""
-    array = on_host_as_array(array)
     if isinstance(array, np.ndarray):
         return array
+    if array.is_cpu:
+        return view_as_array(array)
     interface = {
         "data": (array.data_ptr() or 1, True),
         "shape": tuple(array.shape),

@@ -9,7 +9,7 @@ import numpy as np
 from imgnorm._core.dtypes import type_name
 from imgnorm._core.padded import Padded
 from imgnorm._formats.images import ImageFiles
-from imgnorm._inputs import kinds
+from imgnorm._sources import kinds
 
 IMAGE_KEYS = ("image", "images", "pixel_values", "img")
 _LABEL_TYPES = ("int64", "int32", "bool")
@@ -47,9 +47,9 @@ def _read_whole(value: Any, layout: str, name: str) -> Any:
 
 
 def _is_images(value: Any) -> bool:
-    if isinstance(value, Padded | ImageFiles) or kinds.is_path(value):
-        return True
-    return kinds.is_array_like(value) and getattr(value, "ndim", None) != 0
+    if kinds.is_array_like(value):
+        return getattr(value, "ndim", None) != 0
+    return isinstance(value, Padded | ImageFiles) or kinds.is_path(value)
 
 
 def is_array_of_numbers(value: Any) -> bool:

@@ -1,0 +1,102 @@
+"""All that a normaliser has learned, as one value that merges."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from imgnorm._core.histogram import Histogram
+from imgnorm._core.messages import ForPython, Message
+from imgnorm._core.moments import Moments
+from imgnorm._core.pixel_sums import PixelSums
+
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+class Statistics(NamedTuple):
+    """In the model's units and channel order. Parts that the normaliser does not need are None."""
+
+    pixels: Moments
+    image_means: Moments | None = None
+    image_spreads: Moments | None = None
+    histogram: Histogram | None = None
+    pixel_sums: PixelSums | None = None
+    n_images: int = 0
+    recipe: Mapping[str, Any] = {}  # how they were gathered
+    grey: bool = False  # only grey files so far, which count as RGB once colour joins them
+    # For messages: what set the channel count, and the first input of each bit depth.
+    source: str = "the earlier data"
+    depths: Mapping[str, str] = {}
+
+    @property
+    def n_channels(self) -> int:
+        """0 until the first image."""
+        return len(self.pixels.weight)
+
+    def merge(self, other: "Statistics") -> "Statistics":
+        ours, theirs = self.n_channels, other.n_channels
+        if not ours or not theirs:
+            return self if ours else other
+        if self.recipe != other.recipe:
+            raise ValueError(
+                f"Statistics gathered with {self.recipe} cannot be combined with ones gathered "
+                f"with {other.recipe}. Set the parameters back, or start again with fit."
+            )
+        if self.grey and theirs == 3:
+            return self.take((0, 0, 0))._replace(source=other.source).merge(other)
+        if other.grey and ours == 3:
+            return self.merge(other.take((0, 0, 0)))
+        if ours != theirs:
+            raise ValueError(
+                Message(
+                    f"Channel counts differ: {other.source} has {theirs}, but {self.source} has "
+                    f"{ours}. Fit them separately, or give them the same channels",
+                    ForPython(": for files, ImageFiles(..., mode='RGB') does"),
+                    ".",
+                )
+            )
+        if self.pixel_sums and other.pixel_sums and self.pixel_sums.size != other.pixel_sums.size:
+            raise ValueError(
+                f"A mean image needs images of one size, but {other.source} is "
+                f"{other.pixel_sums.size} and {self.source} is {self.pixel_sums.size}. "
+                "Resize or crop them first."
+            )
+        return Statistics(
+            self.pixels.merge(other.pixels),
+            _merged(self.image_means, other.image_means),
+            _merged(self.image_spreads, other.image_spreads),
+            _merged(self.histogram, other.histogram),
+            _merged(self.pixel_sums, other.pixel_sums),
+            self.n_images + other.n_images,
+            self.recipe,
+            self.grey and other.grey,
+            self.source,
+            {**self.depths, **other.depths, **self.depths},  # the first name of each, in order
+        )
+
+    def take(self, channels: tuple[int, ...]) -> "Statistics":
+        return self._replace(
+            pixels=self.pixels.take(channels),
+            image_means=self.image_means and self.image_means.take(channels),
+            image_spreads=self.image_spreads and self.image_spreads.take(channels),
+            histogram=self.histogram and self.histogram.take(channels),
+            pixel_sums=self.pixel_sums and self.pixel_sums.take(channels),
+            grey=False,
+        )
+
+    def percentile(self, percent: float) -> np.ndarray:
+        minimum, maximum = self.pixels.extremes()
+        if percent in (0, 100):
+            return maximum if percent else minimum
+        if self.histogram is None:
+            raise ValueError("Percentiles were not asked for when fitting began. Fit again.")
+        if (np.fmax(-minimum, maximum) > _LARGEST_FLOAT32).any():
+            raise ValueError("Percentiles need values within float32's range. Rescale X.")
+        return np.clip(self.histogram.percentile(percent), minimum, maximum)
+
+
+NOTHING = Statistics(Moments.empty((0,)))
+
+
+def _merged(ours: Any, theirs: Any) -> Any:
+    return ours.merge(theirs) if ours and theirs else ours or theirs

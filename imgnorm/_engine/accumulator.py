@@ -1,0 +1,196 @@
+"""Fitting: from batches to ``Statistics``."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from imgnorm._backends.backend import Backend
+from imgnorm._core.dtypes import INTEGER_RANGES, as_held_by, type_name
+from imgnorm._core.formula import Options
+from imgnorm._core.messages import Message, message_of
+from imgnorm._core.moments import Moments
+from imgnorm._core.pixels import Pixels
+from imgnorm._core.statistics import NOTHING, Statistics
+from imgnorm._core.wanted import Wanted
+from imgnorm._engine.batch import Batch
+from imgnorm._engine.pool import Kind, Measurement, Pool
+from imgnorm._engine.ranges import RangeCheck, expected_brightest
+from imgnorm._engine.weights import Weights
+
+# Measuring costs about the same for one small image as for dozens, so those go in groups.
+_SMALL_BATCH = 1 << 15  # elements
+_MAX_GROUP = 1 << 20  # elements
+_MAX_BATCHES = 256
+
+
+class Accumulator:
+    """The state of one call to fit. A source gives it batches, and ``total`` gives the result."""
+
+    def __init__(
+        self,
+        wanted: Wanted,
+        options: Options,
+        backend: Backend,
+        owner: str,
+        earlier: Statistics = NOTHING,
+        sample_weight: Any = None,
+    ) -> None:
+        self.wanted, self.options, self.backend, self.owner = wanted, options, backend, owner
+        self.weights = None if sample_weight is None else Weights(sample_weight)
+        self.on_progress: Callable[[int], object] | None = None
+        self._statistics, self._n_images = earlier, 0
+        self._n_channels = None if earlier.grey else earlier.n_channels or None
+        self._is_first = True
+        self._pools: dict[Kind, Pool] = {}
+        # Copies of small batches that have the form of the last, with their weights and names.
+        self._form: tuple[Any, ...] | None = None
+        self._group: list[tuple[Pixels, np.ndarray | None, str]] = []
+
+    def check(self, batch: Batch) -> None:
+        """Check the whole of what is about to be added in tiles."""
+        layout = self.options.layout
+        # Grey and colour files mix, so merging judges their channels.
+        batch.check_channels(layout, None if batch.colour else self._n_channels, self.owner)
+        if self._is_first:
+            batch.warn_if_wide_table(layout)
+            batch.warn_if_other_layout(layout)
+            self._is_first = False
+
+    def add(self, batch: Batch) -> None:
+        """Check and measure whole images."""
+        x, masks = batch.values, (batch.missing is None, batch.valid is None)
+        form = (x.shape, x.dtype, batch.axes, batch.colour, masks)
+        if form != self._form:
+            self.check(batch)
+        elif 0 < math.prod(x.shape) <= _SMALL_BATCH:
+            pixels = batch.pixels(self.options.layout).map(self.backend.view)
+            if isinstance(pixels.values, np.ndarray):
+                self._add_to_group(pixels, batch.name)
+                return
+        self.add_tiles([batch], batch.length("N"))
+        self._form = form
+
+    def add_tiles(self, tiles: Iterable[Batch], n_images: int) -> None:
+        """Measure parts of the same images. Nothing is kept unless the last part arrives."""
+        self._measure_group()
+        self._form = None
+        weights = None if self.weights is None else self.weights.take(n_images)
+        if n_images == 0:
+            return
+        each_image = weights is not None or self.wanted.spread is not None
+        measured = None
+        for tile in tiles:
+            pixels = tile.pixels(self.options.layout).map(self.backend.view)
+            kind = Kind(type_name(pixels.values), pixels.values.shape[1], tile.colour)
+            # Floats of one kind may still differ in their units.
+            may_differ = kind not in self._pools or kind.source not in INTEGER_RANGES
+            if measured is None and may_differ and (check := self._range_check(kind, tile.name)):
+                check(pixels, tile.name)
+            more = self._measure(pixels, weights, each_image, [tile.name])
+            measured = more if measured is None else measured.with_tile(more, each_image)
+        if measured is not None:
+            self._keep(measured, kind, tile.name)
+            self._count(n_images)
+
+    def on_one_thread(self) -> Callable[..., "Accumulator"]:
+        """A function that makes empty accumulators like this one, and can travel to a worker."""
+        backend = self.backend.on_one_thread()
+        return partial(Accumulator, self.wanted, self.options, backend, self.owner)
+
+    def add_statistics(self, statistics: Statistics) -> None:
+        """Take in what another accumulator has found."""
+        self._statistics = self.wanted.merged([self._statistics, statistics])
+
+    def skip(self) -> None:
+        """Pass over an absent image, which still has a weight."""
+        if self.weights is not None:
+            self.weights.take(1)
+
+    def total(self) -> Statistics:
+        if self.weights is not None:
+            self.weights.check_all_used()
+        self._measure_group()
+        for pool in self._pools.values():
+            for statistics in pool.drain():
+                self.add_statistics(statistics)
+        self._statistics.pixels.check_finite("X")
+        return self._statistics._replace(n_images=self._statistics.n_images + self._n_images)
+
+    def _count(self, n_images: int) -> None:
+        self._n_images += n_images
+        if self.on_progress is not None:
+            self.on_progress(n_images)
+
+    def _add_to_group(self, pixels: Pixels, name: str) -> None:
+        weights = None if self.weights is None else self.weights.take(len(pixels.values))
+        # A copy, since a generator may fill the same array again.
+        self._group.append((pixels.map(np.ndarray.copy), weights, name))
+        if len(self._group) >= min(_MAX_GROUP // pixels.values.size, _MAX_BATCHES):
+            self._measure_group()
+
+    def _measure_group(self) -> None:
+        if not self._group:
+            return
+        assert self._form is not None
+        batches, each_weights, names = zip(*self._group, strict=True)
+        self._group = []
+        pixels = Pixels.concatenate(batches)
+        weights = None if self.weights is None else np.concatenate(each_weights)
+        kind = Kind(type_name(pixels.values), pixels.values.shape[1], self._form[3])
+        measured = self._measure(pixels, weights, True, names)
+        moments = Moments.concatenate(list(measured.moments))
+        if kind.source not in INTEGER_RANGES and (check := self._range_check(kind, names[0])):
+            peaks = moments.maximum.reshape(len(names), -1).max(1)
+            for number in np.flatnonzero(check.is_suspect(peaks)):
+                check(batches[number], names[number])
+        self._keep(measured._replace(moments=[moments]), kind, names[0])
+        self._count(len(pixels.values))
+
+    def _range_check(self, kind: Kind, name: str) -> RangeCheck | None:
+        units = self.wanted.units
+        try:
+            units.divisor(kind.source)
+        except ValueError as error:
+            raise ValueError(Message(f"Cannot fit {name}: ", message_of(error))) from None
+        if self.wanted.mixes_units({*self._statistics.depths, kind.depth} - {None}):
+            return None  # merging will refuse it, with a better message
+        if units.max_value is None and kind.depth == "8-bit" and "8-bit" in self._statistics.depths:
+            return None  # bytes after bytes are in the same units
+        adaptable = self.wanted.has_max_value and units.max_value is not None
+        brightest = expected_brightest(self._statistics, units)
+        return RangeCheck.of(kind.source, self.options.nodata, units, brightest, adaptable)
+
+    def _keep(self, measured: Measurement, kind: Kind, name: str) -> None:
+        # Pooled at once if it could fail to match the earlier data, so that the error names it.
+        at_once = kind not in self._pools or self.wanted.pixel_sums
+        if kind not in self._pools:
+            self._pools[kind] = Pool(kind, self.wanted, "C" in self.options.layout)
+        for statistics in self._pools[kind].add(measured, name, at_once):
+            self.add_statistics(statistics)
+
+    def _measure(
+        self, pixels: Pixels, weights: np.ndarray | None, each_image: bool, names: Sequence[str]
+    ) -> Measurement:
+        backend, source = self.backend, type_name(pixels.values)
+        nodata = as_held_by(source, self.options.nodata)
+        moments = backend.moments(pixels, nodata, each_image)
+        return Measurement(
+            moments if source in INTEGER_RANGES else _checked(moments, names),
+            weights,
+            backend.histogram(pixels, nodata, weights) if self.wanted.histogram else None,
+            backend.pixel_sums(pixels, nodata, weights) if self.wanted.pixel_sums else None,
+        )
+
+
+def _checked(groups: Iterable[Moments], names: Sequence[str]) -> Iterator[Moments]:
+    """The images belong to the names in equal numbers."""
+    for moments in groups if len(names) == 1 else [Moments.concatenate(list(groups))]:
+        if not moments.is_finite():
+            n_rows = len(moments.weight) // len(names)
+            for number, name in enumerate(names):
+                rows = slice(number * n_rows, (number + 1) * n_rows)
+                Moments(*[field[rows] for field in moments]).check_finite(name)
+        yield moments

@@ -1,0 +1,76 @@
+"""Some images, with all that they say about themselves."""
+
+from typing import NamedTuple
+
+from imgnorm._core.arrays import Array
+from imgnorm._core.layout import check_channels, suspected_layout, to_canonical
+from imgnorm._core.pixels import Pixels
+from imgnorm._core.warnings import LayoutWarning, warn
+
+_MAX_TABLE_COLUMNS = 16
+
+
+class Batch(NamedTuple):
+    """An array or a tensor, and the letters of its axes. The masks have its shape.
+
+    A store or a Dask array is described in the same way, but only its parts are computed on.
+    """
+
+    values: Array
+    axes: str
+    missing: Array | None = None  # True where the data has no value, as in a masked array
+    valid: Array | None = None  # False where fit's mask leaves a pixel out
+    # Of a file or a PIL image: "L", "RGB", "RGBA" or "bands". None for the user's own arrays.
+    colour: str | None = None
+    name: str = "X"
+
+    def length(self, letter: str) -> int:
+        return self.values.shape[self.axes.index(letter)] if letter in self.axes else 1
+
+    def pixels(self, layout: str) -> Pixels:
+        return Pixels(self.values, self.missing, self.valid).map(to_canonical(self.axes, layout))
+
+    def tile(self, region: dict[str, slice]) -> "Batch":
+        """The part at these slices, by letter. That of a store is read."""
+        index = index_of(region, self.axes)
+        missing = None if self.missing is None else self.missing[index]
+        return self._replace(values=self.values[index], missing=missing)
+
+    def in_colour(self) -> "Batch":
+        """A grey picture as RGB, and anything else as it is."""
+        if self.colour != "L" or "C" not in self.axes:
+            return self
+        axis = self.axes.index("C")
+        missing = None if self.missing is None else self.missing.repeat(3, axis)
+        return self._replace(values=self.values.repeat(3, axis), missing=missing, colour="RGB")
+
+    def check_channels(self, layout: str, expected: int | None, owner: str) -> None:
+        shape = tuple(self.values.shape)
+        if self.length("C") == 0:
+            raise ValueError(
+                f"Found {self.name} with 0 feature(s) (shape={shape}) while a minimum of 1 is "
+                "required: images need a channel."
+            )
+        check_channels(shape, self.axes, layout, expected, owner, self.name)
+
+    def warn_if_wide_table(self, layout: str) -> None:
+        if self.axes == "NC" and layout != "NC" and self.length("C") > _MAX_TABLE_COLUMNS:
+            warn(
+                f"X has shape {tuple(self.values.shape)}, which is read as one-pixel images of "
+                f"{self.length('C')} channels. If its rows are flattened images, put "
+                "Unflatten(shape) first; if its columns are channels, pass layout='NC'.",
+                LayoutWarning,
+            )
+
+    def warn_if_other_layout(self, layout: str) -> None:
+        shape = tuple(self.values.shape)
+        if self.colour is None and (other := suspected_layout(shape, self.axes, layout)):
+            warn(
+                f"{self.name} has shape {shape}, which under layout={layout!r} is "
+                f"{self.length('C')} channels. Did you mean layout={other!r}?",
+                LayoutWarning,
+            )
+
+
+def index_of(region: dict[str, slice], axes: str) -> tuple[slice, ...]:
+    return tuple([region.get(letter, slice(None)) for letter in axes])

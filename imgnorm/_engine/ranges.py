@@ -1,0 +1,131 @@
+"""Noticing pixels that are plainly in other units than expected."""
+
+import math
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from imgnorm._backends.cpu.blocks import as_floats
+from imgnorm._backends.host import view_as_array
+from imgnorm._core.dtypes import INTEGER_RANGES, as_held_by
+from imgnorm._core.formula import Units
+from imgnorm._core.messages import Cure, Message
+from imgnorm._core.pixels import Pixels
+from imgnorm._core.statistics import Statistics
+from imgnorm._core.warnings import RangeWarning, warn
+
+_SAMPLE_SIZE = 256
+_TOO_BRIGHT = 8  # times the expected range: resampling and noise overshoot by far less
+_WELL_ABOVE_ONE = 32
+
+
+def expected_brightest(statistics: Statistics, units: Units) -> float | None:
+    """About the largest value to expect after the data in ``statistics``, in the model's units."""
+    fitted = _fitted_brightest(statistics)
+    if units.max_value is None:
+        return fitted
+    if fitted is not None and fitted > _TOO_BRIGHT:
+        warn(
+            f"The fitted pixels reach {fitted:g}, but max_value={units.max_value!r} is to bring X "
+            "to 0..1. Fit again, with a max_value that suits the data.",
+            RangeWarning,
+        )
+        return None
+    return max(fitted or 1, 1)
+
+
+def _fitted_brightest(statistics: Statistics) -> float | None:
+    """None if the data say nothing about their units."""
+    moments = statistics.pixels
+    if moments.weight.sum() < 32:
+        return None
+    low, high = moments.minimum.min(), moments.maximum.max()
+    dark_integers = bool(statistics.depths) and high < _WELL_ABOVE_ONE and high == int(high)
+    if low == high or dark_integers:
+        return None
+    return float(max(high, -low))
+
+
+class RangeCheck(NamedTuple):
+    """Warns if a sample of host pixels is far from what is expected. In the input's units."""
+
+    expected: float  # the peak
+    full: float  # the top of that peak's usual range
+    ceiling: float  # the top of the type
+    nodata: float | None
+    has_max_value: bool
+
+    @classmethod
+    def of(
+        cls,
+        source: str,
+        nodata: float | None,
+        units: Units,
+        brightest: float | None,
+        has_max_value: bool,
+    ) -> "RangeCheck | None":
+        """None if nothing is expected, or if the type alone rules out a mistake."""
+        if brightest is None:
+            return None
+        divisor = units.divisor(source)
+        usual = 1 if brightest <= 2 else 255 if brightest <= 510 else max(brightest, 65535)
+        expected, full = brightest * divisor, usual * divisor
+        ceiling = INTEGER_RANGES[source][1] if source in INTEGER_RANGES else math.inf
+        if expected / _TOO_BRIGHT <= ceiling <= _TOO_BRIGHT * full:
+            return None
+        return cls(expected, full, ceiling, as_held_by(source, nodata), has_max_value)
+
+    def is_suspect(self, peak: Any) -> Any:
+        """Whether floats that reach this high are worth a look."""
+        return (peak > _TOO_BRIGHT * self.full) | (self.expected >= _WELL_ABOVE_ONE) & (peak < 2)
+
+    def __call__(self, pixels: Pixels, name: str) -> None:
+        if not isinstance(pixels.values, np.ndarray):
+            if not pixels.values.is_cpu:  # looking would wait for the device
+                return
+            pixels = pixels.map(view_as_array)
+        if pixels.values.size == 0:
+            return
+        sample = as_floats(pixels.map(_sample), self.nodata)
+        peak = float(np.fmax.reduce(sample))
+        if peak == math.inf:
+            peak = float(sample[np.isfinite(sample)].max(initial=0))
+
+        if peak > _TOO_BRIGHT * self.full:
+            self._warn(name, 255 if peak <= 300 else 65535 if peak <= 70000 else None)
+        elif self.expected >= _WELL_ABOVE_ONE and _spans_unit_range(sample, peak):
+            self._warn(name, 1)
+        elif self.ceiling == 255 and peak >= _WELL_ABOVE_ONE and peak > np.fmin.reduce(sample):
+            self._warn(name, 255)  # bytes could never be as bright as expected
+
+    def _warn(self, name: str, found: int | None) -> None:
+        if found is None:
+            cure = Message(", or ", Cure("nodata"), " if the large values mark missing pixels")
+        elif self.has_max_value:
+            cure = Message(", or ", Cure("max_value", found))
+        else:
+            cure = Message(" to the units that were fitted")
+        seen = f"to be in 0..{found}" if found else "to have far larger values"
+        cause = f"{name} seems {seen}, but values of about 0..{self.full:g} were expected. "
+        warn(Message(cause, "If so, the result is wrong: rescale it", cure, "."), RangeWarning)
+
+
+def _spans_unit_range(sample: np.ndarray, peak: float) -> bool:
+    """A dark image has whole values, and a flat one has only one, so neither counts."""
+    if not 0.25 < peak <= 1.25:
+        return False
+    valid = sample[~np.isnan(sample)]
+    return bool(-0.25 <= valid.min() < peak - 0.1 and (valid != np.rint(valid)).any())
+
+
+def _sample(array: np.ndarray) -> np.ndarray:
+    positions = _sample_positions(array.size)
+    return array.take(positions) if array.flags.c_contiguous else array.flat[positions]
+
+
+@lru_cache(maxsize=64)
+def _sample_positions(size: int) -> np.ndarray:
+    # Steps of the golden ratio fall in with no row length or channel count.
+    steps = np.arange(min(size, _SAMPLE_SIZE))
+    return steps if size <= _SAMPLE_SIZE else np.sort(steps * 0.6180339887 % 1 * size).astype(int)

@@ -1,1 +1,0 @@
-"""What X can be, and how each kind becomes images. Validation and its messages live here."""

@@ -1,0 +1,108 @@
+"""An array or a tensor in memory, or anything that NumPy can make one of."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from sklearn.utils import check_array
+
+from imgnorm._core.arrays import Array, is_tensor
+from imgnorm._core.dtypes import REAL_TYPES, type_name
+from imgnorm._core.formula import Draws
+from imgnorm._core.layout import axes_of
+from imgnorm._engine.accumulator import Accumulator
+from imgnorm._engine.batch import Batch
+from imgnorm._engine.plan import Plan
+from imgnorm._sources import masks, tiles
+from imgnorm._sources.source import Draw, Source
+
+
+class ArraySource(Source):
+    @staticmethod
+    def accepts(X: Any) -> bool:
+        if isinstance(X, np.ndarray):
+            return X.nbytes <= tiles.TILE_BYTES or not tiles.is_read_in_tiles(X)
+        return is_tensor(X)
+
+    def batch(self, *, single: bool = True) -> Batch:
+        """X, checked. Unless it is an entry, it is one image only if ``single`` allows that."""
+        values, missing = self._values()
+        try:
+            axes = axes_of(
+                values.shape, self.layout, table=not self.is_entry, single=single or self.is_entry
+            )
+        except ValueError as error:
+            raise (error if self.name == "X" else ValueError(f"{self.name}: {error}")) from None
+        return Batch(values, axes, missing, None, None, self.name)
+
+    def _values(self) -> tuple[Array, np.ndarray | None]:
+        """Real numbers, and a masked array's mask."""
+        values, missing = self.X, None
+        if type(values) is not np.ndarray:
+            values, missing = self._converted()
+        if type_name(values) in REAL_TYPES:
+            return values, missing
+        if isinstance(values, np.ndarray) and values.ndim == 2 and values.dtype.kind in "Oc":
+            return _checked_table(values), missing
+        raise ValueError(
+            f"{self.name} must hold real numbers, but its type is {type_name(values)}. Convert it "
+            "with astype, or pass list(X) if its elements are images or paths."
+        )
+
+    def _converted(self) -> tuple[Array, np.ndarray | None]:
+        X = self.X
+        if is_tensor(X):
+            if X.is_nested or str(X.layout) != "torch.strided":
+                raise TypeError(
+                    f"{self.name} is a sparse or nested tensor; pass a dense one, or a list."
+                )
+            return X, None
+        if hasattr(X, "toarray") or hasattr(X, "columns"):
+            return _checked_table(X), None
+        array = np.asanyarray(X)
+        if isinstance(array, np.ma.MaskedArray):
+            # One without a mask still counts as masked, so that no rule depends on the values.
+            return np.asarray(array.data), np.broadcast_to(array.mask, array.shape)
+        if array.ndim == 0:
+            raise TypeError(f"{self.name} must be an image or a batch of them; got {X!r:.80}.")
+        return np.asarray(array), None
+
+    def measure(self, accumulator: Accumulator, mask: Any) -> None:
+        batch = self.batch(single=False)
+        if mask is not None:
+            accumulator.check(batch)
+            batch = masks.applied(masks.checked(mask, batch), batch)
+        accumulator.add(batch)
+
+    def apply(self, plan: Plan, out: Any = None, draw: Draw | None = None) -> Any:
+        batch = self.batch()
+        if batch.axes == "NC":
+            batch.warn_if_wide_table(self.layout)
+        return self._apply(plan, batch, out, None if draw is None else draw(batch.length("N")))
+
+    def _apply(self, plan: Plan, batch: Batch, out: Any, draws: Draws | None) -> Any:
+        if out is not None and tiles.is_read_in_tiles(out):
+            return tiles.apply_in_tiles(plan, batch, out, draws)
+        return plan.prepare(batch, out, draws)()
+
+    def peek(self) -> Iterator[Batch | None]:
+        yield self.batch(single=False)
+
+    def count(self) -> int | None:
+        shape = getattr(self.X, "shape", ())
+        has_images = "N" in self.layout and len(shape) == len(self.layout)
+        return shape[self.layout.index("N")] if has_images else None
+
+
+class LazyArraySource(ArraySource):
+    """An array that is not in memory, and stays as it is until a part is read."""
+
+    def _converted(self) -> tuple[Array, np.ndarray | None]:
+        return self.X, None
+
+    def load(self, n_threads: int | None = None) -> ArraySource:
+        return ArraySource(np.asarray(self.X), self.layout, self.name, self.is_entry)
+
+
+def _checked_table(table: Any) -> np.ndarray:
+    return check_array(table, ensure_all_finite=False, ensure_min_samples=0, input_name="X")
