@@ -2,13 +2,14 @@
 
 import argparse
 
-from benchmarks import accuracy, chart, contests, startup
+from benchmarks import accuracy, chart, contests, small_calls, startup
 from benchmarks.timing import describe_machine
 
 PARTS = {
     "headline": contests.headline,
     "cliffs": contests.cliffs,
     "features": contests.features,
+    "small": small_calls.small_calls,
     "startup": startup.startup,
     "accuracy": accuracy.accuracy,
 }

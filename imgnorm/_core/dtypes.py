@@ -82,8 +82,8 @@ def input_divisor(max_value: float | str | None, model_max_value: float, source:
         raise ValueError(
             Message(
                 f"max_value='auto' cannot tell what full brightness is in {source} images. "
-                "Give it as a number: for 12 bits, ",
-                Cure("max_value", 4095),
+                "Give it as a number: for 8 bits, ",
+                Cure("max_value", 255),
                 ".",
             )
         )

@@ -27,8 +27,8 @@ def expected_brightest(statistics: Statistics, units: Units) -> float | None:
         return fitted
     if fitted is not None and fitted > _TOO_BRIGHT:
         warn(
-            f"The fitted pixels reach {fitted:g}, but max_value={units.max_value!r} is to bring X "
-            "to 0..1. Fit again, with a max_value that suits the data.",
+            f"The fitted pixels reach {fitted:g}, but max_value={units.max_value!r} is to bring "
+            "them to 0..1. Fit again, with a max_value that suits the data.",
             RangeWarning,
         )
         return None

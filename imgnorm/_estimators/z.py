@@ -107,7 +107,7 @@ class ZNormalizer(Learner, saved_as="ZNormalizer"):
         span = pixels.maximum - pixels.minimum
         if ((span > 0) & (span < 1e-150)).any():
             raise ValueError(
-                "X varies by less than 1e-150, so its variance underflows. Rescale it."
+                "The pixels vary by less than 1e-150, so their variance underflows. Rescale them."
             )
         scale = np.where((span == 0) | (std == 0), 1.0, std)
         attributes = {"mean_": mean, "var_": variance, "std_": std, "scale_": scale}

@@ -74,5 +74,5 @@ def load(path: str | os.PathLike[str]) -> Any:
     check_format_version(document.pop("version", None), str(path))
     try:
         return build(document)
-    except (ValueError, TypeError, OverflowError) as error:
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError(f"Cannot load {path}: {error}") from None

@@ -163,17 +163,17 @@ def test_a_shard_is_written_once(X, put, reads):
 
 
 def test_an_f_ordered_map_is_cut_along_its_slowest_axis(X, put):
-    tiles = list(
+    regions = list(
         tiles.regions(open_source(put("F-ordered map", X), "NCHW").batch(), whole_images=False)
     )
-    assert [tile["W"] for tile in tiles] == [slice(w, w + 1) for w in range(12)]
+    assert [tile["W"] for tile in regions] == [slice(w, w + 1) for w in range(12)]
 
 
 def test_a_tile_never_holds_the_moments_of_every_image(X, put, kind, monkeypatch):
-    monkeypatch.setattr(stores, "_MAX_IMAGE_CHANNELS", 9)
+    monkeypatch.setattr(tiles, "_MAX_IMAGE_CHANNELS", 9)
     stored, weights = put(kind, X), whole_weights(7)
-    tiles = tiles.regions(open_source(stored, "NCHW").batch(), whole_images=False)
-    assert max(tile["N"].stop - tile["N"].start for tile in tiles) <= 3
+    regions = tiles.regions(open_source(stored, "NCHW").batch(), whole_images=False)
+    assert max(tile["N"].stop - tile["N"].start for tile in regions) <= 3
     assert_learned(LEARNERS["stds"]().fit(stored, sample_weight=weights), "stds", X, weights)
 
 

@@ -1,0 +1,96 @@
+"""One image at a time on one thread, as in a DataLoader worker, where Python is most of the cost."""
+
+import sys
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision import transforms
+from torchvision.transforms import v2
+
+from benchmarks.contests import contest, pixels
+from benchmarks.rivals import MEAN, STD, Rival
+from benchmarks.timing import at_least, print_table
+from imgnorm import ImageNetNormalizer, ZNormalizer
+
+
+def float64_sums(images: list[np.ndarray]) -> np.ndarray:
+    """The mean and the std of ``(..., C, H, W)`` arrays, from running sums."""
+    total = squares = count = 0
+    for image in images:
+        values = image.reshape(3, -1).astype(np.float64)
+        total, squares = total + values.sum(1), squares + (values * values).sum(1)
+        count += values.shape[1]
+    return np.stack([total / count, np.sqrt(squares / count - (total / count) ** 2)])
+
+
+def picture_of(side: int) -> Image.Image:
+    return Image.fromarray(pixels(1, shape=(side, side, 3))[0])
+
+
+def speed(name: str, ours: Callable, theirs: Callable, given: object, target: float) -> list:
+    timings = contest(lambda: ours(given), [Rival("rival", lambda: theirs(given))])
+    ratio = timings["rival"].median / timings["imgnorm"].median
+    return [name, f"{timings['imgnorm'].median * 1e6:,.0f}", at_least(ratio, target)]
+
+
+def rows() -> Iterator[list]:
+    module, normalize = ImageNetNormalizer(n_threads=1).to_torch(), v2.Normalize(MEAN, STD)
+    from_picture = transforms.Compose([transforms.ToTensor(), transforms.Normalize(MEAN, STD)])
+    from_bytes = v2.Compose([v2.ToDtype(torch.float32, scale=True), normalize])
+    for side, target in ((32, 1.5), (224, 2)):
+        crop = torch.from_numpy(pixels(1, shape=(3, side + 8, side + 8))[0])[:, 4:-4, 4:-4]
+        floats = torch.from_numpy(pixels(1, "float32", (3, side, side))[0])
+        for kind, theirs, given, wanted in (
+            (
+                "PIL image, against `ToTensor` and `Normalize`",
+                from_picture,
+                picture_of(side),
+                target,
+            ),
+            (
+                "cropped uint8 view, against v2's `ToDtype` and `Normalize`",
+                from_bytes,
+                crop,
+                target,
+            ),
+            ("float32 image, against v2's `Normalize`", normalize, floats, 1.2),
+        ):
+            yield speed(f"A module on a {side}×{side} {kind}", module, theirs, given, wanted)
+
+    image = pixels(1)
+    running = ZNormalizer(n_threads=1).partial_fit(image)
+    name = "`partial_fit` of one 224×224 image, against NumPy's float64 sums"
+    yield speed(name, running.partial_fit, float64_sums, image, 2)
+    name = "`fit` of a list of 2,000 images of 3×32×32, against a loop of those sums"
+    images = list(pixels(2000, shape=(3, 32, 32)))
+    yield speed(name, ZNormalizer(n_threads=1).fit, float64_sums, images, 1)
+
+
+def count_calls(run: Callable[[], object]) -> int:
+    """The Python functions that a warm call enters, in any library."""
+    events = []
+    run(), run()
+    sys.setprofile(lambda frame, event, _: events.append(event))
+    run()
+    sys.setprofile(None)
+    return events.count("call") - 1
+
+
+def small_calls() -> None:
+    n_threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    print_table("One image at a time", ["Work", "Microseconds", "Speed"], rows())
+    torch.set_num_threads(n_threads)
+
+    X, norm, running = pixels(1), ImageNetNormalizer(), ZNormalizer()
+    out, module, picture = norm.transform(X), norm.to_torch(), picture_of(224)
+    calls = {
+        "`transform` of a view": lambda: norm.transform(X[..., 8:-8, 8:-8]),
+        "`transform` with `out=`": lambda: norm.transform(X, out=out),
+        "A module on a PIL image": lambda: module(picture),
+        "`partial_fit`": lambda: running.partial_fit(X),
+    }
+    counts = [[name, count_calls(run)] for name, run in calls.items()]
+    print_table("Python calls", ["Work", "Calls"], counts)
