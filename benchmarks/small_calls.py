@@ -1,4 +1,4 @@
-"""One image at a time on one thread, as in a DataLoader worker, where Python is most of the cost."""
+"""One image at a time on one thread, as in a DataLoader worker: Python is most of the cost."""
 
 import sys
 from collections.abc import Callable, Iterator

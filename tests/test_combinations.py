@@ -253,7 +253,7 @@ def test_an_inverse_is_refused_where_statistics_are_not_kept(name):
 
 @pytest.mark.parametrize("name", ["min_max", "per_image_z", "jitter"])
 def test_jitter_is_refused_around_what_has_no_mean_and_std(name):
-    with pytest.raises(TypeError, match="must be one of ZNormalizer"):
+    with pytest.raises(TypeError, match="must be one of .*ZNormalizer"):
         JitterNormalizer(RECIPES[name].make()).fit(np.zeros((1, 3, 2, 2), np.uint8))
 
 

@@ -17,7 +17,7 @@ import imgnorm
 from imgnorm.distributed import merge_across_ranks
 from tests.oracle import assert_close, assert_exact_statistics, from_nchw, imagenet
 from tests.ranks import IMAGES, OFFSET
-from tests.sources.cases import assert_learned
+from tests.sources.cases import LEARNERS, assert_learned
 
 ROOT = Path(__file__).parents[1]
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -55,6 +55,7 @@ def test_ranks_count_by_their_pixels_and_not_equally(outcomes):
 
 
 @pytest.mark.parametrize("case", ["uneven", "rank 0 unfitted", "rank 1 empty"])
+@pytest.mark.parametrize("name", LEARNERS)
 def test_every_rank_gets_the_whole_array_statistics(outcomes, case, name):
     for norm in outcomes[case, name]:
         assert_learned(norm, name, IMAGES)

@@ -18,7 +18,7 @@ from imgnorm._core.formula import Measured, OwnStatistics
 from imgnorm._core.histogram import Histogram
 from imgnorm._core.moments import Moments
 from imgnorm._core.pixel_sums import PixelSums
-from imgnorm._core.pixels import Pixels
+from imgnorm._core.pixels import Pixels, are_single_pixels, as_one_image
 
 Write = Callable[[Pixels, Affine, Array], None]
 
@@ -95,7 +95,8 @@ class Backend(NamedTuple):
 
     def moments(self, pixels: Pixels, nodata: float | None, each_image: bool) -> Iterable[Moments]:
         """Groups of ``(n, C)`` moments. Unless ``each_image``, a row may cover several images."""
-        pixels = pixels if each_image else pixels.joined_if_single_pixels()
+        if not each_image and are_single_pixels(pixels.values):
+            pixels = pixels.map(as_one_image)  # far faster, where only channels matter
         device = self.torch_device(pixels.values)
         if device is None:
             return cpu_moments.moments(_on_host(pixels), nodata, self.n_threads, each_image)

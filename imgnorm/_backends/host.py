@@ -13,7 +13,8 @@ def view_as_array(tensor: Array) -> np.ndarray:
     torch = sys.modules["torch"]
     if tensor.dtype == torch.bfloat16:
         return tensor.detach().resolve_neg().view(torch.int16).numpy(force=True).view(BFLOAT16)
-    return tensor.numpy(force=True)
+    is_plain = tensor.is_cpu and not (tensor.requires_grad or tensor.is_neg())
+    return tensor.numpy() if is_plain else tensor.numpy(force=True)  # which is slower
 
 
 def on_host_as_array(array: Array) -> Array:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from imgnorm import ImageFiles, ZNormalizer
-from imgnorm._core.dtypes import as_held_by, input_divisor
+from imgnorm._core.dtypes import as_held_by
+from imgnorm._core.units import Units
 from imgnorm._formats.images import ImagePieces, decode_files
 
 _MAX_IMAGES = 48
@@ -47,6 +48,6 @@ def _as_floats(normalizer: ZNormalizer, piece: np.ndarray) -> np.ndarray:
     values = np.ma.filled(piece.astype(np.float64), np.nan)
     if (nodata := as_held_by(source, normalizer.nodata)) is not None:
         values[np.ma.getdata(piece) == nodata] = np.nan
-    values /= input_divisor(normalizer.max_value, 1, source)
+    values /= Units(normalizer.max_value).divisor(source)
     # A grey file among colour ones counts as RGB.
     return np.broadcast_to(values, (normalizer.n_features_in_, *values.shape[1:]))

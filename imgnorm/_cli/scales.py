@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from imgnorm._core.dtypes import INTEGER_RANGES, input_divisor
+from imgnorm._core.dtypes import INTEGER_RANGES, full_brightness
 
 _FULL_BRIGHTNESS = {"uint8": 255, "uint16": 65535}
 
@@ -26,7 +26,7 @@ def scales_of(normalizer: Any, pixel_type: str | None) -> Scales:
         return Scales(None, 1)
     if pixel_type not in INTEGER_RANGES:  # "auto" leaves floats as they are, whatever their range.
         return Scales(1, None)
-    return Scales(input_divisor(max_value, 1, pixel_type), 1)
+    return Scales(full_brightness(pixel_type), 1)
 
 
 def evident_pixel_type(normalizer: Any) -> str | None:

@@ -49,6 +49,13 @@ def strides_of(array: Array) -> tuple[int, ...]:
     return array.strides if isinstance(array, np.ndarray) else array.stride()
 
 
+def form_of(array: Array) -> tuple[Any, ...]:
+    """All that decides how a kernel reads or writes an array."""
+    if isinstance(array, np.ndarray):
+        return array.shape, array.strides, array.dtype, array.flags.aligned
+    return array.shape, array.stride(), array.dtype, array.device, array.is_neg()
+
+
 def to_numpy(value: Any) -> np.ndarray:
     """A small array-like, such as a parameter or weights, on the host."""
     if is_tensor(value):

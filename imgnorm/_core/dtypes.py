@@ -35,15 +35,12 @@ def _numpy_name(dtype: np.dtype) -> str:
     return "longdouble" if dtype.kind == "f" and dtype.itemsize > 8 else dtype.name
 
 
-def _torch_name(dtype: Any) -> str:
-    return str(dtype).split(".")[-1]
-
-
 def type_name(array: Array) -> str:
     dtype = array.dtype
-    return _numpy_name(dtype) if isinstance(dtype, np.dtype) else _torch_name(dtype)
+    return _numpy_name(dtype) if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
 
 
+@cache
 def numpy_type(name: str) -> np.dtype:
     return BFLOAT16 if name == "bfloat16" else np.dtype(name)
 
@@ -54,7 +51,7 @@ def parse_dtype(dtype: Any, allowed: tuple[str, ...]) -> str | None:
         return dtype
     from_torch = is_instance(dtype, "torch", "dtype")
     try:
-        name = _torch_name(dtype) if from_torch else _numpy_name(np.dtype(dtype))
+        name = str(dtype).removeprefix("torch.") if from_torch else _numpy_name(np.dtype(dtype))
     except TypeError:
         name = None
     if name not in allowed:
@@ -70,14 +67,8 @@ def arithmetic_type(source: str, target: str) -> str:
     return "float32" if source in NARROW_TYPES and target in NARROW_TYPES else "float64"
 
 
-def input_divisor(max_value: float | str | None, model_max_value: float, source: str) -> float:
-    """What input of type ``source`` is divided by, to be in the model's units."""
-    if max_value is None:
-        return 1.0
-    if not isinstance(max_value, str):
-        return max_value / model_max_value
-    if source not in INTEGER_RANGES:
-        return 1.0
+def full_brightness(source: str) -> int:
+    """What ``max_value="auto"`` means for an integer type."""
     if source not in _FULL_BRIGHTNESS:
         raise ValueError(
             Message(
@@ -87,7 +78,7 @@ def input_divisor(max_value: float | str | None, model_max_value: float, source:
                 ".",
             )
         )
-    return _FULL_BRIGHTNESS[source] / model_max_value
+    return _FULL_BRIGHTNESS[source]
 
 
 def saturation_limits(target: str) -> tuple[float, float]:

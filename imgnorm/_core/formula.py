@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from imgnorm._core import parameters
+from imgnorm._core import brightness, parameters
 from imgnorm._core.affine import Affine
 from imgnorm._core.arrays import Array, namespace
 from imgnorm._core.dtypes import (
@@ -19,12 +19,12 @@ from imgnorm._core.dtypes import (
     INTEGER_RANGES,
     OUTPUT_TYPES,
     as_held_by,
-    input_divisor,
     parse_dtype,
 )
 from imgnorm._core.layout import check_layouts
 from imgnorm._core.messages import Cure, Message
 from imgnorm._core.traceable import replace
+from imgnorm._core.units import Units
 
 
 class Options(NamedTuple):
@@ -63,33 +63,6 @@ class Options(NamedTuple):
                 "Pass a fill_value, such as fill_value=0."
             )
         return math.nan
-
-
-class Units(NamedTuple):
-    """How input values and channels relate to the model's."""
-
-    max_value: float | str | None = None
-    model_max_value: float = 1.0
-    model_order: str | None = None
-    input_order: str | None = None
-
-    def divisor(self, source: str) -> float:
-        return input_divisor(self.max_value, self.model_max_value, source)
-
-    def channel_order(self, n_channels: int, colour: str | None = None) -> tuple[int, ...] | None:
-        """The input channel of each of the model's. Files and PIL images have a ``colour``."""
-        model = self.model_order or self.input_order
-        given = self.input_order if colour is None else colour
-        if model is None or given is None or given == model:
-            return None
-        if colour is not None and (colour not in ("RGB", "RGBA") or colour.startswith(model)):
-            return None
-        if len(model) != n_channels or sorted(model) != sorted(given):
-            raise ValueError(
-                f"Cannot put {n_channels} channel(s) in the order {given!r} into the order "
-                f"{model!r}. Both must name every channel: check layout and the two orders."
-            )
-        return tuple([given.index(letter) for letter in model])
 
 
 class OwnStatistics(NamedTuple):
@@ -270,18 +243,11 @@ def fixed_formula(
         low, high = parameters.check_interval("clip_range", clip_range, finite=False)
         clip = (np.asarray((low - mean) / std), np.asarray((high - mean) / std))
     return Formula(
-        mean, std, options, units, n_channels, clip, brightest=brightest_for(mean, std, units)
+        mean,
+        std,
+        options,
+        units,
+        n_channels,
+        clip,
+        brightest=brightness.of_constants(mean, std, units),
     )
-
-
-def brightest_for(mean: np.ndarray, std: np.ndarray, units: Units) -> float | None:
-    """The range that the constants were evidently made for."""
-    if units.model_max_value != 1:
-        return units.model_max_value
-    # One channel with such a mean could as well be CT, or 12-bit data.
-    for_photographs = mean.size == 3 or mean.max() in (127.5, 128)
-    if for_photographs and 32 <= mean.max() <= 255 and std.max() <= 255:
-        return 255.0
-    if units.max_value is not None or (0 < mean.min() <= mean.max() < 1 and std.max() <= 1):
-        return 1.0
-    return None

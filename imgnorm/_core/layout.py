@@ -38,7 +38,7 @@ def canonical_axes(layout: str) -> str:
     return "NC" + others + "".join([letter for letter in "HW" if letter in layout])
 
 
-def axes_of(shape: tuple[int, ...], layout: str, *, table: bool, single: bool) -> str:
+def axes_of(shape: tuple[int, ...], layout: str, table: bool, single: bool, name: str = "X") -> str:
     """The letters of an array's axes.
 
     Beside the layout itself, ``table`` accepts ``(N, C)``, and ``single`` an image without N.
@@ -51,7 +51,8 @@ def axes_of(shape: tuple[int, ...], layout: str, *, table: bool, single: bool) -
     if single and rank == len(layout) - 1 and "N" in layout and rank > 0:
         return layout.replace("N", "")
     raise ValueError(
-        f"Expected {len(layout)} axes for layout={layout!r}, but got {rank}, in shape "
+        ("" if name == "X" else f"{name}: ")
+        + f"Expected {len(layout)} axes for layout={layout!r}, but got {rank}, in shape "
         f"{tuple(shape)}. {_cure_for_rank(rank, layout)}"
     )
 
@@ -78,7 +79,12 @@ def rearrange(array: Array, source: str, target: str) -> Array:
 @lru_cache(maxsize=256)
 def to_canonical(axes: str, layout: str) -> Callable[[Array], Array]:
     """``rearrange`` to the layout's canonical order, with the letters worked out once."""
-    return _rearranging(axes, canonical_axes(layout))
+    canonical = canonical_axes(layout)
+    return unchanged if axes == canonical else _rearranging(axes, canonical)
+
+
+def unchanged(array: Array) -> Array:
+    return array
 
 
 def _rearranging(source: str, target: str) -> Callable[[Array], Array]:
@@ -106,12 +112,12 @@ def check_channels(
     shape: tuple[int, ...],
     axes: str,
     layout: str,
-    expected: int | None,
+    expected: int,
     owner: str,
     name: str = "X",
 ) -> None:
     found = shape[axes.index("C")] if "C" in axes else 1
-    if expected is None or found == expected:
+    if found == expected:
         return
     if axes == "NC":  # in scikit-learn's words, which its checks look for
         raise ValueError(

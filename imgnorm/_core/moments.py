@@ -1,11 +1,14 @@
 """Mean and variance that merge without losing accuracy."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from imgnorm._core.messages import Cure, Message
+
+_TINY = 5e-324  # stands in for a weight of 0 as a divisor
 
 
 class Moments(NamedTuple):
@@ -39,12 +42,27 @@ class Moments(NamedTuple):
         return parts[0] if len(parts) == 1 else cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     def merge(self, other: "Moments") -> "Moments":
-        return Moments(*np.array((self, other)).swapaxes(0, 1)).pool()
+        weight, mean, residual, squares, minimum, maximum = self
+        total = weight + other.weight
+        divisor = np.maximum(total, _TINY)
+        ours, theirs = weight / divisor, other.weight / divisor
+        with np.errstate(all="ignore"):  # infinity and overflow are reported by the caller
+            rough = mean * ours + other.mean * theirs
+            our_offset, their_offset = (
+                (mean - rough) + residual,
+                (other.mean - rough) + other.residual,
+            )
+            correction, gap = our_offset * ours + their_offset * theirs, their_offset - our_offset
+            squares = squares + other.squares + gap * (weight * theirs) * gap
+            mean = rough + correction
+            residual = correction - (mean - rough)
+        low, high = np.minimum(minimum, other.minimum), np.maximum(maximum, other.maximum)
+        return Moments(total, mean, residual, squares, low, high)
 
     def pool(self) -> "Moments":
         """Merge along the first axis."""
         if len(self.weight) == 1:
-            return Moments(*[field[0] for field in self])
+            return Moments(*map(itemgetter(0), self))
         # NumPy sums pairwise, and fast, only along a contiguous axis.
         weight, mean, residual, squares, minimum, maximum = map(np.asfortranarray, self)
         with np.errstate(all="ignore"):  # infinity and overflow are reported by the caller
@@ -108,24 +126,23 @@ class Moments(NamedTuple):
             )
         )
 
-    @property
-    def constant(self) -> np.ndarray:
-        return self.minimum == self.maximum
-
     def average(self) -> np.ndarray:
         """The mean: exact where constant, and NaN where there were no pixels."""
-        mean = np.where(self.weight > 0, self.mean + self.residual, np.nan)
-        return np.where(self.constant, self.minimum, mean)
+        mean = np.where(self.minimum == self.maximum, self.minimum, self.mean + self.residual)
+        mean[self.weight == 0] = np.nan
+        return mean
 
     def variance(self, ddof: float = 0) -> np.ndarray:
         """Exactly 0 where constant, and NaN where there were no more than ``ddof`` pixels."""
-        freedom = np.where(self.weight > ddof, self.weight - ddof, np.nan)
-        return np.where(self.constant, 0, self.squares) / freedom
+        freedom = self.weight - ddof
+        freedom[freedom <= 0] = np.nan
+        return self.squares * (self.minimum != self.maximum) / freedom
 
-    def extremes(self) -> tuple[np.ndarray, np.ndarray]:
+    def extremes(self) -> np.ndarray:
         """The minimum and the maximum, NaN where there were no pixels."""
-        seen = self.weight > 0
-        return np.where(seen, self.minimum, np.nan), np.where(seen, self.maximum, np.nan)
+        extremes = np.array((self.minimum, self.maximum))
+        extremes[:, self.weight == 0] = np.nan
+        return extremes
 
 
 def infinity_error(name: str) -> ValueError:

@@ -35,10 +35,6 @@ class Pixels(NamedTuple):
     def select(self, index: tuple[slice, ...]) -> "Pixels":
         return self.map(lambda array: array[index])
 
-    def joined_if_single_pixels(self) -> "Pixels":
-        """Many one-pixel images as one image, which is far faster where only channels matter."""
-        return self.map(as_one_image) if are_single_pixels(self.values) else self
-
 
 def are_single_pixels(array: Array) -> bool:
     return len(array) > 1 and math.prod(array.shape[2:]) == 1

@@ -34,7 +34,7 @@ class Statistics(NamedTuple):
         return len(self.pixels.weight)
 
     def merge(self, other: "Statistics") -> "Statistics":
-        ours, theirs = self.n_channels, other.n_channels
+        ours, theirs = len(self.pixels.weight), len(other.pixels.weight)
         if not ours or not theirs:
             return self if ours else other
         if self.recipe != other.recipe:
@@ -61,12 +61,13 @@ class Statistics(NamedTuple):
                 f"{other.pixel_sums.size} and {self.source} is {self.pixel_sums.size}. "
                 "Resize or crop them first."
             )
+        spreads = self.image_spreads  # under one recipe, the two have the same parts
         return Statistics(
             self.pixels.merge(other.pixels),
-            _merged(self.image_means, other.image_means),
-            _merged(self.image_spreads, other.image_spreads),
-            _merged(self.histogram, other.histogram),
-            _merged(self.pixel_sums, other.pixel_sums),
+            self.image_means and other.image_means and self.image_means.merge(other.image_means),
+            spreads and other.image_spreads and spreads.merge(other.image_spreads),
+            self.histogram and other.histogram and self.histogram.merge(other.histogram),
+            self.pixel_sums and other.pixel_sums and self.pixel_sums.merge(other.pixel_sums),
             self.n_images + other.n_images,
             self.recipe,
             self.grey and other.grey,
@@ -96,7 +97,3 @@ class Statistics(NamedTuple):
 
 
 NOTHING = Statistics(Moments.empty((0,)))
-
-
-def _merged(ours: Any, theirs: Any) -> Any:
-    return ours.merge(theirs) if ours and theirs else ours or theirs

@@ -1,11 +1,12 @@
 """What a normaliser wants measured."""
 
 from collections.abc import Iterable, Sized
+from functools import reduce
 from typing import Any, NamedTuple
 
-from imgnorm._core.formula import Units
 from imgnorm._core.messages import Cure, Message
 from imgnorm._core.statistics import NOTHING, Statistics
+from imgnorm._core.units import Units
 
 
 class Wanted(NamedTuple):
@@ -33,9 +34,7 @@ class Wanted(NamedTuple):
 
     def merged(self, parts: Iterable[Statistics]) -> Statistics:
         """The parts as one, unless their bit depths put them in different units."""
-        total = NOTHING
-        for part in parts:
-            total = total.merge(part)
+        total = reduce(Statistics.merge, parts, NOTHING)
         if self.mixes_units(total.depths):
             found = " and ".join(f"{name} is {depth}" for depth, name in total.depths.items())
             cause = f"Bit depths differ, and so do the units: {found}. Convert them to one type"

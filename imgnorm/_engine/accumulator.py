@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from imgnorm._backends.backend import Backend
+from imgnorm._core import brightness
 from imgnorm._core.dtypes import INTEGER_RANGES, as_held_by, type_name
 from imgnorm._core.formula import Options
 from imgnorm._core.messages import Message, message_of
@@ -17,7 +18,7 @@ from imgnorm._core.statistics import NOTHING, Statistics
 from imgnorm._core.wanted import Wanted
 from imgnorm._engine.batch import Batch
 from imgnorm._engine.pool import Kind, Measurement, Pool
-from imgnorm._engine.ranges import RangeCheck, expected_brightest
+from imgnorm._engine.ranges import RangeCheck
 from imgnorm._engine.weights import Weights
 
 # Measuring costs about the same for one small image as for dozens, so those go in groups.
@@ -66,7 +67,7 @@ class Accumulator:
         if form != self._form:
             self.check(batch)
         elif 0 < math.prod(x.shape) <= _SMALL_BATCH:
-            pixels = batch.pixels(self.options.layout).map(self.backend.view)
+            pixels = self._pixels(batch)
             if isinstance(pixels.values, np.ndarray):
                 self._add_to_group(pixels, batch.name)
                 return
@@ -83,7 +84,7 @@ class Accumulator:
         each_image = weights is not None or self.wanted.spread is not None
         measured = None
         for tile in tiles:
-            pixels = tile.pixels(self.options.layout).map(self.backend.view)
+            pixels = self._pixels(tile)
             kind = Kind(type_name(pixels.values), pixels.values.shape[1], tile.colour)
             # Floats of one kind may still differ in their units.
             may_differ = kind not in self._pools or kind.source not in INTEGER_RANGES
@@ -119,6 +120,10 @@ class Accumulator:
         self._statistics.pixels.check_finite("X")
         return self._statistics._replace(n_images=self._statistics.n_images + self._n_images)
 
+    def _pixels(self, batch: Batch) -> Pixels:
+        pixels = batch.pixels(self.options.layout)
+        return pixels if isinstance(pixels.values, np.ndarray) else pixels.map(self.backend.view)
+
     def _count(self, n_images: int) -> None:
         self._n_images += n_images
         if self.on_progress is not None:
@@ -150,17 +155,17 @@ class Accumulator:
         self._count(len(pixels.values))
 
     def _range_check(self, kind: Kind, name: str) -> RangeCheck | None:
-        units = self.wanted.units
+        units, depths = self.wanted.units, self._statistics.depths
+        if units.max_value is None and kind.source == "uint8" and "8-bit" in depths:
+            return None  # bytes after bytes are in the same units
         try:
             units.divisor(kind.source)
         except ValueError as error:
             raise ValueError(Message(f"Cannot fit {name}: ", message_of(error))) from None
-        if self.wanted.mixes_units({*self._statistics.depths, kind.depth} - {None}):
+        if self.wanted.mixes_units({*depths, kind.depth} - {None}):
             return None  # merging will refuse it, with a better message
-        if units.max_value is None and kind.depth == "8-bit" and "8-bit" in self._statistics.depths:
-            return None  # bytes after bytes are in the same units
         adaptable = self.wanted.has_max_value and units.max_value is not None
-        brightest = expected_brightest(self._statistics, units)
+        brightest = brightness.of_statistics(self._statistics, units)
         return RangeCheck.of(kind.source, self.options.nodata, units, brightest, adaptable)
 
     def _keep(self, measured: Measurement, kind: Kind, name: str) -> None:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from imgnorm._core.arrays import Array
-from imgnorm._core.layout import check_channels, suspected_layout, to_canonical
+from imgnorm._core.layout import check_channels, suspected_layout, to_canonical, unchanged
 from imgnorm._core.pixels import Pixels
 from imgnorm._core.warnings import LayoutWarning, warn
 
@@ -28,7 +28,11 @@ class Batch(NamedTuple):
         return self.values.shape[self.axes.index(letter)] if letter in self.axes else 1
 
     def pixels(self, layout: str) -> Pixels:
-        return Pixels(self.values, self.missing, self.valid).map(to_canonical(self.axes, layout))
+        pixels, view = (
+            Pixels(self.values, self.missing, self.valid),
+            to_canonical(self.axes, layout),
+        )
+        return pixels if view is unchanged else pixels.map(view)
 
     def tile(self, region: dict[str, slice]) -> "Batch":
         """The part at these slices, by letter. That of a store is read."""
@@ -46,12 +50,13 @@ class Batch(NamedTuple):
 
     def check_channels(self, layout: str, expected: int | None, owner: str) -> None:
         shape = tuple(self.values.shape)
-        if self.length("C") == 0:
+        if "C" in self.axes and shape[self.axes.index("C")] == 0:
             raise ValueError(
                 f"Found {self.name} with 0 feature(s) (shape={shape}) while a minimum of 1 is "
                 "required: images need a channel."
             )
-        check_channels(shape, self.axes, layout, expected, owner, self.name)
+        if expected is not None:
+            check_channels(shape, self.axes, layout, expected, owner, self.name)
 
     def warn_if_wide_table(self, layout: str) -> None:
         if self.axes == "NC" and layout != "NC" and self.length("C") > _MAX_TABLE_COLUMNS:

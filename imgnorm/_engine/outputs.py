@@ -31,15 +31,14 @@ def allocate(like: Array, dtype: str, shape: tuple[int, ...] | None = None) -> A
 
 def is_writable(array: Array) -> bool:
     """Whether every element can be written, and has memory of its own."""
-    if not isinstance(array, np.ndarray):
+    if isinstance(array, np.ndarray):
+        if not array.flags.writeable or array.flags.forc:  # contiguous, in either order
+            return array.flags.writeable
+    else:
         frozen = array.is_inference() and not sys.modules["torch"].is_inference_mode_enabled()
         if frozen or array.requires_grad or array.is_neg():
             return False
-    elif not array.flags.writeable:
-        return False
     memory = _memory_of(array)
-    if memory.flags.forc:  # contiguous
-        return True
     covered = memory.itemsize
     for stride, length in sorted(zip(map(abs, memory.strides), memory.shape, strict=True)):
         if length > 1 and stride < covered:
@@ -110,10 +109,12 @@ def _is_same_store(a: Any, b: Any) -> bool:
 def _overlap(a: Array, b: Array) -> bool:
     if 0 in a.shape:
         return False
-    if _overlap_in_file(a, b):
+    if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray)):
+        a, b = _memory_of(a), _memory_of(b)
+    elif a.base is not None and _overlap_in_file(a, b):
         return True
     try:
-        return np.shares_memory(_memory_of(a), _memory_of(b), max_work=100_000)  # type: ignore[arg-type]
+        return np.shares_memory(a, b, max_work=100_000)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 

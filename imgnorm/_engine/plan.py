@@ -16,7 +16,8 @@ from imgnorm._backends.host import (
     view_as_tensor,
 )
 from imgnorm._core.affine import Affine
-from imgnorm._core.arrays import Array, is_tensor
+from imgnorm._core.arrays import Array, form_of, is_tensor
+from imgnorm._core.caches import keep
 from imgnorm._core.dtypes import as_held_by, default_output_type, type_name
 from imgnorm._core.formula import Draws, Formula
 from imgnorm._core.layout import (
@@ -31,7 +32,6 @@ from imgnorm._engine import outputs
 from imgnorm._engine.batch import Batch
 from imgnorm._engine.ranges import RangeCheck
 
-_MAX_LAUNCHES = 256  # of about a kilobyte each; images may come in ever new sizes
 _MAX_AFFINES = 64
 _MAX_AFFINE_BYTES = 128 << 20  # each may hold a rounded copy of a mean image
 
@@ -58,7 +58,7 @@ class _Launch:
     write: Write | None = None  # bound on first use
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Plan:
     """One direction of one normaliser.
 
@@ -78,15 +78,10 @@ class Plan:
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan, (self.formula, self.backend, self.copy, self.inverse, self.inverse_type)
 
-    @property
-    def source_layout(self) -> str:
+    def __post_init__(self) -> None:
         options = self.formula.options
-        return (options.output_layout or options.layout) if self.inverse else options.layout
-
-    @property
-    def target_layout(self) -> str:
-        options = self.formula.options
-        return options.layout if self.inverse else (options.output_layout or options.layout)
+        layouts = (options.layout, options.output_layout or options.layout)
+        self.source_layout, self.target_layout = layouts[::-1] if self.inverse else layouts
 
     def __call__(self, batch: Batch, out: Any = None, draws: Draws | None = None) -> Array:
         return self.prepare(batch, out, draws)()
@@ -105,18 +100,22 @@ class Plan:
             values = on_host_as_array(x) if isinstance(out, np.ndarray) else self.backend.view(x)
         may_overwrite = not (self.copy or copy) and out is None and outputs.is_writable(x)
         given = out
-        if out is not None:
+        if out is not None and type(out) is not np.ndarray:
             outputs.check_out_kind(out)
             if isinstance(values, np.ndarray):
                 out = on_host_as_array(out)
 
         mirrors = formula.mirror if draws is None else draws.mirror is not None
         key = (batch.axes, batch.colour, values is x, may_overwrite, draws is None, mirrors)
-        forms = (_form(values), _form(batch.missing), _form(out), out is given)
+        forms = (
+            form_of(values),
+            batch.missing is None or form_of(batch.missing),
+            out is None or (form_of(out), out is given),
+        )
         launch = self._launches.get((key, forms))
         if launch is None:
             launch = self._decide(batch, given, may_overwrite and not mirrors)
-            _keep(self._launches, (key, forms), launch, _MAX_LAUNCHES)
+            keep(self._launches, (key, forms), launch)
         if given is not None:
             outputs.check_out_memory(given, x)
         if formula.own_statistics is not None and formula.n_channels is None:  # no fit has looked
@@ -210,7 +209,7 @@ class Plan:
             )
         if is_constant and not (is_tensor(formula.std) and is_capturing()):
             nbytes = 1 if formula.mean_image is None else 2 * formula.mean_image.nbytes
-            _keep(self._affines, key, affine, min(_MAX_AFFINE_BYTES // nbytes, _MAX_AFFINES))
+            keep(self._affines, key, affine, min(_MAX_AFFINE_BYTES // nbytes, _MAX_AFFINES))
         return affine
 
     def write_into(
@@ -253,21 +252,6 @@ class Plan:
         y = operations.apply_tracked(pixels, affine, type_name(x), target)
         y = rearrange(y, canonical, axes).to(x.device)
         return y if self.formula.options.output_layout is None else y.contiguous()
-
-
-def _form(array: Array | None) -> tuple[Any, ...] | None:
-    """All that a launch depends on."""
-    if array is None:
-        return None
-    if isinstance(array, np.ndarray):
-        return array.shape, array.strides, array.dtype, array.flags.aligned
-    return array.shape, array.stride(), array.dtype, array.device, array.is_neg()
-
-
-def _keep(cache: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
-    if len(cache) >= limit:
-        cache.clear()
-    cache[key] = value
 
 
 def _is_contiguous(x: Array) -> bool:

@@ -8,43 +8,14 @@ import numpy as np
 
 from imgnorm._backends.cpu.blocks import as_floats
 from imgnorm._backends.host import view_as_array
+from imgnorm._core.brightness import TOO_BRIGHT, WELL_ABOVE_ONE
 from imgnorm._core.dtypes import INTEGER_RANGES, as_held_by
-from imgnorm._core.formula import Units
 from imgnorm._core.messages import Cure, Message
 from imgnorm._core.pixels import Pixels
-from imgnorm._core.statistics import Statistics
+from imgnorm._core.units import Units
 from imgnorm._core.warnings import RangeWarning, warn
 
 _SAMPLE_SIZE = 256
-_TOO_BRIGHT = 8  # times the expected range: resampling and noise overshoot by far less
-_WELL_ABOVE_ONE = 32
-
-
-def expected_brightest(statistics: Statistics, units: Units) -> float | None:
-    """About the largest value to expect after the data in ``statistics``, in the model's units."""
-    fitted = _fitted_brightest(statistics)
-    if units.max_value is None:
-        return fitted
-    if fitted is not None and fitted > _TOO_BRIGHT:
-        warn(
-            f"The fitted pixels reach {fitted:g}, but max_value={units.max_value!r} is to bring "
-            "them to 0..1. Fit again, with a max_value that suits the data.",
-            RangeWarning,
-        )
-        return None
-    return max(fitted or 1, 1)
-
-
-def _fitted_brightest(statistics: Statistics) -> float | None:
-    """None if the data say nothing about their units."""
-    moments = statistics.pixels
-    if moments.weight.sum() < 32:
-        return None
-    low, high = moments.minimum.min(), moments.maximum.max()
-    dark_integers = bool(statistics.depths) and high < _WELL_ABOVE_ONE and high == int(high)
-    if low == high or dark_integers:
-        return None
-    return float(max(high, -low))
 
 
 class RangeCheck(NamedTuple):
@@ -72,13 +43,13 @@ class RangeCheck(NamedTuple):
         usual = 1 if brightest <= 2 else 255 if brightest <= 510 else max(brightest, 65535)
         expected, full = brightest * divisor, usual * divisor
         ceiling = INTEGER_RANGES[source][1] if source in INTEGER_RANGES else math.inf
-        if expected / _TOO_BRIGHT <= ceiling <= _TOO_BRIGHT * full:
+        if expected / TOO_BRIGHT <= ceiling <= TOO_BRIGHT * full:
             return None
         return cls(expected, full, ceiling, as_held_by(source, nodata), has_max_value)
 
     def is_suspect(self, peak: Any) -> Any:
         """Whether floats that reach this high are worth a look."""
-        return (peak > _TOO_BRIGHT * self.full) | (self.expected >= _WELL_ABOVE_ONE) & (peak < 2)
+        return (peak > TOO_BRIGHT * self.full) | (self.expected >= WELL_ABOVE_ONE) & (peak < 2)
 
     def __call__(self, pixels: Pixels, name: str) -> None:
         if not isinstance(pixels.values, np.ndarray):
@@ -87,16 +58,20 @@ class RangeCheck(NamedTuple):
             pixels = pixels.map(view_as_array)
         if pixels.values.size == 0:
             return
+        if self.expected < WELL_ABOVE_ONE and pixels.values.dtype.kind == "f":
+            raw = _sample(pixels.values)  # only too bright a pixel could be wrong, so look for one
+            if raw.item(raw.argmax()) <= TOO_BRIGHT * self.full:
+                return
         sample = as_floats(pixels.map(_sample), self.nodata)
         peak = float(np.fmax.reduce(sample))
         if peak == math.inf:
             peak = float(sample[np.isfinite(sample)].max(initial=0))
 
-        if peak > _TOO_BRIGHT * self.full:
+        if peak > TOO_BRIGHT * self.full:
             self._warn(name, 255 if peak <= 300 else 65535 if peak <= 70000 else None)
-        elif self.expected >= _WELL_ABOVE_ONE and _spans_unit_range(sample, peak):
+        elif self.expected >= WELL_ABOVE_ONE and _spans_unit_range(sample, peak):
             self._warn(name, 1)
-        elif self.ceiling == 255 and peak >= _WELL_ABOVE_ONE and peak > np.fmin.reduce(sample):
+        elif self.ceiling == 255 and peak >= WELL_ABOVE_ONE and peak > np.fmin.reduce(sample):
             self._warn(name, 255)  # bytes could never be as bright as expected
 
     def _warn(self, name: str, found: int | None) -> None:

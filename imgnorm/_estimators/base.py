@@ -230,19 +230,7 @@ class Normalizer(Transformer):
         return self._replace_fitted(self._recorded(X, resume=False))
 
     def partial_fit(self: Self, X: Any, y: Any = None) -> Self:
-        """As ``fit``, but X must have the channels that earlier calls had.
-
-        Parameters
-        ----------
-        X : images
-            Anything that ``transform`` takes.
-        y : None
-            Ignored.
-
-        Returns
-        -------
-        self
-        """
+        """As ``fit``, but X must have the channels that earlier calls had."""
         return self._replace_fitted(self._recorded(X, resume=hasattr(self, "n_features_in_")))
 
     def _recorded(self, X: Any, resume: bool) -> dict[str, Any]:
@@ -283,14 +271,13 @@ def no_data() -> ValueError:
 def _count_channels(X: Any, plan: Plan, may_be_empty: bool) -> int | None:
     """Those of X's first batch. Streams and files stay unread."""
     layout, expected = plan.source_layout, plan.formula.n_channels
-    source = open_source(X, layout)
-    for batch in source.peek():
+    for batch in open_source(X, layout).peek():
         if batch is None or batch.colour is not None:  # a grey picture may count as RGB
             return expected
         batch.check_channels(layout, expected, plan.formula.owner)
         batch.warn_if_wide_table(layout)
         batch.warn_if_other_layout(layout)
-        if source.count() != 0 or may_be_empty:
+        if batch.length("N") or batch.name != "X" or may_be_empty:
             return batch.length("C")
     if not may_be_empty:
         raise no_data()

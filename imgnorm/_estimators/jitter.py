@@ -78,17 +78,7 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
     def fit(
         self, X: Any, y: Any = None, sample_weight: Any = None, mask: Any = None
     ) -> "JitterNormalizer":
-        """Fit a fresh copy of ``normalizer``.
-
-        Parameters
-        ----------
-        X, y, sample_weight, mask
-            As for ``ZNormalizer.fit``. A normaliser that learns nothing ignores the last two.
-
-        Returns
-        -------
-        self
-        """
+        """Fit a fresh copy of ``normalizer``. One that learns nothing ignores the last two."""
         self._jitter()
         inner = clone(self.normalizer)
         return self._holding(inner.fit(X, y, **_metadata(inner, sample_weight, mask)))
@@ -96,34 +86,14 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
     def partial_fit(
         self, X: Any, y: Any = None, sample_weight: Any = None, mask: Any = None
     ) -> "JitterNormalizer":
-        """Learn from more data, going on from whatever ``normalizer`` had learned.
-
-        Parameters
-        ----------
-        X, y, sample_weight, mask
-            As for ``ZNormalizer.partial_fit``.
-
-        Returns
-        -------
-        self
-        """
+        """Learn from more data, going on from whatever ``normalizer`` had learned."""
         self._jitter()
         inner = copy.copy(self._inner())
         inner.partial_fit(X, y, **_metadata(inner, sample_weight, mask))
         return self._holding(inner, getattr(self, "_n_draws", 0))
 
     def merge(self, *others: "JitterNormalizer") -> "JitterNormalizer":
-        """Make a new normaliser, as if fitted on all the data that these have seen.
-
-        Parameters
-        ----------
-        *others : JitterNormalizer
-            With the same parameters, but for ``random_state``.
-
-        Returns
-        -------
-        JitterNormalizer
-        """
+        """As ``normalizer``'s ``merge``. The others may have another ``random_state``."""
         self._check_alike(others)
         return copy.copy(self)._holding(self._inner().merge(*[each._inner() for each in others]))
 
@@ -171,12 +141,7 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
         return Y, params
 
     def to_torch(self) -> "Normalize":
-        """Make a torch module that jitters in training mode, and otherwise does as ``transform``.
-
-        Returns
-        -------
-        imgnorm.nn.Normalize
-        """
+        """Make a torch module that jitters in training mode, and otherwise transforms."""
         module = super().to_torch()
         module._add_jitter(self._jitter(), None if self.random_state is None else self._seed())
         return module
@@ -210,7 +175,7 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
 
     def _jitter(self) -> Jitter:
         if not self._wraps_a_normalizer():
-            names = sorted(name for name, cls in NORMALIZERS.items() if cls._can_jitter)
+            names = [name for name, cls in NORMALIZERS.items() if cls._can_jitter]
             raise TypeError(
                 f"normalizer must be one of {', '.join(names)}; got {self.normalizer!r}."
             )

@@ -7,19 +7,25 @@ import numpy as np
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
-from imgnorm._core import parameters
-from imgnorm._core.formula import Units
+from imgnorm._backends.backend import Backend
+from imgnorm._core import brightness, parameters
+from imgnorm._core.caches import keep
+from imgnorm._core.formula import Options
 from imgnorm._core.saved import statistics_from_plain, statistics_to_plain
 from imgnorm._core.statistics import NOTHING, Statistics
+from imgnorm._core.units import Units
 from imgnorm._core.wanted import Wanted
 from imgnorm._engine.accumulator import Accumulator
-from imgnorm._engine.ranges import expected_brightest
 from imgnorm._estimators.base import Normalizer, no_data
+from imgnorm._estimators.plans import IMMUTABLE_TYPES
 from imgnorm._sources import open_source
 
 Self = TypeVar("Self", bound="Learner")
 
 _SAVED_STATISTICS = "_summary"  # their key in a pickle
+
+# Checking the parameters takes as long as measuring an image, so plain ones are checked once.
+_checked: dict[Any, tuple[Wanted, Options, Backend]] = {}
 
 
 @dataclass(eq=False, repr=False)
@@ -69,27 +75,21 @@ class Learner(Normalizer):
     ) -> Self:
         """Learn from more data. Any split into chunks gives the result of ``fit``, to rounding.
 
-        Parameters
-        ----------
-        X : images
-            As for ``fit``. Height and width may differ from earlier calls.
-        y : None
-            Ignored.
-        sample_weight : array-like of shape (n_images,), default=None
-            How many times each image counts.
-        mask : array-like of bool, default=None
-            False on pixels to leave out.
-
-        Returns
-        -------
-        self
+        The arguments are those of ``fit``. Height and width may differ from earlier calls.
         """
         return self._replace_fitted(self._learn(X, sample_weight, mask, resume=True))
 
     def _accumulator(self, earlier: Statistics = NOTHING, sample_weight: Any = None) -> Accumulator:
         """Making one checks every parameter."""
-        options, backend, owner = self._options(), self._backend(), type(self).__name__
-        return Accumulator(self._wanted(), options, backend, owner, earlier, sample_weight)
+        values = tuple(map(vars(self).get, self.__dataclass_fields__))
+        key = (type(self), values, tuple(map(type, values)))
+        is_plain = IMMUTABLE_TYPES.issuperset(key[2])
+        settings = _checked.get(key) if is_plain else None
+        if settings is None:
+            settings = self._wanted(), self._options(), self._backend()
+            if is_plain:
+                keep(_checked, key, settings)
+        return Accumulator(*settings, type(self).__name__, earlier, sample_weight)
 
     def _learn(self, X: Any, sample_weight: Any, mask: Any, resume: bool) -> dict[str, Any]:
         """The fitted state after X. Nothing is changed here."""
@@ -147,7 +147,7 @@ class Learner(Normalizer):
         return array
 
     def _brightest(self, units: Units) -> float | None:
-        return expected_brightest(self._statistics, units)
+        return brightness.of_statistics(self._statistics, units)
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
@@ -169,6 +169,7 @@ class Learner(Normalizer):
 def pixel_attributes(statistics: Statistics) -> dict[str, Any]:
     moments = statistics.pixels
     minimum, maximum = moments.extremes()
-    whole = (moments.weight == np.rint(moments.weight)).all() and moments.weight.max() < 2**63
-    n_pixels = moments.weight.astype(np.int64 if whole else np.float64)
+    counts = moments.weight.tolist()
+    is_whole = all(map(float.is_integer, counts)) and max(counts) < 2**63
+    n_pixels = moments.weight.astype(np.int64 if is_whole else np.float64)
     return {"data_min_": minimum, "data_max_": maximum, "n_pixels_seen_": n_pixels}

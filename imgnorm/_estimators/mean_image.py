@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from sklearn.utils import Tags
 
-from imgnorm._core import parameters
-from imgnorm._core.formula import Formula, Options, Units
+from imgnorm._core import brightness, parameters
+from imgnorm._core.formula import Formula, Options
 from imgnorm._core.layout import canonical_axes
 from imgnorm._core.statistics import Statistics
+from imgnorm._core.units import Units
 from imgnorm._core.wanted import Wanted
 from imgnorm._estimators.base import Normalizer
 from imgnorm._estimators.learner import Learner
@@ -152,7 +153,7 @@ class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
             crop=bool(self.crop),
             brightest=self._brightest(units)
             if self.mean_image is None
-            else _brightest_behind(image),
+            else brightness.of_mean_image(image),
             has_max_value=False,
             order_unknown=order_unknown and self.model_order is None and len(image) == 3,
         )
@@ -161,11 +162,3 @@ class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
         tags = super().__sklearn_tags__()
         tags.requires_fit = self.mean_image is None
         return tags
-
-
-def _brightest_behind(mean_image: np.ndarray) -> float | None:
-    """The range of the images that a given mean evidently came from."""
-    low, high = mean_image.min(), mean_image.max()
-    if low < 0 or mean_image.size < 32:
-        return None
-    return 255 if 32 <= high <= 255 else 1 if 0.25 < high < 1 else None

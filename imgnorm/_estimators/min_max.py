@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from imgnorm._core import parameters
-from imgnorm._core.formula import Formula, Options, Units
+from imgnorm._core.formula import Formula, Options
 from imgnorm._core.statistics import Statistics
+from imgnorm._core.units import Units
 from imgnorm._core.wanted import Wanted
 from imgnorm._estimators.learner import Learner, pixel_attributes
 

@@ -6,7 +6,8 @@ import numpy as np
 from sklearn.utils.metaestimators import available_if
 
 from imgnorm._core import parameters
-from imgnorm._core.formula import Formula, Options, OwnStatistics, Units
+from imgnorm._core.formula import Formula, Options, OwnStatistics
+from imgnorm._core.units import Units
 from imgnorm._estimators.base import Normalizer
 
 

@@ -12,7 +12,7 @@ from imgnorm._core.statistics import Statistics
 from imgnorm._engine.plan import Plan
 from imgnorm._estimators.step import Step
 
-_IMMUTABLE = frozenset([type(None), bool, int, float, str])
+IMMUTABLE_TYPES = frozenset([type(None), bool, int, float, str])
 
 
 class _Snapshot:
@@ -66,12 +66,12 @@ def _attributes(estimator: Step) -> list[Any]:
 def _is_immutable(value: Any) -> bool:
     if type(value) is tuple:
         return all(map(_is_immutable, value))
-    return type(value) in _IMMUTABLE or isinstance(value, Statistics)
+    return type(value) in IMMUTABLE_TYPES or isinstance(value, Statistics)
 
 
 def _by_value(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return [item if type(item) in _IMMUTABLE else _by_value(item) for item in value]
+        return [item if type(item) in IMMUTABLE_TYPES else _by_value(item) for item in value]
     if is_tensor(value):  # reading one on a device would wait for it
         return value.tolist() if value.is_cpu or value.is_inference() else value._version
     if hasattr(value, "__array__"):

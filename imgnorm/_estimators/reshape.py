@@ -34,34 +34,12 @@ class Flatten(Step):
     """
 
     def fit(self, X: Any, y: Any = None) -> "Flatten":
-        """Record the shape of one image.
-
-        Parameters
-        ----------
-        X : array, tensor or list of them, of shape (n_images, ...)
-            The images.
-        y : None
-            Ignored.
-
-        Returns
-        -------
-        self
-        """
+        """Record the shape of one image."""
         shape = tuple(_as_batch(X, fitting=True).shape[1:])
         return self._replace_fitted({"image_shape_": shape, "n_features_in_": shape[0]})
 
     def transform(self, X: Any) -> Array:
-        """Flatten each image.
-
-        Parameters
-        ----------
-        X : array, tensor or list of them, of shape (n_images, ...)
-            The images.
-
-        Returns
-        -------
-        array or tensor of shape (n_images, n_features)
-        """
+        """Make a row of each image in a batch, a list or a folder."""
         X = _as_batch(X)
         expected = tuple(getattr(self, "image_shape_", X.shape[1:]))
         if X.ndim == 2 and len(expected) == 1:
@@ -74,17 +52,7 @@ class Flatten(Step):
         return _flattened(X)
 
     def inverse_transform(self, X: Any) -> Array:
-        """Restore the shape that ``fit`` saw.
-
-        Parameters
-        ----------
-        X : array or tensor of shape (n_images, n_features)
-            The rows.
-
-        Returns
-        -------
-        array or tensor of shape (n_images, ...)
-        """
+        """Give each row the shape that ``fit`` saw."""
         if not hasattr(self, "image_shape_"):
             raise NotFittedError("Flatten needs fit to know the shape. Or use Unflatten(shape).")
         return _unflattened(_as_batch(X), self.image_shape_, self)
@@ -115,51 +83,19 @@ class Unflatten(Step):
     shape: tuple[int, ...]
 
     def fit(self, X: Any, y: Any = None) -> "Unflatten":
-        """Check that the rows fit ``shape``.
-
-        Parameters
-        ----------
-        X : array-like or tensor of shape (n_images, n_features)
-            The rows.
-        y : None
-            Ignored.
-
-        Returns
-        -------
-        self
-        """
+        """Check that the rows fit ``shape``."""
         X = _as_batch(X, fitting=True)
         _unflattened(X, self.shape, self)
         return self._replace_fitted({"n_features_in_": X.shape[1]})
 
     def transform(self, X: Any) -> Array:
-        """Make an image of each row.
-
-        Parameters
-        ----------
-        X : array-like or tensor of shape (n_images, n_features)
-            The rows.
-
-        Returns
-        -------
-        array or tensor of shape (n_images, ...)
-        """
+        """Make an image of each row."""
         X = _as_batch(X)
         validate_data(self, X, reset=False, skip_check_array=True)
         return _unflattened(X, self.shape, self)
 
     def inverse_transform(self, X: Any) -> Array:
-        """Flatten each image again.
-
-        Parameters
-        ----------
-        X : array or tensor of shape (n_images, ...)
-            The images.
-
-        Returns
-        -------
-        array or tensor of shape (n_images, n_features)
-        """
+        """Flatten each image again."""
         return _flattened(_as_batch(X))
 
 

@@ -1,6 +1,7 @@
 """What every Pipeline step here shares: scikit-learn's manners, and a versioned pickle."""
 
 import copy
+from functools import lru_cache
 from typing import Any, ClassVar, TypeVar
 
 from sklearn.base import BaseEstimator, TransformerMixin
@@ -21,52 +22,25 @@ class Step(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type
         super().__init_subclass__(auto_wrap_output_keys=None, **kwargs)
 
     def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> Any:
-        """Fit to X, then transform it.
-
-        Parameters
-        ----------
-        X : images
-            Anything that ``transform`` takes. A stream is refused before it is read.
-        y : None
-            Ignored.
-        **fit_params : dict
-            Passed to ``fit``.
-
-        Returns
-        -------
-        images
-            As from ``transform``.
-        """
+        """Fit to X with ``fit_params``, then transform it. A stream is refused, unread."""
         refuse_stream(X)
         return self.fit(X, y, **fit_params).transform(X)
 
     def set_output(self: Self, *, transform: str | None = None) -> Self:
-        """Accept ``Pipeline.set_output`` and change nothing: images never become a data frame.
-
-        Parameters
-        ----------
-        transform : str, default=None
-            Ignored.
-
-        Returns
-        -------
-        self
-        """
+        """Accept ``Pipeline.set_output`` and change nothing: images never become a data frame."""
         return self
 
     def _replace_fitted(self: Self, attributes: dict[str, Any]) -> Self:
         """In one assignment, so that Ctrl-C and other threads see the old state or the new."""
-        fitted = self._fitted_state()
-        kept = {name: value for name, value in vars(self).items() if name not in fitted}
-        self.__dict__ = kept | attributes
+        state = vars(self).copy()
+        for name in _fitted_names(tuple(state), self._private_state):
+            del state[name]
+        self.__dict__ = state | attributes
         return self
 
     def _fitted_state(self) -> dict[str, Any]:
-        return {
-            name: value
-            for name, value in vars(self).items()
-            if (name.endswith("_") and not name.startswith("_")) or name in self._private_state
-        }
+        state = vars(self)
+        return {name: state[name] for name in _fitted_names(tuple(state), self._private_state)}
 
     def _with_state_of(self: Self, other: Self) -> Self:
         return copy.copy(self)._replace_fitted(other._fitted_state())
@@ -95,3 +69,8 @@ class Step(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type
         tags.input_tags.three_d_array = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32", "float16"]
         return tags
+
+
+@lru_cache(maxsize=256)
+def _fitted_names(names: tuple[str, ...], private: tuple[str, ...]) -> list[str]:
+    return [n for n in names if (n.endswith("_") and not n.startswith("_")) or n in private]

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from imgnorm._core import parameters
-from imgnorm._core.formula import Formula, Options, Units
+from imgnorm._core.formula import Formula, Options
 from imgnorm._core.statistics import Statistics
+from imgnorm._core.units import Units
 from imgnorm._core.wanted import Wanted
 from imgnorm._estimators.learner import Learner, pixel_attributes
 
@@ -109,7 +110,8 @@ class ZNormalizer(Learner, saved_as="ZNormalizer"):
             raise ValueError(
                 "The pixels vary by less than 1e-150, so their variance underflows. Rescale them."
             )
-        scale = np.where((span == 0) | (std == 0), 1.0, std)
+        scale = std.copy()
+        scale[(span == 0) | (std == 0)] = 1
         attributes = {"mean_": mean, "var_": variance, "std_": std, "scale_": scale}
         if self.clip_percentiles is not None:
             attributes["low_"], attributes["high_"] = map(

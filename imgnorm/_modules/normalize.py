@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,13 @@ import torch
 from imgnorm._backends.backend import Backend
 from imgnorm._backends.host import is_capturing, is_tracked
 from imgnorm._backends.torch.devices import has_float64
-from imgnorm._core import parameters
+from imgnorm._core import brightness, parameters
 from imgnorm._core.arrays import to_numpy
 from imgnorm._core.dtypes import INVERSE_TYPES, parse_dtype
 from imgnorm._core.formula import (
     Draws,
     Formula,
     Options,
-    brightest_for,
     fixed_formula,
 )
 from imgnorm._core.jitter import Jitter, generator_for_call
@@ -32,6 +32,7 @@ from imgnorm._sources import open_source
 from imgnorm._sources.picture import PictureSource
 
 _BUFFERS = ("mean", "std", "low", "high", "mean_image")
+_get_buffers = attrgetter(*_BUFFERS)  # also where a user has made one a Parameter
 
 
 class Normalize(torch.nn.Module):
@@ -188,7 +189,7 @@ class Normalize(torch.nn.Module):
         return formula_from(self._settings, mean, std, clip, self.mean_image)
 
     def _plan(self, inverse: bool = False, dtype: str | None = None) -> Plan:
-        plans = self._plans.current([getattr(self, name) for name in _BUFFERS])
+        plans = self._plans.current(_get_buffers(self))
         if (inverse, dtype) not in plans:
             backend = Backend(n_threads=self._n_threads)
             plans[inverse, dtype] = Plan(self._formula(), backend, True, inverse, dtype)
@@ -224,7 +225,9 @@ class Normalize(torch.nn.Module):
         n_channels = parameters.check_same_channels(means, stds)
         if self.mean.is_meta or not np.array_equal(means, to_numpy(self.mean)):
             units = units_from(self._settings)
-            self._settings = self._settings | {"brightest": brightest_for(means, stds, units)}
+            self._settings = self._settings | {
+                "brightest": brightness.of_constants(means, stds, units)
+            }
         if (mean.shape, std.shape) != (self.mean.shape, self.std.shape):
             self._settings = self._settings | {"n_channels": n_channels}
             self.mean, self.std = (torch.tensor(a, device=self.std.device) for a in (means, stds))

@@ -10,9 +10,9 @@ from imgnorm._engine.plan import Plan
 class KeptPlans:
     def __init__(self) -> None:
         # The buffers are held too, so that no id in the stamps is used again.
-        self._kept: tuple[list[Any], list[torch.Tensor | None], dict[Any, Plan]] = [], [], {}
+        self._kept: tuple[list[Any], tuple[Any, ...], dict[Any, Plan]] = [], (), {}
 
-    def current(self, buffers: list[torch.Tensor | None]) -> dict[Any, Plan]:
+    def current(self, buffers: tuple[Any, ...]) -> dict[Any, Plan]:
         """The plans made with these buffers as they are now. The caller adds to them."""
         stamps = [_stamp(buffer) for buffer in buffers if buffer is not None]
         if stamps != self._kept[0]:

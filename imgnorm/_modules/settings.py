@@ -3,7 +3,8 @@
 from typing import Any
 
 from imgnorm._core.arrays import Array
-from imgnorm._core.formula import Formula, Options, OwnStatistics, Units
+from imgnorm._core.formula import Formula, Options, OwnStatistics
+from imgnorm._core.units import Units
 
 # The saved keys of each value, in the order of its fields.
 _OPTIONS = ("layout", "output_layout", "dtype", "nodata", "fill_value")

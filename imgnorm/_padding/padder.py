@@ -54,50 +54,15 @@ class ImagePadder(Step):
     layout: str = "NCHW"
 
     def fit(self, X: Any, y: Any = None) -> "ImagePadder":
-        """Find the size to pad to.
-
-        Parameters
-        ----------
-        X : list of arrays or tensors
-            The images.
-        y : None
-            Ignored.
-
-        Returns
-        -------
-        self
-        """
+        """Find the size to pad to. X is anything that ``pad_images`` takes, or a ``Padded``."""
         return self._replace_fitted({"size_": self._size_for(X, (0, 0))})
 
     def partial_fit(self, X: Any, y: Any = None) -> "ImagePadder":
-        """As ``fit``, but the size never shrinks.
-
-        Parameters
-        ----------
-        X : list of arrays or tensors
-            More images.
-        y : None
-            Ignored.
-
-        Returns
-        -------
-        self
-        """
+        """As ``fit``, but the size never shrinks."""
         return self._replace_fitted({"size_": self._size_for(X, getattr(self, "size_", (0, 0)))})
 
     def transform(self, X: Any) -> Array:
-        """Pad the images. One that is too large is an error.
-
-        Parameters
-        ----------
-        X : list of arrays or tensors
-            The images.
-
-        Returns
-        -------
-        array or tensor
-            The batch.
-        """
+        """Pad the images into one array or tensor. One that is too large is an error."""
         size = getattr(self, "size_", None) if self.size is None else self.size
         if size is None:
             raise NotFittedError("This ImagePadder has no size yet. Call fit, or pass size.")

@@ -1,5 +1,6 @@
 """An array or a tensor in memory, or anything that NumPy can make one of."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,8 @@ from imgnorm._sources.source import Draw, Source
 
 
 class ArraySource(Source):
+    is_lazy = False
+
     @staticmethod
     def accepts(X: Any) -> bool:
         if isinstance(X, np.ndarray):
@@ -26,33 +29,19 @@ class ArraySource(Source):
 
     def batch(self, *, single: bool = True) -> Batch:
         """X, checked. Unless it is an entry, it is one image only if ``single`` allows that."""
-        values, missing = self._values()
-        try:
-            axes = axes_of(
-                values.shape, self.layout, table=not self.is_entry, single=single or self.is_entry
-            )
-        except ValueError as error:
-            raise (error if self.name == "X" else ValueError(f"{self.name}: {error}")) from None
+        values, missing = (self.X, None) if type(self.X) is np.ndarray else self._converted()
+        if type_name(values) not in REAL_TYPES:
+            values = self._as_table(values)
+        axes = axes_of(
+            values.shape, self.layout, not self.is_entry, single or self.is_entry, self.name
+        )
         return Batch(values, axes, missing, None, None, self.name)
 
-    def _values(self) -> tuple[Array, np.ndarray | None]:
-        """Real numbers, and a masked array's mask."""
-        values, missing = self.X, None
-        if type(values) is not np.ndarray:
-            values, missing = self._converted()
-        if type_name(values) in REAL_TYPES:
-            return values, missing
-        if isinstance(values, np.ndarray) and values.ndim == 2 and values.dtype.kind in "Oc":
-            return _checked_table(values), missing
-        raise ValueError(
-            f"{self.name} must hold real numbers, but its type is {type_name(values)}. Convert it "
-            "with astype, or pass list(X) if its elements are images or paths."
-        )
-
     def _converted(self) -> tuple[Array, np.ndarray | None]:
+        """The values, and a masked array's mask."""
         X = self.X
         if is_tensor(X):
-            if X.is_nested or str(X.layout) != "torch.strided":
+            if X.is_nested or X.layout is not sys.modules["torch"].strided:
                 raise TypeError(
                     f"{self.name} is a sparse or nested tensor; pass a dense one, or a list."
                 )
@@ -67,6 +56,15 @@ class ArraySource(Source):
             raise TypeError(f"{self.name} must be an image or a batch of them; got {X!r:.80}.")
         return np.asarray(array), None
 
+    def _as_table(self, values: Array) -> np.ndarray:
+        """A table of objects may hold numbers, as scikit-learn's checks expect."""
+        if isinstance(values, np.ndarray) and values.ndim == 2 and values.dtype.kind in "Oc":
+            return _checked_table(values)
+        raise ValueError(
+            f"{self.name} must hold real numbers, but its type is {type_name(values)}. Convert it "
+            "with astype, or pass list(X) if its elements are images or paths."
+        )
+
     def measure(self, accumulator: Accumulator, mask: Any) -> None:
         batch = self.batch(single=False)
         if mask is not None:
@@ -78,12 +76,13 @@ class ArraySource(Source):
         batch = self.batch()
         if batch.axes == "NC":
             batch.warn_if_wide_table(self.layout)
-        return self._apply(plan, batch, out, None if draw is None else draw(batch.length("N")))
-
-    def _apply(self, plan: Plan, batch: Batch, out: Any, draws: Draws | None) -> Any:
-        if out is not None and tiles.is_read_in_tiles(out):
-            return tiles.apply_in_tiles(plan, batch, out, draws)
+        draws = None if draw is None else draw(batch.length("N"))
+        if self.is_lazy or (out is not None and tiles.is_read_in_tiles(out)):
+            return self._apply_in_parts(plan, batch, out, draws)
         return plan.prepare(batch, out, draws)()
+
+    def _apply_in_parts(self, plan: Plan, batch: Batch, out: Any, draws: Draws | None) -> Any:
+        return tiles.apply_in_tiles(plan, batch, out, draws)
 
     def peek(self) -> Iterator[Batch | None]:
         yield self.batch(single=False)
@@ -97,11 +96,13 @@ class ArraySource(Source):
 class LazyArraySource(ArraySource):
     """An array that is not in memory, and stays as it is until a part is read."""
 
+    is_lazy = True
+
     def _converted(self) -> tuple[Array, np.ndarray | None]:
         return self.X, None
 
     def load(self, n_threads: int | None = None) -> ArraySource:
-        return ArraySource(np.asarray(self.X), self.layout, self.name, self.is_entry)
+        return ArraySource(np.asanyarray(self.X), self.layout, self.name, self.is_entry)
 
 
 def _checked_table(table: Any) -> np.ndarray:

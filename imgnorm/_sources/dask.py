@@ -70,7 +70,7 @@ class DaskArraySource(_ShowsDasksProgress, LazyArraySource):
         )
         accumulator.add_statistics(total.compute().item())
 
-    def _apply(self, plan: Plan, batch: Batch, out: Any, draws: Draws | None) -> Any:
+    def _apply_in_parts(self, plan: Plan, batch: Batch, out: Any, draws: Draws | None) -> Any:
         """A lazy array. It holds the plan, so refitting the estimator does not change it."""
         import dask.array
 

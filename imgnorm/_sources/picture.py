@@ -26,7 +26,7 @@ class PictureSource(ArraySource):
                 f"{name} is a picture, which needs a layout with H and W; got {layout!r}."
             )
         if isinstance(self.X, np.ndarray):
-            values, missing = self._values()
+            values, missing = self._converted()
         else:
             values, missing = pil_to_array(self.X), None
         if "C" not in layout and len(values) > 1:

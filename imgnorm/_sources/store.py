@@ -7,11 +7,8 @@ from typing import Any
 import numpy as np
 
 from imgnorm._core.arrays import Array
-from imgnorm._core.formula import Draws
-from imgnorm._engine import outputs
 from imgnorm._engine.accumulator import Accumulator
 from imgnorm._engine.batch import Batch
-from imgnorm._engine.plan import Plan
 from imgnorm._sources import masks, tiles
 from imgnorm._sources.array import ArraySource, LazyArraySource
 
@@ -24,9 +21,6 @@ class StoreSource(LazyArraySource):
     def _converted(self) -> tuple[Array, np.ndarray | None]:
         return ArraySource._converted(self) if isinstance(self.X, np.ndarray) else (self.X, None)
 
-    def load(self, n_threads: int | None = None) -> ArraySource:
-        return ArraySource(np.asanyarray(self.X), self.layout, self.name, self.is_entry)
-
     def measure(self, accumulator: Accumulator, mask: Any) -> None:
         batch = self.batch(single=False)
         accumulator.check(batch)
@@ -34,12 +28,6 @@ class StoreSource(LazyArraySource):
         regions = tiles.regions(batch, whole_images=accumulator.wanted.pixel_sums)
         for rows, group in itertools.groupby(regions, lambda region: region.get("N", slice(0, 1))):
             accumulator.add_tiles(_read(batch, mask, group), rows.stop - rows.start)
-
-    def _apply(self, plan: Plan, batch: Batch, out: Any, draws: Draws | None) -> Any:
-        x = batch.values
-        if out is None and not plan.copy and isinstance(x, np.ndarray) and outputs.is_writable(x):
-            return plan(batch, None, draws)
-        return tiles.apply_in_tiles(plan, batch, out, draws)
 
 
 def _read(batch: Batch, mask: Any, regions: Iterator[dict[str, slice]]) -> Iterator[Batch]:

@@ -32,8 +32,11 @@ def is_read_in_tiles(array: Array) -> bool:
 def apply_in_tiles(plan: Plan, batch: Batch, out: Any, draws: Draws | None) -> Array:
     """For a store, or into one."""
     batch = batch.in_colour() if plan.formula.n_channels == 3 else batch
+    x = batch.values
     if out is not None:
         outputs.check_out_kind(out)
+    elif not plan.copy and isinstance(x, np.ndarray) and outputs.is_writable(x):
+        return plan(batch, None, draws)
     result = plan.describe(batch, out)
     if out is None:
         out = np.empty(result.shape, numpy_type(result.dtype))

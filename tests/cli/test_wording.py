@@ -34,7 +34,7 @@ def awkward(tmp_path):
         ("bad", "--skip-errors"),
         ("depths", "--max-value auto"),
         ("infinite.tif", "--nodata inf"),
-        ("signed.tif --max-value auto", "--max-value 4095"),
+        ("signed.tif --max-value auto", "--max-value 255"),
         ("bad/a.png --max-bytes 10", "--max-bytes 48"),
     ],
 )
@@ -52,7 +52,7 @@ def test_a_value_that_only_the_user_knows(cli, awkward):
     ("path", "cure"),
     [
         ("bad", "move it out of the folder."),
-        ("signed.tif", "use a normaliser with max_value=4095."),
+        ("signed.tif", "use a normaliser with max_value=255."),
     ],
 )
 def test_apply_suggests_no_flag(cli, awkward, path, cure):

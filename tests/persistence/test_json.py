@@ -319,7 +319,7 @@ def test_edited_statistic_takes_effect_and_warns_that_it_will_not_last(path, cas
         ("mean image", "fitted/mean_image_/0/0", [1], "rows of one length"),
         ("z", "internal/statistics/pixels/squares/0", -1, "variance is never negative"),
         ("z", "internal/statistics/pixels/weight/0", -1, "pixels is never negative"),
-        ("z", "internal/statistics/pixels", DELETE, "lack 'pixels'"),
+        ("z", "internal/statistics/pixels", DELETE, r"lacks \['pixels'"),
         ("recipe", "internal/statistics/image_spreads/mean/0", -1, "variance is never negative"),
         ("clipped", "internal/statistics/histogram/channels/0/keys/0", 0.5, "int32"),
     ],

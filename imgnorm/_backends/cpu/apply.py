@@ -7,6 +7,7 @@ import numpy as np
 
 from imgnorm._backends.cpu import blocks
 from imgnorm._backends.cpu.apply_kernel import Variant, apply_kernel
+from imgnorm._backends.cpu.elements import STORAGE_TYPES
 from imgnorm._backends.cpu.threads import run_tasks
 from imgnorm._core.affine import Affine
 from imgnorm._core.arrays import to_numpy
@@ -155,7 +156,7 @@ def _run(block: _Block, variant: Variant | None) -> None:
         return
     terms, out, values, missing, image = block
     apply_kernel(variant, terms.real)(
-        blocks.storage(values, variant.source),
+        values.view(np.uint16) if variant.source in STORAGE_TYPES else values,
         None if missing is None else missing.view(np.uint8),
         None if terms.nodata is None else float(terms.nodata),
         terms.table,
@@ -163,7 +164,7 @@ def _run(block: _Block, variant: Variant | None) -> None:
         terms.order,
         terms.mirror,
         terms.fill,
-        blocks.storage(out, variant.target),
+        out.view(np.uint16) if variant.target in STORAGE_TYPES else out,
     )
 
 

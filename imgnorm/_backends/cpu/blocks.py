@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from imgnorm._backends.cpu.compiler import is_kernel_safe
-from imgnorm._backends.cpu.elements import STORAGE_TYPES
 from imgnorm._backends.cpu.threads import default_thread_count
 from imgnorm._core.dtypes import (
     INTEGER_RANGES,
@@ -46,10 +45,6 @@ def is_direct(array: np.ndarray) -> bool:
 def is_readable(pixels: Pixels) -> bool:
     """Whether a kernel can read the pixels as they are. It takes one mask."""
     return is_direct(pixels.values) and (pixels.missing is None or pixels.valid is None)
-
-
-def storage(array: np.ndarray, name: str) -> np.ndarray:
-    return array.view(STORAGE_TYPES[name]) if name in STORAGE_TYPES else array
 
 
 def literal_step(array: np.ndarray) -> int:

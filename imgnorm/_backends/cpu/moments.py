@@ -2,33 +2,61 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from imgnorm._backends.cpu import blocks
+from imgnorm._backends.cpu.elements import STORAGE_TYPES
 from imgnorm._backends.cpu.moments_kernel import moments_kernel, pool_kernel
-from imgnorm._backends.cpu.reduce_kernels import kernel_call
+from imgnorm._backends.cpu.reduce_kernels import Variant, kernel_call
 from imgnorm._backends.cpu.scan import lane_count
 from imgnorm._backends.cpu.threads import run_tasks
+from imgnorm._core.arrays import form_of
+from imgnorm._core.caches import keep
+from imgnorm._core.dtypes import type_name
 from imgnorm._core.moments import Moments
-from imgnorm._core.pixels import Pixels, as_rows, split
+from imgnorm._core.pixels import Pixels, Rows, as_rows, split
 
 # Per-image results held at once, in images times channels, which bounds fit's memory.
 _MAX_RESULTS = 1 << 15
 _SMALLEST_PART = 1 << 20
 
+# For single images, choosing the views and the kernel would take longer than measuring.
+_launches: dict[Any, tuple[Rows, Variant] | None] = {}
+
 
 def moments(
     pixels: Pixels, nodata: float | None, n_threads: int | None, each_image: bool
-) -> Iterator[Moments]:
+) -> Iterable[Moments]:
     """The ``(n, C)`` moments of consecutive groups of images, or else ``(1, C)`` of each group."""
-    n_images, n_channels = pixels.values.shape[:2]
+    values, missing, valid = pixels
+    n_images, n_channels = values.shape[:2]
     size = max(_MAX_RESULTS // n_channels, 1)
-    for start in range(0, max(n_images, 1), size):
-        group = pixels if n_images <= size else pixels.select((slice(start, start + size),))
-        table = _table_of(group, nodata, n_threads)
-        yield Moments(*(table if each_image else _pooled(table)))
+    if n_images > size:
+        groups = (pixels.select((slice(i, i + size),)) for i in range(0, n_images, size))
+        return (next(iter(moments(group, nodata, n_threads, each_image))) for group in groups)
+    if missing is None and valid is None and 0 < values.size <= _SMALLEST_PART:
+        form = (form_of(values), nodata is None)
+        launch = _launches.get(form) or keep(_launches, form, _launch_for(values, nodata))
+    else:
+        launch = None
+    if launch is None:
+        table = _table_of(pixels, nodata, n_threads)
+    else:
+        rows, variant = launch
+        table = np.empty((6, n_images, n_channels))
+        _run(variant, (rows.view(values), None, 0, nodata), table)
+    return [Moments(*(table if each_image or n_images == 1 else _pooled(table)))]
+
+
+def _launch_for(values: np.ndarray, nodata: float | None) -> tuple[Rows, Variant] | None:
+    """None unless the kernel can take the whole array as it is."""
+    rows = Rows.of([values])
+    if len(rows.size) > 2 or not blocks.is_direct(values) or type_name(values) in STORAGE_TYPES:
+        return None
+    return rows, kernel_call(Pixels(rows.view(values)), nodata)[0]
 
 
 def _table_of(pixels: Pixels, nodata: float | None, n_threads: int | None) -> np.ndarray:
@@ -63,15 +91,12 @@ def _measure_parts(
     parts: list[Pixels], nodata: float | None, task_size: int, n_threads: int
 ) -> np.ndarray:
     tables = np.empty((6, len(parts), *parts[0].values.shape[:2]))
-    if len(parts) == n_threads == 1 and parts[0].values.size <= task_size:  # as for most files
-        _measure(parts[0], nodata, tables[:, 0])
-        return tables[:, 0]
     tasks = [
-        (part.select((images,)), nodata, tables[:, number, images])
+        (part.select((images,)), tables[:, number, images])
         for number, part in enumerate(parts)
         for images in _shares(part, task_size, n_threads if len(parts) == 1 else 1)
     ]
-    run_tasks(lambda task: _measure(*task), tasks, n_threads)
+    run_tasks(lambda task: _run(*kernel_call(task[0], nodata), task[1]), tasks, n_threads)
     return _merged(tables)
 
 
@@ -82,9 +107,8 @@ def _shares(part: Pixels, task_size: int, n_threads: int) -> list[slice]:
     return [slice(n_images * i // n_tasks, n_images * (i + 1) // n_tasks) for i in range(n_tasks)]
 
 
-def _measure(block: Pixels, nodata: float | None, table: np.ndarray) -> None:
-    variant, arguments = kernel_call(block, nodata)
-    if block.values.shape[3] < lane_count(variant.source):
+def _run(variant: Variant, arguments: tuple[Any, ...], table: np.ndarray) -> None:
+    if arguments[0].shape[3] < lane_count(variant.source):
         variant = variant._replace(source_step=0)
     if not moments_kernel(variant, False)(*arguments, table):
         moments_kernel(variant, True)(*arguments, table)

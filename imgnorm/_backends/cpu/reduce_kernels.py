@@ -54,7 +54,7 @@ def kernel_call(
         nodata is not None,
     )
     return variant, (
-        blocks.storage(values, name),
+        values.view(np.uint16) if name in STORAGE_TYPES else values,
         None if mask is None else mask.view(np.uint8),
         int(valid is not None),
         nodata,

@@ -1,11 +1,11 @@
 """An image too large to hold, given a rectangle at a time."""
 
-import math
 from collections.abc import Generator
 from contextlib import closing
 
 import numpy as np
 
+from imgnorm._core.pixels import split
 from imgnorm._formats.images.decoders import open_image
 from imgnorm._formats.images.errors import Refusal, SkippedFile, open_naming_errors
 from imgnorm._formats.images.raster import WindowedImage
@@ -71,12 +71,5 @@ class ImagePieces:
 
 def _windows(image: WindowedImage, nbytes: int) -> list[tuple[range, range]]:
     """Cover an image with rectangles of whole blocks, each of about ``nbytes``."""
-    (height, width), (block_height, block_width) = image.size, image.block
-    n_blocks = max(1, int(nbytes // image.block_bytes))
-    n_across = min(n_blocks, math.ceil(width / block_width))
-    row_step, column_step = n_blocks // n_across * block_height, n_across * block_width
-    return [
-        (range(top, min(top + row_step, height)), range(left, min(left + column_step, width)))
-        for top in range(0, height, row_step)
-        for left in range(0, width, column_step)
-    ]
+    tiles = split(image.size, max(int(nbytes // image.pixel_bytes), 1), (), image.block)
+    return [(range(r.start, r.stop), range(c.start, c.stop)) for r, c in tiles]

@@ -88,7 +88,7 @@ class Recorder(TorchDispatchMode):
 def test_a_warm_transform_only_allocates_and_launches(X, monkeypatch):
     every_backend.activate("interpreter", monkeypatch)
     monkeypatch.setattr(fused, "_launch", lambda *_, **__: True)
-    monkeypatch.setattr(plan, "is_tracked", lambda _: False)
+    monkeypatch.setattr(plan, "is_tracked", lambda *_: False)
     norm, x = ImageNetNormalizer(backend="torch", input_order="BGR"), torch.from_numpy(X)
     norm.transform(x)
     with Recorder() as recorder:
@@ -128,7 +128,7 @@ def test_a_device_without_float64(rng, monkeypatch):
             return result
 
     for module in (devices, operations):
-        monkeypatch.setattr(module, "has_float64", lambda _: False)
+        monkeypatch.setattr(module, "has_float64", lambda *_: False)
     X = rng.normal(1e4, 1, (3, 2, 40, 40)).astype("float32")
     with NoDoubles():
         Y = ZNormalizer(device="cpu").fit_transform(X)
