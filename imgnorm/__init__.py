@@ -4,7 +4,7 @@ import importlib as _importlib
 from typing import Any as _Any
 
 from imgnorm._core.padded import Padded
-from imgnorm._core.warnings import LayoutWarning, RangeWarning
+from imgnorm._core.warnings import DataWarning, LayoutWarning, RangeWarning
 from imgnorm._estimators.fixed import FixedNormalizer
 from imgnorm._estimators.jitter import JitterNormalizer
 from imgnorm._estimators.mean_image import MeanImageSubtractor
@@ -22,6 +22,7 @@ from imgnorm._persistence import load, save
 __version__ = "0.1.0"
 
 __all__ = [
+    "DataWarning",
     "FixedNormalizer",
     "Flatten",
     "ImageFiles",

@@ -16,6 +16,10 @@ class LayoutWarning(UserWarning):
     """The axes seem to be in another order than ``layout`` says."""
 
 
+class DataWarning(UserWarning):
+    """Something that the data says about itself is left out, pooled or overruled."""
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn, pointing at the first caller outside this package."""
     frame: FrameType | None = sys._getframe()
