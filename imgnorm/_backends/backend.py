@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from imgnorm._backends.cpu import apply as cpu_apply
+from imgnorm._backends.cpu import histogram as cpu_histogram
 from imgnorm._backends.cpu import moments as cpu_moments
-from imgnorm._backends.cpu import reduce as cpu_reduce
+from imgnorm._backends.cpu import per_image as cpu_per_image
+from imgnorm._backends.cpu import pixel_sums as cpu_sums
 from imgnorm._backends.cpu.threads import default_thread_count
 from imgnorm._backends.host import view_as_array, view_as_tensor
 from imgnorm._core import parameters
@@ -107,14 +109,14 @@ class Backend(NamedTuple):
     ) -> PixelSums:
         device = self.torch_device(pixels.values)
         if device is None:
-            return cpu_reduce.pixel_sums(_on_host(pixels), nodata, weights, self.n_threads)
+            return cpu_sums.pixel_sums(_on_host(pixels), nodata, weights, self.n_threads)
         return _torch().pixel_sums(pixels, nodata, weights, device)
 
     def histogram(
         self, pixels: Pixels, nodata: float | None, weights: np.ndarray | None
     ) -> Histogram:
         """Counted on the host, because a table's size depends on the values."""
-        return cpu_reduce.histogram(_on_host(pixels), nodata, weights)
+        return cpu_histogram.histogram(_on_host(pixels), nodata, weights, self.n_threads)
 
     def own_statistics(
         self, pixels: Pixels, nodata: float | None, wanted: OwnStatistics
@@ -122,18 +124,15 @@ class Backend(NamedTuple):
         """As arrays or tensors, where the pixels are."""
         if not isinstance(pixels.values, np.ndarray):
             return _torch().own_statistics(pixels, nodata, wanted)
-        moments = Moments.concatenate(list(self.moments(pixels, nodata, each_image=True)))
-        if not wanted.per_channel:
-            pooled = Moments(*[field.T for field in moments]).pool()
-            moments = Moments(*[field[:, None] for field in pooled])
-        moments.check_finite("X")
-        low, high = np.nan_to_num(moments.extremes())
-        if wanted.needs_percentiles:
-            low, high = cpu_reduce.percentiles(
-                pixels, nodata, wanted.percentiles, wanted.per_channel
-            )
-        std = np.sqrt(np.nan_to_num(moments.variance()))
-        return Measured(np.nan_to_num(moments.average()), np.zeros_like(std), std, low, high)
+        return cpu_per_image.own_statistics(pixels, nodata, wanted, self.n_threads)
+
+    def bind_z_score(self, pixels: Pixels, affine: Affine, out: np.ndarray) -> Write:
+        """As ``bind``, but each image is standardised first. See ``fuses_z_score``."""
+        return cpu_per_image.ZScoreLauncher(pixels, affine, out, self.n_threads, False)
+
+    def fuses_z_score(self, pixels: Pixels, target: str) -> bool:
+        on_kernels = isinstance(pixels.values, np.ndarray) and self.name != "torch"
+        return on_kernels and cpu_per_image.ZScoreLauncher.takes(pixels, target)
 
 
 def _torch() -> ModuleType:

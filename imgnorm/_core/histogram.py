@@ -26,17 +26,31 @@ class Counts(NamedTuple):
             floats = values.astype(np.float32) + np.float32(0)  # -0 becomes 0
         keys = _flip_negatives(floats.view(np.int32))
         if weights is None:
-            return _tabulate(np.sort(keys), np.ones(len(keys)), 0)
+            return cls.of_sorted_keys(np.sort(keys), np.ones(len(keys)), 0)
         order = np.argsort(keys, kind="stable")
-        return _tabulate(keys[order], weights[order], 0)
+        return cls.of_sorted_keys(keys[order], weights[order], 0)
+
+    @classmethod
+    def of_sorted_keys(cls, keys: np.ndarray, weights: np.ndarray, shift: int) -> "Counts":
+        """The keys may repeat, and there may be too many."""
+        if len(keys) == 0:
+            return cls(keys, weights, shift)
+        changed_bits = (keys[1:] ^ keys[:-1]).view(np.uint32)
+        dropped = 0
+        while np.count_nonzero(changed_bits >= 1 << dropped) >= MAX_KEYS:
+            dropped += 1
+        starts = np.concatenate([[0], np.flatnonzero(changed_bits >= 1 << dropped) + 1])
+        return cls(keys[starts] >> dropped, np.add.reduceat(weights, starts), shift + dropped)
 
     def merge(self, *others: "Counts") -> "Counts":
-        tables = (self, *others)
+        tables = [table for table in (self, *others) if len(table.keys)]
+        if len(tables) <= 1:
+            return tables[0] if tables else self
         shift = max(table.shift for table in tables)
         keys = np.concatenate([table.keys >> (shift - table.shift) for table in tables])
         weights = np.concatenate([table.weights for table in tables])
         order = np.argsort(keys, kind="stable")
-        return _tabulate(keys[order], weights[order], shift)
+        return Counts.of_sorted_keys(keys[order], weights[order], shift)
 
     def values(self) -> np.ndarray:
         """The middle of each bin, which is the value itself while no bit is lost."""
@@ -57,18 +71,6 @@ class Counts(NamedTuple):
 def _flip_negatives(bits: np.ndarray) -> np.ndarray:
     """Between float32 bits and integers in the same order. It is its own inverse."""
     return bits ^ ((bits >> 31) & np.int32(0x7FFFFFFF))
-
-
-def _tabulate(keys: np.ndarray, weights: np.ndarray, shift: int) -> Counts:
-    """From sorted keys that may repeat."""
-    if len(keys) == 0:
-        return Counts(keys, weights, shift)
-    changed_bits = (keys[1:] ^ keys[:-1]).view(np.uint32)
-    dropped = 0
-    while np.count_nonzero(changed_bits >= 1 << dropped) >= MAX_KEYS:
-        dropped += 1
-    starts = np.concatenate([[0], np.flatnonzero(changed_bits >= 1 << dropped) + 1])
-    return Counts(keys[starts] >> dropped, np.add.reduceat(weights, starts), shift + dropped)
 
 
 class Histogram(NamedTuple):

@@ -1,5 +1,6 @@
 """Where results go: new arrays, the input itself, or an ``out`` that has been checked."""
 
+import math
 import sys
 from itertools import pairwise
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 from imgnorm._backends.host import view_as_array
 from imgnorm._core.arrays import Array, is_store, is_tensor, memory_map_under
 from imgnorm._core.dtypes import numpy_type, type_name
+from imgnorm._engine import memory
 
 
 def allocate(like: Array, dtype: str, shape: tuple[int, ...] | None = None) -> Array:
@@ -20,13 +22,25 @@ def allocate(like: Array, dtype: str, shape: tuple[int, ...] | None = None) -> A
     would spend half its time on page faults.
     """
     if isinstance(like, np.ndarray):
-        if shape is not None or 0 in like.strides:
-            return np.empty(like.shape if shape is None else shape, numpy_type(dtype))
-        return np.empty_like(like, numpy_type(dtype))
+        kind = numpy_type(dtype)
+        if shape is None and 0 in like.strides:
+            shape = like.shape
+        if (like.size if shape is None else math.prod(shape)) * kind.itemsize >= memory.SMALLEST:
+            return _large(like, kind, shape)
+        return np.empty_like(like, kind) if shape is None else np.empty(shape, kind)
     torch = sys.modules["torch"]
     if shape is None:
         return torch.empty_like(like, dtype=getattr(torch, dtype))
     return like.new_empty(shape, dtype=getattr(torch, dtype))
+
+
+def _large(like: np.ndarray, dtype: np.dtype, shape: tuple[int, ...] | None) -> np.ndarray:
+    order = list(range(like.ndim if shape is None else len(shape)))
+    if shape is None and not like.flags.c_contiguous:
+        order.sort(key=lambda axis: -abs(like.strides[axis]))
+    lengths = [(like.shape if shape is None else shape)[axis] for axis in order]
+    flat = memory.large_array(math.prod(lengths) * dtype.itemsize).view(dtype)
+    return flat.reshape(lengths).transpose(np.argsort(order))
 
 
 def is_writable(array: Array) -> bool:
@@ -38,11 +52,11 @@ def is_writable(array: Array) -> bool:
         frozen = array.is_inference() and not sys.modules["torch"].is_inference_mode_enabled()
         if frozen or array.requires_grad or array.is_neg():
             return False
-    memory = _memory_of(array)
-    covered = memory.itemsize
-    for stride, length in sorted(zip(map(abs, memory.strides), memory.shape, strict=True)):
+    layout = _memory_of(array)
+    covered = layout.itemsize
+    for stride, length in sorted(zip(map(abs, layout.strides), layout.shape, strict=True)):
         if length > 1 and stride < covered:
-            return memory.size == 0
+            return layout.size == 0
         covered += stride * (length - 1)
     return True
 

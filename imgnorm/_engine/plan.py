@@ -55,6 +55,7 @@ class _Launch:
     range_check: RangeCheck | None
     in_place: bool
     keeps_memory_order: bool
+    fuses_z_score: bool
     write: Write | None = None  # bound on first use
 
 
@@ -114,7 +115,7 @@ class Plan:
         )
         launch = self._launches.get((key, forms))
         if launch is None:
-            launch = self._decide(batch, given, may_overwrite and not mirrors)
+            launch = self._decide(batch, values, given, may_overwrite and not mirrors)
             keep(self._launches, (key, forms), launch)
         if given is not None:
             outputs.check_out_memory(given, x)
@@ -123,7 +124,8 @@ class Plan:
 
         view = launch.view_input
         pixels = Pixels(view(values), None if batch.missing is None else view(batch.missing))
-        affine = self.affine(pixels, launch.source, launch.result.dtype, batch.colour, draws)
+        target_type, fused = launch.result.dtype, launch.fuses_z_score
+        affine = self.affine(pixels, launch.source, target_type, batch.colour, draws, fused)
         if launch.range_check is not None:
             launch.range_check(pixels, batch.name)
         if launch.in_place:
@@ -135,7 +137,11 @@ class Plan:
         def write() -> Array:
             target = launch.view_result(np.asarray(out) if isinstance(out, np.ndarray) else out)
             if launch.write is None:
-                launch.write = self.backend.bind(pixels, affine, target, launch.in_place)
+                launch.write = (
+                    self.backend.bind_z_score(pixels, affine, target)
+                    if fused
+                    else self.backend.bind(pixels, affine, target, launch.in_place)
+                )
             launch.write(pixels, affine, target)
             if given is None:
                 return out if values is x else view_as_tensor(out)
@@ -145,7 +151,7 @@ class Plan:
 
         return write
 
-    def _decide(self, batch: Batch, out: Any, may_overwrite: bool) -> _Launch:
+    def _decide(self, batch: Batch, values: Array, out: Any, may_overwrite: bool) -> _Launch:
         x, layout, result = batch.values, self.source_layout, self.describe(batch, out)
         source, keeps_layout = type_name(x), self.formula.options.output_layout is None
         in_place = (
@@ -155,6 +161,8 @@ class Plan:
             and batch.missing is None
             and (keeps_layout or _is_contiguous(x))
         )
+        own, pixels = self.formula.own_statistics, batch._replace(values=values).pixels(layout)
+        fused = own is not None and own.is_plain_z_score and self.copy and out is None
         return _Launch(
             source,
             result,
@@ -163,6 +171,7 @@ class Plan:
             self._range_check(source),
             in_place,
             keeps_memory_order=keeps_layout and batch.colour is None,
+            fuses_z_score=fused and self.backend.fuses_z_score(pixels, result.dtype),
         )
 
     def describe(self, batch: Batch, out: Any = None) -> Result:
@@ -188,11 +197,18 @@ class Plan:
         return Result(axes, shape, dtype)
 
     def affine(
-        self, pixels: Pixels, source: str, target: str, colour: str | None, draws: Draws | None
+        self,
+        pixels: Pixels,
+        source: str,
+        target: str,
+        colour: str | None,
+        draws: Draws | None,
+        fused: bool = False,
     ) -> Affine:
+        """If it is ``fused``, the back end measures each image's own statistics as it writes."""
         formula, masked = self.formula, pixels.missing is not None
         n_channels = pixels.values.shape[1]
-        if formula.own_statistics is not None and 0 not in pixels.values.shape:
+        if formula.own_statistics is not None and not fused and 0 not in pixels.values.shape:
             nodata = as_held_by(source, formula.options.nodata)
             own = self.backend.own_statistics(pixels, nodata, formula.own_statistics)
             formula = formula.measured(own)

@@ -35,7 +35,8 @@ def peak_of(function, *arguments):
 
 
 @pytest.mark.parametrize("build", INPUTS.values(), ids=INPUTS)
-def test_no_copy_of_the_input_is_made(rng, build):
+def test_no_copy_of_the_input_is_made(rng, build, monkeypatch):
+    monkeypatch.setenv("IMGNORM_REUSE_MEMORY", "0")  # so that tracemalloc sees the result
     X = build(lambda shape, dtype: rng.integers(0, 100, shape, "uint8").astype(dtype))
     norm = ZNormalizer(n_threads=16)
     assert peak_of(norm.fit, X)[0] < LIMIT

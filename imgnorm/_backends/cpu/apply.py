@@ -14,6 +14,10 @@ from imgnorm._core.arrays import to_numpy
 from imgnorm._core.dtypes import type_name
 from imgnorm._core.pixels import Pixels, Rows, are_single_pixels, as_one_image, split
 
+# Bytes. A smaller result is better left in the cache, for whatever reads it next.
+SMALLEST_STREAMED = 16 << 20
+_SHORTEST_STREAMED_ROW = 256
+
 
 class _Terms(NamedTuple):
     """An ``Affine`` as the kernel's arguments."""
@@ -34,7 +38,7 @@ class _Terms(NamedTuple):
         return self._replace(table=self.table[:, images]) if self.table.shape[1] > 1 else self
 
 
-class _Block(NamedTuple):
+class Block(NamedTuple):
     """Some of the work, with its arrays as rows."""
 
     terms: _Terms
@@ -43,9 +47,9 @@ class _Block(NamedTuple):
     missing: np.ndarray | None
     image: np.ndarray | None
 
-    def select(self, index: tuple[Any, ...]) -> "_Block":
+    def select(self, index: tuple[Any, ...]) -> "Block":
         terms, out, values, missing, image = self
-        return _Block(
+        return Block(
             terms.select(index[0]),
             out[index],
             values[index],
@@ -59,6 +63,9 @@ class Launcher:
 
     ``out`` overlaps the pixels only ``in_place``. It holds on to no array.
     """
+
+    whole_axes: tuple[int, ...] = (1,)  # which no block cuts
+    largest_block = blocks.TASK_SIZE
 
     def __init__(
         self, pixels: Pixels, affine: Affine, out: np.ndarray, n_threads: int | None, in_place: bool
@@ -84,7 +91,7 @@ class Launcher:
         if self._joins:
             pixels, out = pixels.map(as_one_image), as_one_image(out)
         terms, view = affine.prepared.get(self._key) or _prepare(affine, self._key), self._rows.view
-        whole = _Block(
+        whole = Block(
             terms,
             view(out),
             view(pixels.values),
@@ -94,19 +101,24 @@ class Launcher:
         if self._direct and self._variant is None:
             self._variant = _variant(whole, self._in_place)
         if self._is_one_block:
-            _run(whole, self._variant)
+            self.run(whole)
             return
         n_threads = blocks.thread_count(self._n_threads, out.size, not self._direct)
         limit = blocks.task_size(out.size, n_threads) if self._direct else blocks.CONVERTED_SIZE
         shape = out.shape[:2] + self._rows.size[-2:]
+        whole_axes = (*self.whole_axes, 3) if self._mirrors else self.whole_axes
         indices = (
-            (images, channels, *plane, rows, columns)
+            (*index[:2], *plane, *index[2:])
             for plane in self._rows.planes()
-            for images, channels, rows, columns in split(
-                shape, limit, whole=(1, 3) if self._mirrors else (1,)
-            )
+            for index in split(shape, min(limit, self.largest_block), whole_axes)
         )
-        run_tasks(lambda index: _run(whole.select(index), self._variant), indices, n_threads)
+        run_tasks(lambda index: self.run(whole.select(index)), indices, n_threads)
+
+    def run(self, block: Block) -> None:
+        if self._variant is None:
+            _run_converted(block)
+        else:
+            _run(block, self._variant)
 
 
 def _prepare(affine: Affine, key: tuple[str, str, str, int]) -> _Terms:
@@ -129,12 +141,15 @@ def _prepare(affine: Affine, key: tuple[str, str, str, int]) -> _Terms:
     return affine.prepared[key]
 
 
-def _variant(block: _Block, in_place: bool) -> Variant:
+def _variant(block: Block, in_place: bool) -> Variant:
     terms, out, values, missing, _ = block
     target_step = blocks.literal_step(out)
     if target_step > 1 and (target_step != out.shape[1] or out.strides[1] != out.itemsize):
         target_step = 0
     mirrors = terms.mirror is not None
+    is_planar = target_step == 1 and out.shape[-1] * out.itemsize >= _SHORTEST_STREAMED_ROW
+    is_packed = (out.strides[1], out.strides[-1]) == (out.itemsize, out.itemsize * out.shape[1])
+    streams = out.nbytes >= SMALLEST_STREAMED and (is_planar or is_packed) and not in_place
     return Variant(
         type_name(values),
         type_name(out),
@@ -144,16 +159,13 @@ def _variant(block: _Block, in_place: bool) -> Variant:
         terms.nodata is not None,
         terms.guarded or missing is not None,
         terms.image_role,
-        in_place or mirrors or target_step != 1,
+        in_place or mirrors or streams or target_step != 1,
         mirrors,
+        streams,
     )
 
 
-def _run(block: _Block, variant: Variant | None) -> None:
-    """Without a variant, the block is converted to one that has a kernel."""
-    if variant is None:
-        _run_converted(block)
-        return
+def _run(block: Block, variant: Variant) -> None:
     terms, out, values, missing, image = block
     apply_kernel(variant, terms.real)(
         values.view(np.uint16) if variant.source in STORAGE_TYPES else values,
@@ -168,13 +180,13 @@ def _run(block: _Block, variant: Variant | None) -> None:
     )
 
 
-def _run_converted(block: _Block) -> None:
+def _run_converted(block: Block) -> None:
     terms, out, values, missing, image = block
     floats = blocks.as_floats(Pixels(values, missing), terms.nodata)
     direct = blocks.is_direct(out)
     results = out if direct else np.empty(out.shape)
     own = terms._replace(nodata=None, fill=terms.fill if direct else math.nan)
-    converted = _Block(own, results, floats, None, image)
+    converted = Block(own, results, floats, None, image)
     _run(converted, _variant(converted, False))
     if not direct:
         blocks.store(results, out, terms.fill)

@@ -10,9 +10,11 @@ from numba import types
 
 from imgnorm._backends.cpu.compiler import array_type, compile_kernel
 from imgnorm._backends.cpu.elements import STORAGE_TYPES, decode, encode, is_valid, pointer
+from imgnorm._backends.cpu.streaming import bytes_to_line, fence, stream
 
-# Elements of all channels in one tile, which stays in the first-level cache.
-_TILE = 3072
+# Elements of all channels in one run, which stays in the first-level cache.
+_RUN = 3072
+_STREAMED_RUN = 768
 
 
 class Variant(NamedTuple):
@@ -26,20 +28,23 @@ class Variant(NamedTuple):
     nodata: bool
     guarded: bool  # clips, and fills missing pixels
     image: str | None  # "centre" or "bias"
-    staged: bool  # a tile is complete before any of it is written
+    staged: bool  # a run is complete before any of it is written
     mirrors: bool
+    streams: bool  # a staged run goes around the caches, so the output must have no gaps in it
 
 
 @cache
 def apply_kernel(variant: Variant, real_name: str) -> Callable[..., None]:
     """``real_name`` is the type of the arithmetic, which can change with the constants."""
-    source, target, source_step, target_step, mask_step, _, guarded, _, staged, mirrors = variant
+    source, target, source_step, target_step, mask_step = variant[:5]
+    guarded, staged = variant.guarded, variant.staged
+    mirrors, streams = variant.mirrors, variant.streams
     real = np.dtype(real_name).type
     masked = mask_step is not None
     centre_image, bias_image = variant.image == "centre", variant.image == "bias"
     # A pixel's channels are adjacent in the output, and a fixed count lets their stores vectorise.
     interleaved = target_step > 1
-    tiled = staged or source_step != 1
+    in_runs, run_size = staged or source_step != 1, _STREAMED_RUN if streams else _RUN
 
     def apply(x, missing, nodata, terms, image, order, mirror, fill, out):
         n_images, n_channels, n_rows, width = out.shape
@@ -47,15 +52,21 @@ def apply_kernel(variant: Variant, real_name: str) -> Callable[..., None]:
         missing_step = 0
         if masked:
             missing_step = mask_step if mask_step else missing.strides[3]
-        tile = max(_TILE // n_channels // 32 * 32, 32) if tiled else width
+        run = max(run_size // n_channels // 64 * 64, 64) if in_runs else width
         if staged:
-            stage = np.empty((n_channels, tile), out.dtype)
+            stage = np.empty((n_channels, run), out.dtype)
+        if streams:
+            packed = np.empty(n_channels * run, out.dtype)
 
         for n in range(n_images):
             own = n if terms.shape[1] > 1 else 0
             for row in range(n_rows):
-                for start in range(0, width, tile):
-                    length = min(tile, width - start)
+                lead = 0
+                if streams and target_step == 1:  # so that later runs start on a line
+                    lead = -(bytes_to_line(pointer(out, (n, 0, row, 0))) // out.itemsize) % run
+                for boundary in range(-lead, width, run):
+                    start = max(boundary, 0)
+                    length = min(boundary + run, width) - start
                     for c in range(n_channels):
                         pixels = pointer(x, (n, order[c], row, start))
                         mask = pointer(missing, (n, order[c], row, start))
@@ -87,33 +98,48 @@ def apply_kernel(variant: Variant, real_name: str) -> Callable[..., None]:
                     if not staged:
                         continue
 
-                    first = start
-                    if mirrors and mirror[n if len(mirror) > 1 else 0]:
-                        first = width - start - length
-                        if target_step == 1:
-                            for c in range(n_channels):
-                                ready = pointer(stage, (c, 0))
-                                results = pointer(out, (n, c, row, first))
-                                for i in range(length):
-                                    results[i] = ready[length - 1 - i]
-                            continue
+                    flips = False
+                    if mirrors:
+                        flips = mirror[n if len(mirror) > 1 else 0]
+                    first = width - start - length if flips else start
+                    if target_step == 1:
                         for c in range(n_channels):
-                            ready = pointer(stage, (c, 0))
-                            for i in range(length // 2):
-                                ready[i], ready[length - 1 - i] = ready[length - 1 - i], ready[i]
+                            ready, results = (
+                                pointer(stage, (c, 0)),
+                                pointer(out, (n, c, row, first)),
+                            )
+                            if flips:
+                                turned = pointer(packed, (0,)) if streams else results
+                                for i in range(length):
+                                    turned[i] = ready[length - 1 - i]
+                                ready = turned
+                            if streams:
+                                stream(results, ready, length)
+                            elif not flips:
+                                for i in range(length):
+                                    results[i] = ready[i]
+                        continue
+
+                    for c in range(n_channels if flips else 0):
+                        ready = pointer(stage, (c, 0))
+                        for i in range(length // 2):
+                            ready[i], ready[length - 1 - i] = ready[length - 1 - i], ready[i]
+                    ready, corner = pointer(stage, (0, 0)), pointer(out, (n, 0, row, first))
+                    results = pointer(packed, (0,)) if streams else corner
                     if interleaved:
-                        ready = pointer(stage, (0, 0))
-                        results = pointer(out, (n, 0, row, first))
                         for i in range(length):
                             for c in range(target_step):
-                                results[i * target_step + c] = ready[c * tile + i]
+                                results[i * target_step + c] = ready[c * run + i]
                     else:
-                        out_step = target_step if target_step else out.strides[3] // out.itemsize
+                        c_step = out.strides[1] // out.itemsize
+                        out_step = out.strides[3] // out.itemsize
                         for c in range(n_channels):
-                            ready = pointer(stage, (c, 0))
-                            results = pointer(out, (n, c, row, first))
                             for i in range(length):
-                                results[i * out_step] = ready[i]
+                                results[c * c_step + i * out_step] = ready[c * run + i]
+                    if streams:
+                        stream(corner, results, length * n_channels)
+        if streams:
+            fence()
 
     real_type = getattr(types, real_name)
     signature = (

@@ -36,7 +36,7 @@ def is_kernel_safe(array: np.ndarray) -> bool:
     return type(array) is np.ndarray and array.dtype.isnative and array.flags.aligned
 
 
-def compile_kernel(function: Any, variant: tuple, signature: tuple) -> Callable[..., None]:
+def compile_kernel(function: Any, variant: tuple, signature: tuple) -> Callable[..., Any]:
     """Compile one specialisation, or load it from the disk cache if that works."""
     with _ctrl_c_postponed(), global_compiler_lock:
         try:

@@ -1,0 +1,115 @@
+# mypy: disable-error-code="no-untyped-def"
+"""Counting the values of host arrays, for percentiles over a whole data set."""
+
+import itertools
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+from numba import types
+
+from imgnorm._backends.cpu import blocks
+from imgnorm._backends.cpu.compiler import array_type, compile_kernel
+from imgnorm._backends.cpu.elements import decode, is_valid, pointer, reinterpret
+from imgnorm._backends.cpu.reduce_kernels import Variant, kernel_call
+from imgnorm._backends.cpu.threads import run_tasks
+from imgnorm._core.dtypes import INTEGER_RANGES, type_name
+from imgnorm._core.histogram import MAX_KEYS, Counts, Histogram
+from imgnorm._core.pixels import Pixels, as_rows, split
+
+_MAX_SLOTS = 4 * MAX_KEYS  # of which half may fill
+_SAMPLE_SIZE = 4 * MAX_KEYS
+_BLOCKS_A_MERGE = 8
+_MAX_THREADS = 4  # each holds a table of 3 MB
+_EMPTY = np.int32(2**31 - 1)  # the key of a NaN, which is never counted
+
+
+def histogram(
+    pixels: Pixels, nodata: float | None, weights: np.ndarray | None, n_threads: int | None
+) -> Histogram:
+    n_images, n_channels = pixels.values.shape[:2]
+    tables = [Counts.of_values(np.empty(0))] * n_channels
+    if pixels.values.size == 0:
+        return Histogram(tuple(tables))
+    factors = np.ones(n_images) if weights is None else weights
+    # A table costs milliseconds to set up and sort, so blocks are large. Cuts depend on the shape
+    # alone, so that the number of threads cannot change a result.
+    limit = min(max(pixels.values.size // 4, 1 << 21), 1 << 24)
+    limit = limit if blocks.is_readable(pixels) else 2 * blocks.CONVERTED_SIZE
+    work = (
+        (c, Pixels(*views).select(index), factors[index[0]])
+        for c in range(n_channels)
+        for views in as_rows(pixels.select((slice(None), slice(c, c + 1))))
+        for index in split(views[0].shape, limit)
+    )
+    n_threads = min(blocks.thread_count(n_threads, 4 * pixels.values.size), _MAX_THREADS)
+    counted: dict[int, Counts] = {}
+
+    def count(task: tuple[int, tuple[int, Pixels, np.ndarray]]) -> None:
+        number, (c, block, own) = task
+        counted[number] = _count(block, nodata, own, tables[c].shift)
+
+    while some := list(enumerate(itertools.islice(work, _BLOCKS_A_MERGE))):
+        run_tasks(count, some, n_threads)
+        for c, tasks in itertools.groupby(some, lambda task: task[1][0]):
+            tables[c] = tables[c].merge(*[counted[number] for number, _ in tasks])
+    return Histogram(tuple(tables))
+
+
+def _count(block: Pixels, nodata: float | None, weights: np.ndarray, shift: int) -> Counts:
+    """A table that has lost at least ``shift`` bits, and no more than the final one must."""
+    size, name = block.values.size, type_name(block.values)
+    if name in INTEGER_RANGES and block.values.itemsize <= 2:
+        size = min(size, 256**block.values.itemsize)
+    elif shift == 0 and size > 2 * _SAMPLE_SIZE:  # a part never needs more than the whole does
+        every = (slice(None),) * 3 + (slice(None, None, size // _SAMPLE_SIZE),)
+        sample = blocks.as_floats(block.select(every), nodata)[weights > 0]
+        shift = Counts.of_values(sample[~np.isnan(sample)]).shift
+    n_slots = min(4 << size.bit_length(), _MAX_SLOTS)
+    variant, arguments = kernel_call(block, nodata, any_step=True)
+    while True:
+        keys, totals = np.full(n_slots, _EMPTY), np.zeros(n_slots)
+        if _kernel(variant)(*arguments, weights, shift, keys, totals):
+            break
+        shift += 1
+    used = np.flatnonzero(keys != _EMPTY)
+    order = used[np.argsort(keys[used])]
+    return Counts.of_sorted_keys(keys[order], totals[order], shift)
+
+
+@cache
+def _kernel(variant: Variant) -> Callable[..., bool]:
+    """Adds weights to a hash table of one channel's keys. Gives up when half its slots are used."""
+    source, masked = variant.source, variant.mask_step is not None
+
+    def count(x, masks, valid_flag, nodata, weights, shift, keys, totals):
+        n_images, _, n_rows, width = x.shape
+        step, mask_step = x.strides[3] // x.itemsize, masks.strides[3] if masked else 0
+        n_slots, n_free = np.uint64(len(keys)), len(keys) // 2
+        slot_keys, slot_totals = pointer(keys, (0,)), pointer(totals, (0,))
+        for n in range(n_images):
+            weight = weights[n]
+            for row in range(n_rows if weight > 0 else 0):
+                pixels, mask = pointer(x, (n, 0, row, 0)), pointer(masks, (n, 0, row, 0))
+                for i in range(width):
+                    value = decode(pixels[i * step], source)
+                    if not is_valid(value, nodata, mask, i * mask_step, valid_flag):
+                        continue
+                    bits = reinterpret(np.float32(value) + np.float32(0), np.int32)  # -0 becomes 0
+                    key = np.int32((bits ^ ((bits >> 31) & 0x7FFFFFFF)) >> shift)
+                    # Steps of the golden ratio spread neighbouring keys evenly.
+                    spread = (np.uint64(key) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(32)
+                    slot = (spread * n_slots) >> np.uint64(32)
+                    while slot_keys[slot] != key:
+                        if slot_keys[slot] != _EMPTY:
+                            slot = (slot + np.uint64(1)) & (n_slots - np.uint64(1))
+                        elif n_free:
+                            slot_keys[slot], n_free = key, n_free - 1
+                        else:
+                            return False
+                    slot_totals[slot] += weight
+        return True
+
+    table = array_type("int32", 1, writable=True), array_type("float64", 1, writable=True)
+    others = array_type("float64", 1), types.intp, *table
+    return compile_kernel(count, variant, variant.signature(*others))

@@ -1,0 +1,173 @@
+# mypy: disable-error-code="no-untyped-def"
+"""Each host image's own statistics, and the z-score that uses them while it is still cached."""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from imgnorm._backends.cpu import blocks
+from imgnorm._backends.cpu.apply import Block, Launcher
+from imgnorm._backends.cpu.compiler import array_type, compile_kernel
+from imgnorm._backends.cpu.elements import is_valid, pointer
+from imgnorm._backends.cpu.moments import moments
+from imgnorm._backends.cpu.reduce_kernels import Variant, kernel_call
+from imgnorm._backends.cpu.threads import run_tasks
+from imgnorm._core.dtypes import FLOAT_TYPES, INTEGER_RANGES, type_name
+from imgnorm._core.formula import Measured, OwnStatistics
+from imgnorm._core.moments import Moments
+from imgnorm._core.pixels import Pixels, as_rows, split
+
+
+def own_statistics(
+    pixels: Pixels, nodata: float | None, wanted: OwnStatistics, n_threads: int | None
+) -> Measured:
+    own = Moments.concatenate(list(moments(pixels, nodata, n_threads, each_image=True)))
+    if not wanted.per_channel:
+        own = Moments(*[field[:, None] for field in Moments(*[field.T for field in own]).pool()])
+    own.check_finite("X")
+    fields = np.array((own.average(), np.sqrt(own.variance()), own.minimum, own.maximum))
+    fields[:, own.weight == 0] = 0
+    mean, std, low, high = fields
+    if wanted.needs_percentiles:
+        percents = np.broadcast_to(np.reshape(wanted.percentiles, (-1, 2)), (low.shape[1], 2))
+        rows = as_rows(pixels)
+        if (
+            type_name(pixels.values) in INTEGER_RANGES
+            and blocks.is_readable(pixels)
+            and len(rows) == 1
+        ):
+            _count_percentiles(Pixels(*rows[0]), nodata, percents, low, high, n_threads)
+        else:
+            _sort_percentiles(pixels, nodata, percents, low, high)
+    return Measured(mean, np.zeros_like(std), std, low, high)
+
+
+def _sort_percentiles(
+    pixels: Pixels, nodata: float | None, percents: np.ndarray, low: np.ndarray, high: np.ndarray
+) -> None:
+    for n, c in np.ndindex(low.shape):
+        channels = slice(c, c + 1) if low.shape[1] > 1 else slice(None)
+        floats = blocks.as_floats(pixels.select((slice(n, n + 1), channels)), nodata)
+        valid = floats[~np.isnan(floats)].astype(np.float64, copy=False)
+        if valid.size:
+            low[n, c], high[n, c] = np.percentile(valid, percents[c], overwrite_input=True)
+
+
+def _count_percentiles(
+    pixels: Pixels,
+    nodata: float | None,
+    percents: np.ndarray,
+    low: np.ndarray,
+    high: np.ndarray,
+    n_threads: int | None,
+) -> None:
+    """``low`` and ``high`` come as the extremes, and leave as the percentiles."""
+    shape, is_pooled = pixels.values.shape, low.shape[1] == 1
+    n_threads = blocks.thread_count(n_threads, 4 * pixels.values.size)
+
+    def work(index: tuple[slice, ...]) -> None:
+        variant, arguments = kernel_call(pixels.select(index), nodata, any_step=True)
+        own = index[:1] if is_pooled else index[:2]
+        chosen = percents if is_pooled else percents[index[1]]
+        _percentiles_kernel(variant)(*arguments, chosen, low[own], high[own])
+
+    limit = blocks.task_size(pixels.values.size, n_threads)
+    run_tasks(work, split(shape, limit, (1, 2, 3) if is_pooled else (2, 3)), n_threads)
+
+
+@cache
+def _percentiles_kernel(variant: Variant) -> Callable[..., None]:
+    masked = variant.mask_step is not None
+    n_values = 256 ** np.dtype(variant.source).itemsize
+
+    def percentiles(x, masks, valid_flag, nodata, percents, low, high):
+        n_images, n_channels, n_rows, width = x.shape
+        step, mask_step = x.strides[3] // x.itemsize, masks.strides[3] if masked else 0
+        n_pooled = n_channels // low.shape[1]
+        table = np.empty(n_values, np.int64)
+        counts = pointer(table, (0,))
+        for n in range(n_images):
+            for group in range(low.shape[1]):
+                lowest = np.intp(low[n, group])
+                for k in range(np.intp(high[n, group]) - lowest + 1):
+                    counts[k] = 0
+                total = 0
+                for c in range(group * n_pooled, (group + 1) * n_pooled):
+                    for row in range(n_rows):
+                        pixels, mask = pointer(x, (n, c, row, 0)), pointer(masks, (n, c, row, 0))
+                        for i in range(width):
+                            if is_valid(pixels[i * step], nodata, mask, i * mask_step, valid_flag):
+                                counts[np.intp(pixels[i * step]) - lowest] += 1
+                                total += 1
+                k, seen = 0, counts[0]
+                for end in range(2 if total else 0):  # interpolated, as np.percentile does
+                    position = (total - 1) * (percents[group, end] / 100)
+                    rank = np.intp(position)
+                    while seen <= rank:
+                        k += 1
+                        seen += counts[k]
+                    above = k
+                    if seen == rank + 1 and seen < total:
+                        above += 1
+                        while counts[above] == 0:
+                            above += 1
+                    (high if end else low)[n, group] = lowest + k + (above - k) * (position - rank)
+
+    results = array_type("float64", 2, writable=True)
+    signature = variant.signature(array_type("float64", 2), results, results)
+    return compile_kernel(percentiles, variant, signature)
+
+
+class ZScoreLauncher(Launcher):
+    """Measures a few images and normalises them at once. Its affine is that of mean 0 and std 1.
+
+    It finds an infinite pixel only as it writes, so it is for results that are new.
+    """
+
+    whole_axes = (1, 2, 3)
+    largest_block = 1 << 20
+
+    @classmethod
+    def takes(cls, pixels: Pixels, target: str) -> bool:
+        """Larger images are better shared among threads, and single pixels have no spread."""
+        values = pixels.values
+        fits = values.size > 0 and values.shape[1] < values[0].size <= cls.largest_block
+        has_rows = fits and pixels.valid is None and len(as_rows(pixels)) == 1
+        return has_rows and blocks.is_readable(pixels) and target in FLOAT_TYPES
+
+    def run(self, block: Block) -> None:
+        terms = block.terms
+        pixels = Pixels(block.values, block.missing)
+        own = Moments.concatenate(list(moments(pixels, terms.nodata, 1, each_image=True)))
+        for real in (terms.real, "float64"):
+            table = np.empty((5, *own.weight.shape), real)
+            if _z_terms_kernel(real)(*own, table):
+                super().run(block._replace(terms=terms._replace(real=real, table=table)))
+                return
+            own.check_finite("X")
+
+
+@cache
+def _z_terms_kernel(real_name: str) -> Callable[..., bool]:
+    """What ``Affine.rounded`` would give. False if the terms are too large for the type."""
+    real, largest = np.dtype(real_name).type, 1e30 if real_name == "float32" else np.inf
+
+    def z_terms(weight, means, residuals, squares, minimum, maximum, table):
+        for n in range(weight.shape[0]):
+            for c in range(weight.shape[1]):
+                mean, gain = means[n, c] + residuals[n, c], 1.0
+                if minimum[n, c] == maximum[n, c]:
+                    mean = minimum[n, c]
+                elif squares[n, c] != 0:
+                    gain = 1 / np.sqrt(squares[n, c] / weight[n, c])
+                if not (abs(mean) < largest and 1 / largest < gain < largest):
+                    return False
+                centre = real(mean)
+                table[0, n, c], table[1, n, c] = centre, gain
+                table[2, n, c] = (centre - mean) * gain
+                table[3, n, c], table[4, n, c] = -np.inf, np.inf
+        return True
+
+    signature = (*[array_type("float64", 2)] * 6, array_type(real_name, 3, writable=True))
+    return compile_kernel(z_terms, (real_name,), signature)
