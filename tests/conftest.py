@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -38,6 +39,15 @@ def rng():
 def backend(request, monkeypatch):
     """Runs a test on each back end: see tests/every_backend.py."""
     return every_backend.activate(request.param, monkeypatch)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """With ``-m cuda``, leave out files without such tests, which may need more packages."""
+    if config.option.markexpr == "cuda" and collection_path.match("test_*.py"):
+        source = collection_path.read_text(encoding="utf-8")
+        if not re.search(r"mark\.cuda|def \w+\([^)]*\bbackend\b", source):
+            return True
+    return None
 
 
 def pytest_collection_modifyitems(config, items):

@@ -21,7 +21,8 @@ from imgnorm._backends.torch import fused
 
 # By the version of torch that brings it, so that a missing Triton fails instead of skipping.
 HAS_TRITON = sys.platform == "linux" and torch.__version__ >= "2.11"
-PARAMS = ["kernels", "plain", "interpreter", pytest.param("cuda", marks=pytest.mark.cuda)]
+TRITON_PARAMS = ["interpreter", pytest.param("cuda", marks=pytest.mark.cuda)]
+PARAMS = ["kernels", "plain", *TRITON_PARAMS]
 
 
 @dataclass
@@ -53,7 +54,6 @@ def activate(name, monkeypatch):
         if os.environ.get("TRITON_INTERPRET") != "1" or not HAS_TRITON:
             pytest.skip("needs Linux, torch 2.11 or later and TRITON_INTERPRET=1")
         monkeypatch.setattr(fused, "DEVICE_TYPES", ("cpu",))
-    # A kernel that fails would fall back to plain operations, and pass.
-    monkeypatch.setattr(fused, "_broken", False)
+    # Without a compiler, plain operations would stand in for the kernels, and pass.
     monkeypatch.setattr(fused, "warn", pytest.fail)
     return Backend(name)

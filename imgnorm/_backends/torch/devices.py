@@ -36,6 +36,11 @@ def widest_float(device: torch.device) -> torch.dtype:
     return torch.float64 if has_float64(device) else torch.float32
 
 
+def block_size(device: torch.device) -> int:
+    """Elements sent, or widened to float64, at a time."""
+    return 1 << 19 if device.type == "cpu" else 1 << 24
+
+
 class Terms(NamedTuple):
     """An ``Affine``'s arrays on a device: see ``Affine.rounded``."""
 
@@ -58,8 +63,8 @@ _captured: dict[int, Terms] = {}
 def cached_terms(affine: Affine, source: str, target: str, device: torch.device) -> Terms:
     """Each stream gets a copy of its own, once, so that none has to wait for another's."""
     copies = affine.prepared.setdefault((device, source, target), {})
-    stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
-    if stream is not None and is_capturing():
+    stream = torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
+    if stream and is_capturing():  # the default stream, 0, cannot be captured
         if copies:
             terms = next(iter(copies.values()))
             return _captured.setdefault(id(terms), terms)

@@ -1,18 +1,17 @@
-"""Running on a torch device: by a kernel where one applies, and for host arrays block by block."""
+"""Running on a torch device: by a kernel where one applies, and else by plain operations."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
-from imgnorm._backends.cpu import blocks
 from imgnorm._backends.host import is_tracked, view_as_array
-from imgnorm._backends.torch import fused, plain
+from imgnorm._backends.torch import devices, fused, host_arrays, plain
 from imgnorm._backends.torch.devices import (
+    Terms,
     cached_terms,
     find_device,
     has_float64,
@@ -20,48 +19,74 @@ from imgnorm._backends.torch.devices import (
     send_block,
     widest_float,
 )
+from imgnorm._backends.torch.histogram import histogram
 from imgnorm._core.affine import Affine
 from imgnorm._core.arrays import Array
 from imgnorm._core.dtypes import type_name
 from imgnorm._core.formula import Measured, OwnStatistics
 from imgnorm._core.moments import Moments, infinity_error
 from imgnorm._core.pixel_sums import PixelSums
-from imgnorm._core.pixels import Pixels, are_single_pixels, as_one_image, split
+from imgnorm._core.pixels import Pixels, split
 
 __all__ = [
     "apply",
     "apply_tracked",
     "bind",
     "find_device",
+    "has_float64",
+    "histogram",
     "moments",
     "own_statistics",
     "pixel_sums",
 ]
 
-
-def block_size(device: torch.device) -> int:
-    """Elements sent, or widened to float64, at a time."""
-    return 1 << 19 if device.type == "cpu" else 1 << 24
+Write = Callable[[Pixels, Affine, Array], None]
 
 
-def bind(
-    pixels: Pixels, affine: Affine, out: Array, device: torch.device, in_place: bool
-) -> Callable[[Pixels, Affine, Array], None]:
+def bind(pixels: Pixels, affine: Affine, out: Array, device: torch.device, in_place: bool) -> Write:
     """A function that writes the result for arguments of the same form as these."""
-    return partial(apply, device=device, in_place=in_place)
+    if 0 in out.shape:
+        return lambda *_: None
+    if isinstance(out, np.ndarray):
+        return partial(host_arrays.apply, device=device, write=_write_once)
+    if out.device != device or (in_place and affine.order is not None):
+        return partial(_write_through_copy, device=device)
+    return _bind_on_device(pixels, out)
 
 
 def apply(pixels: Pixels, affine: Affine, out: Array, device: torch.device, in_place: bool) -> None:
-    if 0 in out.shape:
-        return
-    if isinstance(out, np.ndarray):
-        _apply_to_host_array(pixels, affine, out, device)
-    elif out.device != device or (in_place and affine.order is not None):
-        result = torch.empty_like(out, device=device)
-        _apply(send_block(pixels, None, device)[0], affine, result)
-        out.copy_(result)
-    else:
-        _apply(pixels, affine, out)
+    bind(pixels, affine, out, device, in_place)(pixels, affine, out)
+
+
+def _bind_on_device(pixels: Pixels, out: torch.Tensor) -> Write:
+    source, target, device = type_name(pixels.values), type_name(out), out.device
+    writers: dict[tuple[Any, ...], fused.Write] = {}
+
+    def write(pixels: Pixels, affine: Affine, out: torch.Tensor) -> None:
+        terms = cached_terms(affine, source, target, device)
+        # What can differ between calls of one form: huge terms need float64, for example.
+        key = terms.table.dtype, terms.table.shape, pixels.values.is_neg(), out.is_neg()
+        if key not in writers:
+            writers[key] = fused.bind(pixels, affine, terms, out) or _write_plainly
+        writers[key](pixels, affine, terms, out)
+
+    return write
+
+
+def _write_plainly(pixels: Pixels, affine: Affine, terms: Terms, out: torch.Tensor) -> None:
+    out.copy_(plain.apply(pixels, affine, terms, type_name(out)))
+
+
+def _write_once(pixels: Pixels, affine: Affine, out: torch.Tensor) -> None:
+    _bind_on_device(pixels, out)(pixels, affine, out)
+
+
+def _write_through_copy(
+    pixels: Pixels, affine: Affine, out: torch.Tensor, device: torch.device
+) -> None:
+    result = torch.empty_like(out, device=device)
+    _write_once(send_block(pixels, None, device)[0], affine, result)
+    out.copy_(result)
 
 
 def apply_tracked(pixels: Pixels, affine: Affine, source: str, target: str) -> torch.Tensor:
@@ -74,58 +99,30 @@ def apply_tracked(pixels: Pixels, affine: Affine, source: str, target: str) -> t
     return plain.apply(pixels, affine, terms, target)
 
 
-def _apply(pixels: Pixels, affine: Affine, out: torch.Tensor) -> None:
-    if are_single_pixels(out) and affine.per_channel:
-        pixels, out = pixels.map(as_one_image), as_one_image(out)
-    terms = cached_terms(affine, type_name(pixels.values), type_name(out), out.device)
-    if not fused.apply(pixels, affine, terms, out):
-        out.copy_(plain.apply(pixels, affine, terms, type_name(out)))
-
-
-def _apply_to_host_array(
-    pixels: Pixels, affine: Affine, out: np.ndarray, device: torch.device
-) -> None:
-    target = type_name(out)
-    as_floats = target not in blocks.KERNEL_TYPES or (
-        target == "float64" and not has_float64(device)
-    )
-    dtype = widest_float(device) if as_floats else getattr(torch, target)
-    pointwise = affine.image is None and affine.mirror is None
-    for index in split(out.shape, block_size(device), (1,) if pointwise else range(1, out.ndim)):
-        block, nodata = send_block(pixels.select(index), affine.nodata, device)
-        own = affine.select(index[0])
-        if nodata != affine.nodata or (as_floats and not math.isnan(affine.fill)):
-            own = replace(own, nodata=nodata, fill=math.nan if as_floats else affine.fill)
-        result = torch.empty_like(block.values, dtype=dtype)
-        _apply(block, own, result)
-        if as_floats:
-            blocks.store(view_as_array(result).astype(np.float64), out[index], affine.fill)
-        else:
-            out[index] = view_as_array(result)
-
-
 def _blocks(
     pixels: Pixels, nodata: float | None, device: torch.device, whole: range
 ) -> Iterator[tuple[slice, Pixels, float | None]]:
-    for index in split(pixels.values.shape, block_size(device), whole):
+    for index in split(pixels.values.shape, devices.block_size(device), whole):
         yield index[0], *send_block(pixels.select(index), nodata, device)
 
 
 @torch.no_grad()
-def moments(pixels: Pixels, nodata: float | None, device: torch.device) -> Moments:
-    """The ``(N, C)`` moments, read back from the device in one copy."""
+def moments(
+    pixels: Pixels, nodata: float | None, device: torch.device, each_image: bool = True
+) -> Moments:
+    """The ``(N, C)`` moments, read back in one copy. Unless ``each_image``, maybe in one row."""
     n_images, n_channels = pixels.values.shape[:2]
     if 0 in pixels.values.shape:
         return Moments.empty((n_images, n_channels))
     if isinstance(pixels.values, torch.Tensor) and pixels.values.device == device:
-        table = fused.moments(pixels, nodata)
+        table = fused.moments(pixels, nodata, each_image)
         if table is not None:
-            return Moments(*view_as_array(table)).pool()
+            return Moments(*view_as_array(table))
 
     tables = []  # (6, parts, n, C) for each group of images
     every_block = _blocks(pixels, nodata, device, range(1, 2))
     for _, group in itertools.groupby(every_block, key=lambda block: block[0]):
-        tables.append(torch.cat([_block_moments(*block[1:]) for block in group], 1))
+        tables.append(torch.stack([_block_moments(*block[1:]) for block in group], 1))
     flat = view_as_array(torch.cat([table.flatten() for table in tables])).astype(np.float64)
     pieces = np.split(flat, np.cumsum([table.numel() for table in tables])[:-1])
     return Moments.concatenate(
@@ -134,17 +131,23 @@ def moments(pixels: Pixels, nodata: float | None, device: torch.device) -> Momen
 
 
 def _block_moments(block: Pixels, nodata: float | None) -> torch.Tensor:
-    table = fused.moments(block, nodata)
-    return plain.moments(block, nodata)[:, None] if table is None else table
+    table = fused.moments(block, nodata, each_image=True)
+    return plain.moments(block, nodata) if table is None else table
 
 
 def own_statistics(pixels: Pixels, nodata: float | None, wanted: OwnStatistics) -> Measured:
     x = pixels.values
     if is_tracked(x):
         return plain.own_statistics(pixels, nodata, wanted)
-    indices = split(x.shape, block_size(x.device), range(1, x.ndim))
-    parts = [plain.own_statistics(pixels.select(index), nodata, wanted) for index in indices]
-    own = Measured(*map(torch.cat, zip(*parts, strict=True)))
+    table = None
+    if not wanted.needs_percentiles:
+        table = fused.moments(pixels, nodata, each_image=True, per_channel=wanted.per_channel)
+    if table is not None:
+        own = plain.measured(*table)
+    else:
+        indices = split(x.shape, devices.block_size(x.device), range(1, x.ndim))
+        parts = [plain.own_statistics(pixels.select(index), nodata, wanted) for index in indices]
+        own = Measured(*map(torch.cat, zip(*parts, strict=True)))
     if x.is_cpu and not own.mean.isfinite().all():  # on a device, looking would mean waiting
         raise infinity_error("X")
     return own

@@ -16,7 +16,7 @@ def apply(pixels: Pixels, affine: Affine, terms: Terms, target: str) -> torch.Te
     valid = None
     # NaN would come through the arithmetic by itself, but would spoil the terms' gradients.
     if affine.fills or pixels.missing is not None or terms.table.requires_grad:
-        valid = _valid(pixels, x, affine.nodata)
+        valid = valid_pixels(pixels, x, affine.nodata)
         x = torch.where(valid, x, 0.0)
     if affine.order is not None:
         x = _reorder(x, affine.order)
@@ -51,7 +51,7 @@ def _reorder(x: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
     return torch.empty_like(x).copy_(torch.stack([x[:, channel] for channel in order], 1))
 
 
-def _valid(pixels: Pixels, floats: torch.Tensor, nodata: float | None) -> torch.Tensor:
+def valid_pixels(pixels: Pixels, floats: torch.Tensor, nodata: float | None) -> torch.Tensor:
     valid = floats == floats
     if nodata is not None:
         # Unsigned tensors lack most comparisons, and the largest integers are no floats.
@@ -67,7 +67,7 @@ def _valid(pixels: Pixels, floats: torch.Tensor, nodata: float | None) -> torch.
 def _widened(pixels: Pixels, nodata: float | None) -> tuple[torch.Tensor, torch.Tensor]:
     """The pixels in the widest float, with 0 for the missing ones, and which are valid."""
     x = pixels.values.to(widest_float(pixels.values.device))
-    valid = _valid(pixels, x, nodata)
+    valid = valid_pixels(pixels, x, nodata)
     return torch.where(valid, x, 0.0), valid
 
 
@@ -101,14 +101,25 @@ def own_statistics(pixels: Pixels, nodata: float | None, wanted: OwnStatistics) 
     x, valid = [part[..., None].flatten(2) for part in _widened(pixels, nodata)]
     if not wanted.per_channel:
         x, valid = x.flatten(1)[:, None], valid.flatten(1)[:, None]
-    count, mean, residual, squares, low, high = _moments(x, valid)
+    fields = _moments(x, valid)
+    own, count = measured(*fields), fields[0]
+    if not wanted.needs_percentiles:
+        return own
+    ordered = torch.where(valid, x, math.inf).sort(-1).values
+    low, high = [
+        torch.where(count > 0, _percentile(ordered, count, percent), 0.0)
+        for percent in wanted.percentiles
+    ]
+    return Measured(own.mean, own.residual, own.std, low, high)
+
+
+def measured(*fields: torch.Tensor) -> Measured:
+    """From the fields of ``Moments``."""
+    count, mean, residual, squares, low, high = fields
     varies = (low < high) & (squares > 0)
     mean, residual = torch.where(low == high, low, mean), torch.where(varies, residual, 0.0)
     # The square root has no gradient at 0, so a constant image must not reach it.
     std = torch.where(varies, torch.where(varies, squares / count.clamp(min=1), 1.0).sqrt(), 0.0)
-    if wanted.needs_percentiles:
-        ordered = torch.where(valid, x, math.inf).sort(-1).values
-        low, high = [_percentile(ordered, count, percent) for percent in wanted.percentiles]
     low, high = torch.where(count > 0, low, 0.0), torch.where(count > 0, high, 0.0)
     return Measured(mean, residual, std, low, high)
 

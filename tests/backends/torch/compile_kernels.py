@@ -1,49 +1,139 @@
 """Compile the Triton kernels for real GPUs, with the arguments that imgnorm really passes.
 
 Triton is given a stand-in for the CUDA driver, and compiles each launch without running it.
+``python -m tests.backends.torch.compile_kernels`` prints what the machine code is like.
 """
 
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
 from types import SimpleNamespace
 
 import numpy as np
 import torch
+import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from imgnorm import FixedNormalizer, JitterNormalizer, MeanImageSubtractor, ZNormalizer
-from imgnorm._backends.torch import fused, triton_kernels
+from imgnorm import (
+    FixedNormalizer,
+    JitterNormalizer,
+    MeanImageSubtractor,
+    VGG16MeanSubtractor,
+    ZNormalizer,
+)
+from imgnorm._backends.torch import fused
 
 
-def compile_for_each_target(name, n_programs, n_pixels, *arguments, **constants):
-    for capability in (80, 90):
-        target = GPUTarget("cuda", capability, 32)
-        driver.set_active(
-            SimpleNamespace(
-                get_current_device=lambda: target.arch,  # noqa: B023
-                get_current_stream=lambda _: 0,
-                get_current_target=lambda: target,  # noqa: B023
-            )
-        )
-        huge = arguments[0].dtype == torch.bfloat16  # so that this form is compiled too
-        kernel = getattr(triton_kernels, name).warmup(*arguments, grid=(1,), HUGE=huge, **constants)
-        assert kernel.asm["cubin"]
-        print(name, f"sm_{capability}", "vectorised" * ("ld.global.v4" in kernel.asm["ptx"]))
-    return False  # plain operations compute the result
-
-
-def main():
-    fused.DEVICE_TYPES, fused._launch = ("cpu",), compile_for_each_target
-    X = np.random.default_rng(0).integers(0, 256, (2, 3, 32, 32), "uint8")
-    x, torch_backend = torch.from_numpy(X), {"backend": "torch"}
+def forms():
+    X = np.random.default_rng(0).integers(0, 256, (2, 3, 224, 224), "uint8")
+    x, on_torch = torch.from_numpy(X), {"backend": "torch"}
     last = x.contiguous(memory_format=torch.channels_last)
-
-    ZNormalizer(**torch_backend).fit_transform(x.float())
-    ZNormalizer(dtype="bfloat16", **torch_backend).fit_transform(last)
-    ZNormalizer(output_layout="NHWC", **torch_backend).fit_transform(x.bfloat16()[..., 1:-1])
+    odd = torch.zeros((2, 3, 299, 299), dtype=torch.uint8)
+    bands = torch.zeros((2, 16, 16, 200), dtype=torch.uint16).permute(0, 3, 1, 2)
     masked = np.ma.masked_equal(X.astype("uint16"), 3)
-    ZNormalizer(nodata=0, fill_value=1, dtype="uint8", **torch_backend).fit_transform(masked)
-    FixedNormalizer(input_order="BGR", clip_range=(1, 9), **torch_backend).transform(last.half())
-    jitter = JitterNormalizer(MeanImageSubtractor(**torch_backend), mirror=True).fit(x)
-    jitter.inverse_transform(jitter.augment(x), dtype="uint16")
-    FixedNormalizer(**torch_backend).transform(x[:1, :1, :1, :1])
-    ZNormalizer(**torch_backend).fit(x[:1, :1, :1, :1])
+
+    fixed = FixedNormalizer(dtype="float16", **on_torch)
+
+    def transform(images, **params):
+        norm = ZNormalizer(**params).fit(images if images is masked else images.numpy())
+        return lambda: norm.set_params(**on_torch).transform(images)
+
+    def fit(images):
+        if isinstance(images, torch.Tensor) and len(images) > 1:  # enough for a program to loop
+            images = images.new_empty_strided((1024, *images.shape[1:]), images.stride())
+        return lambda: ZNormalizer(**on_torch).fit(images)
+
+    def mirror(images, norm):
+        jitter = JitterNormalizer(norm.fit(X).set_params(**on_torch), mirror="random")
+        return lambda: jitter.augment(images)
+
+    def bgr(images):
+        norm = VGG16MeanSubtractor(input_order="RGB", **on_torch)
+        return lambda: norm.transform(images)
+
+    return {
+        "NCHW": transform(x),
+        "NCHW to bfloat16": transform(x, dtype="bfloat16"),
+        "NCHW floats": transform(x.float(), clip_percentiles=(1, 99)),
+        "channels_last": transform(last),
+        "BGR": bgr(x),
+        "BGR, channels_last": bgr(last),
+        "mirror": mirror(x, ZNormalizer()),
+        "mirror, channels_last": mirror(last, MeanImageSubtractor()),
+        "299": transform(odd),
+        "299, channels_last": transform(odd.contiguous(memory_format=torch.channels_last)),
+        "NHWC to NCHW": transform(last, output_layout="NCHW"),
+        "bands": transform(bands),
+        "huge": lambda: fixed.transform(torch.empty((1, 1, 2**15, 2**15 + 1), dtype=torch.uint8)),
+        "masked": transform(masked, nodata=0, fill_value=1, dtype="uint8"),
+        "one pixel": transform(x[:1, :1, :1, :1]),
+        "fit bytes": fit(x),
+        "fit bytes, channels_last": fit(last),
+        "fit bytes, 299": fit(odd),
+        "fit one byte": fit(x[:1, :1, :1, :1]),
+        "fit floats": fit(x.float()),
+        "fit one float": fit(x[:1, :1, :1, :1].float()),
+        "fit bands": fit(bands),
+        "fit masked": fit(masked),
+    }
+
+
+def describe(binary):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", file.name]
+        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+\s+)?([\w.]+)([^;]*);", text)
+    code = [(int(at, 16), name, operands) for at, name, operands in lines if name != "NOP"]
+    loops = [
+        range(int(operands.split()[-1], 16), at)
+        for at, name, operands in code
+        if name.startswith("BRA")
+    ]
+    names = [name for _, name, _ in code]
+    looped = [name for at, name, _ in code if any(at in loop for loop in loops)]
+    return {
+        "instructions": len(names),
+        "registers": int(re.search(r"REG:(\d+)", text)[1]),
+        "spills": sum(name.startswith(("STL", "LDL")) for name in names),
+        "barriers": sum(name.startswith("BAR") for name in names),
+        "loads": sorted({name for name in names if name.startswith("LDG")}),
+        "stores": sorted({name for name in names if name.startswith("STG")}),
+        "in loops": len(looped),
+        "float64 in loops": sum(bool(re.match(r"D(ADD|MUL|FMA|SETP)|.*F64", n)) for n in looped),
+    }
+
+
+def main(pattern=""):
+    def compile_for_each_target(kernel, *arguments, grid, warmup, **options):
+        for capability in (80, 90):
+            target = GPUTarget("cuda", capability, 32)
+            driver.set_active(
+                SimpleNamespace(
+                    get_current_device=lambda: target.arch,  # noqa: B023
+                    get_current_stream=lambda _: 0,
+                    get_current_target=lambda: target,  # noqa: B023
+                )
+            )
+            binary = run(kernel, *arguments, grid=grid, warmup=True, **options)
+            if binary.hash not in seen:
+                seen.add(binary.hash)
+                facts = {"form": form, "kernel": binary.name, "sm": capability}
+                print(json.dumps(facts | describe(binary)), flush=True)
+
+    seen = set()
+    run, triton.JITFunction.run = triton.JITFunction.run, compile_for_each_target
+    fused.DEVICE_TYPES = ("cpu",)
+    for form, launch in forms().items():  # noqa: B007
+        if re.search(pattern, form):
+            with suppress(ValueError):  # no kernel has filled the table
+                launch()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,6 +1,4 @@
-"""Dispatch, device placement and the Triton kernels' build, all without a GPU."""
-
-import sys
+"""Dispatch, and what travels to and from a device, all without a GPU."""
 
 import numpy as np
 import pytest
@@ -17,23 +15,13 @@ from imgnorm import (
 )
 from imgnorm._backends.torch import devices, fused, operations
 from imgnorm._engine import plan
-from tests import every_backend, processes
+from tests import every_backend
 from tests.oracle import assert_close, assert_exact_statistics, imagenet, standardised
 
 
 @pytest.fixture
 def X(rng):
     return rng.integers(0, 256, (4, 3, 6, 8), "uint8")
-
-
-@pytest.mark.skipif(not every_backend.HAS_TRITON, reason="needs Linux and torch 2.11 or later")
-def test_the_kernels_compile_for_sm_80_and_sm_90():
-    script = "from tests.backends.torch.compile_kernels import main; main()"
-    lines = processes.run(script, TRITON_INTERPRET=None).splitlines()
-    assert {line.split()[0] for line in lines} == {"apply_kernel", "moments_kernel"}
-    assert sum(" sm_80" in line for line in lines) == sum(" sm_90" in line for line in lines) >= 10
-    # The first two are plain planar float32, which must move 16 bytes at a time.
-    assert all("vectorised" in line for line in lines[:4])
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")
@@ -54,27 +42,6 @@ def test_every_constant_goes_to_a_fake_cuda_tensors_device(X, norm):
             assert (y.device, y.shape) == (x.device, x.shape)
 
 
-@pytest.fixture
-def launches(monkeypatch):
-    """The kernels that are launched, under the interpreter."""
-    every_backend.activate("interpreter", monkeypatch)
-    names, launch = [], fused._launch
-    monkeypatch.setattr(
-        fused, "_launch", lambda name, *a, **k: names.append(name) or launch(name, *a, **k)
-    )
-    return names
-
-
-@pytest.mark.parametrize("dtype", ["uint8", "uint16", "float16", "bfloat16", "float32"])
-@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
-def test_fit_and_transform_are_one_launch_each(launches, X, dtype, memory_format):
-    x = torch.from_numpy(X).to(getattr(torch, dtype), memory_format=memory_format)
-    y = ZNormalizer(backend="torch", dtype="float32").fit_transform(x)
-    assert launches == ["moments_kernel", "apply_kernel"]
-    assert y.is_contiguous(memory_format=memory_format)
-    assert_close(y.numpy(), standardised(X))
-
-
 class Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -87,8 +54,8 @@ class Recorder(TorchDispatchMode):
 
 def test_a_warm_transform_only_allocates_and_launches(X, monkeypatch):
     every_backend.activate("interpreter", monkeypatch)
-    monkeypatch.setattr(fused, "_launch", lambda *_, **__: True)
     monkeypatch.setattr(plan, "is_tracked", lambda *_: False)
+    monkeypatch.setattr(fused, "bind", lambda *_: lambda *_: None)
     norm, x = ImageNetNormalizer(backend="torch", input_order="BGR"), torch.from_numpy(X)
     norm.transform(x)
     with Recorder() as recorder:
@@ -99,7 +66,7 @@ def test_a_warm_transform_only_allocates_and_launches(X, monkeypatch):
 
 def test_host_arrays_travel_in_bounded_blocks_of_bytes_and_are_read_back_once(X, monkeypatch):
     sent, read, send, view = [], [], devices._send_pinned, operations.view_as_array
-    monkeypatch.setattr(operations, "block_size", lambda _: 100)
+    monkeypatch.setattr(devices, "block_size", lambda _: 100)
     monkeypatch.setattr(devices, "_send_pinned", lambda a, d: sent.append(a.nbytes) or send(a, d))
     monkeypatch.setattr(operations, "view_as_array", lambda t: read.append(t) or view(t))
     norm = ZNormalizer(device="cpu").fit(X)
@@ -107,17 +74,6 @@ def test_host_arrays_travel_in_bounded_blocks_of_bytes_and_are_read_back_once(X,
     assert (sum(sent), len(read)) == (X.nbytes, 1)
     assert_close(norm.transform(X), standardised(X))
     assert max(sent) <= 100
-
-
-def test_a_kernel_that_cannot_compile_warns_once_and_falls_back(X, monkeypatch, recwarn):
-    monkeypatch.setattr(fused, "DEVICE_TYPES", ("cpu",))
-    monkeypatch.setattr(fused, "_broken", False)
-    monkeypatch.setitem(sys.modules, "imgnorm._backends.torch.triton_kernels", None)
-    monkeypatch.delattr("imgnorm._backends.torch.triton_kernels", raising=False)
-    for _ in range(2):
-        y = ZNormalizer(backend="torch").fit_transform(torch.from_numpy(X))
-        assert_close(y.numpy(), standardised(X))
-    assert ["plain torch operations" in str(warning.message) for warning in recwarn] == [True]
 
 
 def test_a_device_without_float64(rng, monkeypatch):
