@@ -1,9 +1,7 @@
 import itertools
 
-import h5py
 import numpy as np
 import pytest
-import zarr
 
 from imgnorm._sources import tiles
 from tests.sources.cases import LEARNERS, unlike_images
@@ -29,6 +27,9 @@ def small_tiles(monkeypatch):
 @pytest.fixture
 def put(tmp_path):
     """Writes an array to a new store of the given kind."""
+    import h5py  # here, so that the folder's CUDA tests run without them
+    import zarr
+
     numbers = itertools.count()
     with h5py.File(tmp_path / "stores.h5", "w") as file:
 

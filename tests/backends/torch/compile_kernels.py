@@ -129,7 +129,7 @@ def main(pattern=""):
     seen = set()
     run, triton.JITFunction.run = triton.JITFunction.run, compile_for_each_target
     fused.DEVICE_TYPES = ("cpu",)
-    for form, launch in forms().items():  # noqa: B007
+    for form, launch in forms().items():
         if re.search(pattern, form):
             with suppress(ValueError):  # no kernel has filled the table
                 launch()

@@ -127,7 +127,7 @@ def test_fit(backend, rng, monkeypatch, shape, layout, dtype, nodata):
     monkeypatch.setattr("imgnorm._backends.torch.kernels.pool.ENOUGH_PROGRAMS", 4)
     X = (rng.integers(0, 200, shape) + np.arange(shape[1])[:, None, None]).astype(dtype)
     norm = ZNormalizer(layout=layout, nodata=nodata, **backend.params).fit(put(backend, X, layout))
-    counted = np.where(X == nodata, np.nan, X)
+    counted = np.where(nodata == X, np.nan, X)
     assert_exact_statistics(norm, counted)
     assert_array_equal(norm.data_min_, np.nanmin(counted, (0, 2, 3)))
     assert_array_equal(norm.data_max_, np.nanmax(counted, (0, 2, 3)))
