@@ -56,12 +56,16 @@ def make_terms(affine: Affine, source: str, target: str, device: torch.device) -
     return Terms(_send(table, device), _send(image, device), _send(affine.mirror, device))
 
 
+READ_TERMS = "read terms"  # in ``Affine.prepared``: a function that makes them anew for each call
+
 # A CUDA graph reads these at every replay, and may outlive the normaliser that they came from.
 _captured: dict[int, Terms] = {}
 
 
 def cached_terms(affine: Affine, source: str, target: str, device: torch.device) -> Terms:
     """Each stream gets a copy of its own, once, so that none has to wait for another's."""
+    if READ_TERMS in affine.prepared:
+        return affine.prepared[READ_TERMS]()
     copies = affine.prepared.setdefault((device, source, target), {})
     stream = torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
     if stream and is_capturing():  # the default stream, 0, cannot be captured

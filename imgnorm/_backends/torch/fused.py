@@ -34,12 +34,13 @@ def has_kernels(device: torch.device) -> bool:
     return True
 
 
+def runs_on(device: torch.device) -> bool:
+    return device.type in DEVICE_TYPES and has_kernels(device)
+
+
 def _takes(*tensors: torch.Tensor) -> bool:
-    return (
-        tensors[0].device.type in DEVICE_TYPES
-        and all(type_name(tensor) in _TYPES and not tensor.is_neg() for tensor in tensors)
-        and has_kernels(tensors[0].device)
-    )
+    readable = all(type_name(tensor) in _TYPES and not tensor.is_neg() for tensor in tensors)
+    return readable and runs_on(tensors[0].device)
 
 
 def bind(pixels: Pixels, affine: Affine, terms: Terms, out: torch.Tensor) -> Write | None:

@@ -29,7 +29,6 @@ from imgnorm._core.pixel_sums import PixelSums
 from imgnorm._core.pixels import Pixels, split
 
 __all__ = [
-    "apply",
     "apply_tracked",
     "bind",
     "find_device",
@@ -54,18 +53,13 @@ def bind(pixels: Pixels, affine: Affine, out: Array, device: torch.device, in_pl
     return _bind_on_device(pixels, out)
 
 
-def apply(pixels: Pixels, affine: Affine, out: Array, device: torch.device, in_place: bool) -> None:
-    bind(pixels, affine, out, device, in_place)(pixels, affine, out)
-
-
 def _bind_on_device(pixels: Pixels, out: torch.Tensor) -> Write:
     source, target, device = type_name(pixels.values), type_name(out), out.device
     writers: dict[tuple[Any, ...], fused.Write] = {}
 
     def write(pixels: Pixels, affine: Affine, out: torch.Tensor) -> None:
         terms = cached_terms(affine, source, target, device)
-        # What can differ between calls of one form: huge terms need float64, for example.
-        key = terms.table.dtype, terms.table.shape, pixels.values.is_neg(), out.is_neg()
+        key = terms.table.dtype, terms.table.shape  # huge terms need float64, for example
         if key not in writers:
             writers[key] = fused.bind(pixels, affine, terms, out) or _write_plainly
         writers[key](pixels, affine, terms, out)

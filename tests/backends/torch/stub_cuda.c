@@ -5,7 +5,7 @@
 typedef struct { unsigned grid[3], block[3], shared; void *stream; } Config;
 
 uint64_t last[8]; /* function, stream, programs, threads, and the first four arguments */
-int n_modules, error;
+int n_modules, status;
 
 int cuLaunchKernelEx(Config *config, void *function, void **arguments, void **extra) {
     last[0] = (uint64_t)function;
@@ -16,9 +16,9 @@ int cuLaunchKernelEx(Config *config, void *function, void **arguments, void **ex
         for (int i = 0; i < 3; i++) memcpy(&last[4 + i], arguments[i], 8);
         memcpy(&last[7], arguments[3], 4);
     }
-    return error;
+    return status;
 }
-int cuModuleLoadData(intptr_t *module, void *image) { *module = ++n_modules; return 0; }
+int cuModuleLoadData(intptr_t *module, void *image) { *module = ++n_modules; return status; }
 int cuModuleGetFunction(intptr_t *function, intptr_t module) { *function = module; return 0; }
 int cuPointerGetAttribute(uint64_t *data, int which, uint64_t address) { *data = address; return 0; }
 int cuGetErrorString(int code, const char **text) { *text = "out of memory"; return 0; }

@@ -33,7 +33,7 @@ def check_kept_launches(folder):
     library, driver = install(folder)
     last, error = (
         (ctypes.c_uint64 * 8).in_dll(library, "last"),
-        ctypes.c_int.in_dll(library, "error"),
+        ctypes.c_int.in_dll(library, "status"),
     )
     norm, flat = ImageNetNormalizer(backend="torch"), torch.zeros(2**16, dtype=torch.uint8)
 

@@ -1,5 +1,8 @@
 """Dispatch, and what travels to and from a device, all without a GPU."""
 
+from contextlib import contextmanager
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -13,7 +16,7 @@ from imgnorm import (
     PerImageNormalizer,
     ZNormalizer,
 )
-from imgnorm._backends.torch import devices, fused, operations
+from imgnorm._backends.torch import devices, fused, host_arrays, operations
 from imgnorm._engine import plan
 from tests import every_backend
 from tests.oracle import assert_close, assert_exact_statistics, imagenet, standardised
@@ -74,6 +77,47 @@ def test_host_arrays_travel_in_bounded_blocks_of_bytes_and_are_read_back_once(X,
     assert (sum(sent), len(read)) == (X.nbytes, 1)
     assert_close(norm.transform(X), standardised(X))
     assert max(sent) <= 100
+
+
+def test_blocks_of_a_host_array_overlap_and_are_read_only_when_they_have_arrived(X, monkeypatch):
+    log, current = [], []
+
+    class Stream:
+        def __init__(self, device):
+            self.results = []
+
+        def wait_stream(self, other):
+            pass
+
+    class Event:
+        def record(self, stream):
+            self.results, stream.results = stream.results, []
+
+        def synchronize(self):
+            log.append("wait")
+            for result, values in self.results:
+                result.copy_(values)
+
+    @contextmanager
+    def on_stream(stream):
+        current.append(stream)
+        yield
+        current.pop()
+
+    def write_late(pixels, affine, out):
+        log.append(current[-1])
+        write(pixels, affine, out)
+        current[-1].results.append((out, out.clone()))
+        out.fill_(np.nan)
+
+    write, streams = operations._write_once, [Stream("cpu") for _ in range(3)]
+    runtime = SimpleNamespace(Event=Event, stream=on_stream, current_stream=Stream)
+    monkeypatch.setattr(host_arrays, "_runtime", lambda _: runtime)
+    monkeypatch.setattr(host_arrays, "_streams", lambda _: streams)
+    monkeypatch.setattr(operations, "_write_once", write_late)
+    monkeypatch.setattr(devices, "block_size", lambda _: X[0].size)
+    assert_close(ImageNetNormalizer(device="cpu").transform(X), imagenet(X))
+    assert log == [*streams, "wait", streams[0], "wait", "wait", "wait"]
 
 
 def test_a_device_without_float64(rng, monkeypatch):

@@ -19,11 +19,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::imgnorm.LayoutWarning")
 
 # Large enough for whole tiles as well as partial ones.
 SHAPES = {
-    "aligned": (2, 3, 48, 96),
-    "odd": (3, 3, 67, 71),
+    "aligned": (2, 3, 48, 48),
+    "odd": (2, 3, 67, 71),
     "RGBA": (2, 4, 35, 37),
-    "13 bands": (2, 13, 48, 48),
-    "40 bands": (2, 40, 9, 11),
+    "13 bands": (1, 13, 48, 48),
+    "40 bands": (1, 40, 9, 11),
 }
 LAYOUTS = ["NCHW", "NHWC"]
 

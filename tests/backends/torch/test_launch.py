@@ -3,14 +3,16 @@
 import subprocess
 import sys
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
 
-from imgnorm import ZNormalizer
+import imgnorm
+from imgnorm import ImageNetNormalizer, ZNormalizer
 from imgnorm._backends.torch import fused
 from tests import every_backend, processes
-from tests.oracle import assert_close, standardised
+from tests.oracle import assert_close, from_nchw, imagenet, standardised, to_nchw
 
 
 @pytest.fixture
@@ -48,6 +50,26 @@ def test_fit_is_two_launches_and_transform_one(kernels, monkeypatch, X, dtype, m
     assert names == [measure, "pool_kernel", "apply_kernel"]
     assert y.is_contiguous(memory_format=memory_format)
     assert_close(y.numpy(), standardised(X))
+
+
+@pytest.mark.parametrize("backend", every_backend.TRITON_PARAMS, indirect=True)
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_a_warm_transform_makes_at_most_40_of_our_calls(backend, X, layout):
+    x = backend.put(from_nchw(X, layout).copy())
+    norm, calls = ImageNetNormalizer(layout=layout, **backend.params), []
+    norm.transform(x)
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+    try:
+        y = norm.transform(x)
+    finally:
+        sys.setprofile(None)
+    package = Path(imgnorm.__file__).parent
+    ours = [code.co_name for code in calls if package in Path(code.co_filename).parents]
+    if "apply_kernel" in ours:  # the interpreter runs it as Python
+        del ours[ours.index("apply_kernel") :]
+    assert "launch" in ours
+    assert len(ours) <= 40, ours
+    assert_close(to_nchw(backend.get(y), layout), imagenet(X))
 
 
 @pytest.mark.skipif(not every_backend.HAS_TRITON, reason="needs Linux and torch 2.11 or later")
