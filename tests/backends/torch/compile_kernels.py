@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from contextlib import suppress
 from types import SimpleNamespace
 
@@ -102,8 +103,8 @@ def describe(binary):
         "registers": int(re.search(r"REG:(\d+)", text)[1]),
         "spills": sum(name.startswith(("STL", "LDL")) for name in names),
         "barriers": sum(name.startswith("BAR") for name in names),
-        "loads": sorted({name for name in names if name.startswith("LDG")}),
-        "stores": sorted({name for name in names if name.startswith("STG")}),
+        "loads": Counter(name for name in names if name.startswith("LDG")),
+        "stores": Counter(name for name in names if name.startswith("STG")),
         "in loops": len(looped),
         "float64 in loops": sum(bool(re.match(r"D(ADD|MUL|FMA|SETP)|.*F64", n)) for n in looped),
     }

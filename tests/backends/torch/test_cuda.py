@@ -76,6 +76,25 @@ def test_a_cuda_graph(X, x):
     assert_close(y.cpu().numpy(), imagenet(X))
 
 
+def test_a_captured_module_follows_its_state_dict(X, x):
+    module, graph = ZNormalizer().fit(255 - X // 2).to_torch().cuda(), torch.cuda.CUDAGraph()
+    module(x)
+    with torch.cuda.graph(graph):
+        y = module(x)
+    module.load_state_dict(ZNormalizer().fit(X).to_torch().state_dict())
+    graph.replay()
+    assert_close(y.cpu().numpy(), standardised(X))
+
+
+def test_a_host_array_in_many_blocks(rng, monkeypatch):
+    monkeypatch.setattr(devices, "block_size", lambda _: 1 << 20)
+    X = rng.integers(0, 256, (100, 3, 224, 224), "uint8")
+    norm = ImageNetNormalizer(device="cuda")
+    for _ in range(2):  # the second call reuses pinned memory
+        assert_close(norm.transform(X), imagenet(X))
+        X = 255 - X
+
+
 def test_results_come_back_where_the_input_was(X, x):
     there = ZNormalizer(device="cuda").fit(X)
     assert_exact_statistics(there, X)

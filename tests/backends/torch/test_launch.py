@@ -58,15 +58,20 @@ def test_a_warm_transform_makes_at_most_40_of_our_calls(backend, X, layout):
     x = backend.put(from_nchw(X, layout).copy())
     norm, calls = ImageNetNormalizer(layout=layout, **backend.params), []
     norm.transform(x)
-    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+
+    def note(frame, event, _):
+        if frame.f_code.co_name == "apply_kernel":  # the interpreter runs it as Python
+            sys.setprofile(None)
+        elif event == "call":
+            calls.append(frame.f_code)
+
+    sys.setprofile(note)
     try:
         y = norm.transform(x)
     finally:
         sys.setprofile(None)
     package = Path(imgnorm.__file__).parent
     ours = [code.co_name for code in calls if package in Path(code.co_filename).parents]
-    if "apply_kernel" in ours:  # the interpreter runs it as Python
-        del ours[ours.index("apply_kernel") :]
     assert "launch" in ours
     assert len(ours) <= 40, ours
     assert_close(to_nchw(backend.get(y), layout), imagenet(X))

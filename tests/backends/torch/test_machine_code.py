@@ -33,6 +33,7 @@ def test_aligned_transforms_store_128_bits_and_have_no_barrier(binaries, form):
     for binary in both_targets(binaries, form, "apply_kernel"):
         assert binary["stores"] and all(".128" in store for store in binary["stores"])
         assert binary["barriers"] == 0
+        assert sum(n for load, n in binary["loads"].items() if ".U8" in load) <= 1  # a mirror flag
 
 
 @pytest.mark.parametrize("form", ["fit bytes", "fit bytes, channels_last", "fit bytes, 299"])

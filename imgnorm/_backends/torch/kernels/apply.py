@@ -78,8 +78,10 @@ def apply_kernel(
     block, run = tl.program_id(0) % n_blocks, tl.program_id(0) // n_blocks
     if HUGE:
         block = block.to(tl.int64)
-    rows, lanes = tl.arange(0, ROWS)[:, None], tl.arange(0, LANES)[None, :]
     if WOVEN:
+        # Flat, because Triton 3.6 would lay threads across the rows to read scattered pixels.
+        place = tl.arange(0, ROWS * LANES)
+        rows, lanes = place // LANES, place % LANES
         n, plane = (run // (C // WOVEN)).to(tl.int64), run % (C // WOVEN)
         start = n * out_strides[0] + plane.to(tl.int64) * out_strides[1]
         # Tiles start on a multiple of 16, which may be a little before the run does.
@@ -95,16 +97,15 @@ def apply_kernel(
             ahead = first + lanes - lead + 16 * C  # never negative
             c, pixel = (ahead % C).to(tl.int32), ahead // C - 16 + rows * (PERIOD * LANES // C)
         if SOURCE == "rows":  # one division for each vector
-            pixel = first + rows * LANES + lanes // VECTOR * VECTOR
-            row, vector_start = position(pixel, width, MANY_ROWS)
-            column = vector_start + lanes % VECTOR
+            row, vector = position(first // VECTOR + place // VECTOR, width // VECTOR, MANY_ROWS)
+            column = vector * VECTOR + place % VECTOR
         else:
             row, column = position(pixel, width, MANY_ROWS)
-        target = tl.max_contiguous(out + start // 16 * 16 + offset, (1, VECTOR))
+        target = tl.max_contiguous(out + start // 16 * 16 + offset, VECTOR)
     else:
         n_groups: tl.constexpr = (C + ROWS - 1) // ROWS
-        n, c = (run // n_groups).to(tl.int64), run % n_groups * ROWS + rows
-        pixel = block * LANES + lanes
+        n, c = (run // n_groups).to(tl.int64), run % n_groups * ROWS + tl.arange(0, ROWS)[:, None]
+        pixel = block * LANES + tl.arange(0, LANES)[None, :]
         inside = (c < C) & (pixel < n_pixels)
         row, column = position(pixel, width, MANY_ROWS)
         target = address(out, out_strides, n, c.to(tl.int64), row, column)
@@ -116,12 +117,12 @@ def apply_kernel(
         flips = tl.load(mirror + n * mirror_stride) != 0
         column = tl.where(flips, width - 1 - column, column)
         if SOURCE == "rows":
-            vector_start = tl.where(flips, width - VECTOR - vector_start, vector_start)
+            vector = tl.where(flips, width // VECTOR - 1 - vector, vector)
     # Loads are kept as narrow as stores, since wider ones would meet them in shared memory.
     if SOURCE == "alike":
-        source = tl.max_contiguous(x + start // 16 * 16 + offset, (1, VECTOR))
+        source = tl.max_contiguous(x + start // 16 * 16 + offset, VECTOR)
     elif SOURCE == "rows":  # a mirrored vector is read forwards, and turned round afterwards
-        source = address(x, x_strides, n, source_c, row, vector_start + lanes % VECTOR)
+        source = address(x, x_strides, n, source_c, row, vector * VECTOR + place % VECTOR)
     else:
         source = address(x, x_strides, n, source_c, row, column)
     if ODD and whole:  # noqa: SIM108  an odd mask would make every access a scalar one
@@ -130,8 +131,8 @@ def apply_kernel(
         stored = tl.load(source, inside)
     value = stored.to(tl.float32)
     if mirror is not None and SOURCE == "rows":
-        turned = tl.flip(value.reshape(ROWS, LANES // VECTOR, VECTOR), 2)
-        value = tl.where(flips, turned.reshape(ROWS, LANES), value)
+        turned = tl.flip(value.reshape(ROWS * LANES // VECTOR, VECTOR), 1)
+        value = tl.where(flips, turned.reshape(ROWS * LANES), value)
 
     y = value - _term(terms, term_strides, 0, n, c, C, WOVEN)
     if image is not None:
