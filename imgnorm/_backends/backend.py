@@ -102,7 +102,7 @@ class Backend(NamedTuple):
         device = self.torch_device(pixels.values)
         if device is None:
             return cpu_moments.moments(_on_host(pixels), nodata, self.n_threads, each_image)
-        return [_torch().moments(pixels, nodata, device)]
+        return [_torch().moments(pixels, nodata, device, each_image)]
 
     def pixel_sums(
         self, pixels: Pixels, nodata: float | None, weights: np.ndarray | None
@@ -115,7 +115,14 @@ class Backend(NamedTuple):
     def histogram(
         self, pixels: Pixels, nodata: float | None, weights: np.ndarray | None
     ) -> Histogram:
-        """Counted on the host, because a table's size depends on the values."""
+        """Counted where the pixels are, since sending them takes longer than counting them."""
+        x = pixels.values
+        if (
+            self.name != "numpy"
+            and not isinstance(x, np.ndarray)
+            and _torch().has_float64(x.device)
+        ):
+            return _torch().histogram(pixels, nodata, weights)
         return cpu_histogram.histogram(_on_host(pixels), nodata, weights, self.n_threads)
 
     def own_statistics(

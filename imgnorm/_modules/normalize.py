@@ -25,7 +25,7 @@ from imgnorm._core.layout import axes_of
 from imgnorm._core.saved import FORMAT_VERSION, check_format_version
 from imgnorm._engine.batch import Batch
 from imgnorm._engine.plan import Plan
-from imgnorm._modules.plans import KeptPlans
+from imgnorm._modules.plans import KeptPlans, make_plan
 from imgnorm._modules.samples import map_images
 from imgnorm._modules.settings import formula_from, settings_of, units_from
 from imgnorm._sources import open_source
@@ -189,10 +189,11 @@ class Normalize(torch.nn.Module):
         return formula_from(self._settings, mean, std, clip, self.mean_image)
 
     def _plan(self, inverse: bool = False, dtype: str | None = None) -> Plan:
-        plans = self._plans.current(_get_buffers(self))
+        buffers = _get_buffers(self)
+        plans = self._plans.current(buffers)
         if (inverse, dtype) not in plans:
             backend = Backend(n_threads=self._n_threads)
-            plans[inverse, dtype] = Plan(self._formula(), backend, True, inverse, dtype)
+            plans[inverse, dtype] = make_plan(self._formula, buffers, backend, inverse, dtype)
         return plans[inverse, dtype]
 
     def _apply(

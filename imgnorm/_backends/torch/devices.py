@@ -67,6 +67,7 @@ def cached_terms(affine: Affine, source: str, target: str, device: torch.device)
     if READ_TERMS in affine.prepared:
         return affine.prepared[READ_TERMS]()
     copies = affine.prepared.setdefault((device, source, target), {})
+    # As Triton does: torch.cuda.current_stream builds an object, which is slow.
     stream = torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
     if stream and is_capturing():  # the default stream, 0, cannot be captured
         if copies:

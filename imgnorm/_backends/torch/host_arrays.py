@@ -17,6 +17,8 @@ from imgnorm._core.affine import Affine
 from imgnorm._core.dtypes import type_name
 from imgnorm._core.pixels import Pixels, split
 
+_BLOCK_SIZE = 1 << 22  # elements: an ordinary batch must make several blocks, or none overlap
+
 
 def _runtime(device: torch.device) -> Any:
     """The streams and events of ``torch.cpu`` do nothing, which suits blocking copies."""
@@ -64,9 +66,9 @@ def apply(
 
     pointwise = affine.image is None and affine.mirror is None
     whole = (1,) if pointwise else range(1, out.ndim)
-    for number, index in enumerate(split(out.shape, devices.block_size(device), whole)):
+    limit = min(devices.block_size(device), _BLOCK_SIZE)
+    for number, index in enumerate(split(out.shape, limit, whole)):
         stream, arrived = streams[number % len(streams)], runtime.Event()
-        stream.wait_stream(runtime.current_stream(device))  # terms may have been computed there
         with runtime.stream(stream):
             under_way.append((arrived, start(index), out[index]))
         arrived.record(stream)

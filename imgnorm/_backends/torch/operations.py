@@ -102,7 +102,7 @@ def _blocks(
 
 @torch.no_grad()
 def moments(
-    pixels: Pixels, nodata: float | None, device: torch.device, each_image: bool = True
+    pixels: Pixels, nodata: float | None, device: torch.device, each_image: bool
 ) -> Moments:
     """The ``(N, C)`` moments, read back in one copy. Unless ``each_image``, maybe in one row."""
     n_images, n_channels = pixels.values.shape[:2]

@@ -86,9 +86,8 @@ def test_a_captured_module_follows_its_state_dict(X, x):
     assert_close(y.cpu().numpy(), standardised(X))
 
 
-def test_a_host_array_in_many_blocks(rng, monkeypatch):
-    monkeypatch.setattr(devices, "block_size", lambda _: 1 << 20)
-    X = rng.integers(0, 256, (100, 3, 224, 224), "uint8")
+def test_a_host_array_in_many_blocks(rng):
+    X = rng.integers(0, 256, (160, 3, 224, 224), "uint8")
     norm = ImageNetNormalizer(device="cuda")
     for _ in range(2):  # the second call reuses pinned memory
         assert_close(norm.transform(X), imagenet(X))

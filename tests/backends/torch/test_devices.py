@@ -83,11 +83,8 @@ def test_blocks_of_a_host_array_overlap_and_are_read_only_when_they_have_arrived
     log, current = [], []
 
     class Stream:
-        def __init__(self, device):
+        def __init__(self):
             self.results = []
-
-        def wait_stream(self, other):
-            pass
 
     class Event:
         def record(self, stream):
@@ -110,8 +107,8 @@ def test_blocks_of_a_host_array_overlap_and_are_read_only_when_they_have_arrived
         current[-1].results.append((out, out.clone()))
         out.fill_(np.nan)
 
-    write, streams = operations._write_once, [Stream("cpu") for _ in range(3)]
-    runtime = SimpleNamespace(Event=Event, stream=on_stream, current_stream=Stream)
+    write, streams = operations._write_once, [Stream() for _ in range(3)]
+    runtime = SimpleNamespace(Event=Event, stream=on_stream)
     monkeypatch.setattr(host_arrays, "_runtime", lambda _: runtime)
     monkeypatch.setattr(host_arrays, "_streams", lambda _: streams)
     monkeypatch.setattr(operations, "_write_once", write_late)

@@ -220,8 +220,8 @@ def _tiling(x: torch.Tensor, out: torch.Tensor, affine: Affine) -> tuple[int, di
         n_runs, length = n_channels // woven, n_rows * width * woven
         odd = any(n % 16 for n in (length, out.stride(0), out.stride(1) * (n_runs > 1)))
         period = woven // math.gcd(woven, lanes)
-        if length <= period * lanes:
-            rows = 1
+        if period * lanes >= min(length, 2**20):  # more rows would be idle, or overflow
+            rows = period = 1
         n_groups, rest = divmod(length + 15 * odd, rows * period * lanes)
         n_blocks = n_groups * period + min(math.ceil(rest / lanes), period)
         if steps_of(x) == steps_of(out) and affine.order is None and affine.mirror is None:
