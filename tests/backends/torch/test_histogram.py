@@ -6,21 +6,21 @@ import torch
 
 from imgnorm import MeanImageSubtractor, MinMaxNormalizer, PerImageNormalizer
 from imgnorm._backends.torch import devices
-from tests import every_backend
 
-pytestmark = pytest.mark.parametrize(
-    "backend", ["plain", *every_backend.TRITON_PARAMS[1:]], indirect=True
-)
+CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
+pytestmark = pytest.mark.parametrize("backend", ["plain", CUDA], indirect=True)
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "uint16", "float16", "float32", "int64"])
-@pytest.mark.parametrize("weights", [None, [2, 0, 1, 3]])
+@pytest.mark.parametrize("weights", [None, np.array([3.0, 1, 0, 2])[::-1]])
 def test_percentiles_of_few_levels_are_exact(backend, rng, monkeypatch, dtype, weights):
     monkeypatch.setattr(devices, "block_size", lambda _: 500)
     X = rng.integers(0 if dtype[0] == "u" else -100, 200, (4, 2, 20, 30)).astype(dtype)
     norm = MinMaxNormalizer(percentiles=(2.5, 91), nodata=7, **backend.params)
     norm.fit(backend.put(X), sample_weight=weights)
-    counted = np.where(X == 7, np.nan, X.astype(float)).repeat(weights or 1, 0)
+    counted = np.where(X == 7, np.nan, X.astype(float)).repeat(
+        1 if weights is None else [2, 0, 1, 3], 0
+    )
     expected = np.nanpercentile(counted, (2.5, 91), (0, 2, 3))
     np.testing.assert_allclose((norm.low_, norm.high_), expected, rtol=1e-12)
 
