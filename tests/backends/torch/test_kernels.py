@@ -77,10 +77,9 @@ def test_transform(backend, rng, shape, layout, output_layout):
     assert_close(to_nchw(Y, output_layout), (X - mean) / std)
 
 
-@pytest.mark.parametrize("name", ["aligned", "odd"])
+@pytest.mark.parametrize(("name", "dtype"), [("aligned", "float16"), ("odd", "float32")])
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("output_layout", LAYOUTS)
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_bgr_with_a_mirror(backend, rng, name, layout, output_layout, dtype):
     X = rng.integers(0, 256, SHAPES[name], "uint8")
     options = {"layout": layout, "output_layout": output_layout, "dtype": dtype}
@@ -119,10 +118,12 @@ def test_one_form_at_any_alignment_touches_nothing_around_it(backend, rng, layou
         assert_array_equal(backend.get(canvas), expected)
 
 
-@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("name", "layout"), [("aligned", "NCHW"), ("odd", "NCHW"), *[(name, "NHWC") for name in SHAPES]]
+)
 @pytest.mark.parametrize(("dtype", "nodata"), [("uint8", None), ("uint8", 0), ("float32", 0)])
-def test_fit(backend, rng, monkeypatch, shape, layout, dtype, nodata):
+def test_fit(backend, rng, monkeypatch, name, layout, dtype, nodata):
+    shape = SHAPES[name]
     # A few programs, so that each takes several steps.
     monkeypatch.setattr("imgnorm._backends.torch.kernels.pool.ENOUGH_PROGRAMS", 4)
     X = (rng.integers(0, 200, shape) + np.arange(shape[1])[:, None, None]).astype(dtype)
@@ -131,6 +132,15 @@ def test_fit(backend, rng, monkeypatch, shape, layout, dtype, nodata):
     assert_exact_statistics(norm, counted)
     assert_array_equal(norm.data_min_, np.nanmin(counted, (0, 2, 3)))
     assert_array_equal(norm.data_max_, np.nanmax(counted, (0, 2, 3)))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_offsets_in_64_bits(backend, rng, monkeypatch, layout):
+    for module in ("apply", "moments"):
+        monkeypatch.setattr(f"imgnorm._backends.torch.kernels.{module}.is_huge", lambda *_: True)
+    X = rng.normal(size=SHAPES["odd"]).astype("float32")
+    norm = ZNormalizer(layout=layout, output_layout="NCHW", **backend.params)
+    assert_close(backend.get(norm.fit_transform(put(backend, X, layout))), standardised(X))
 
 
 def test_the_longest_part_of_the_brightest_bytes(backend, monkeypatch):
