@@ -9,7 +9,7 @@ from imgnorm._estimators.fixed import FixedNormalizer
 from imgnorm._estimators.jitter import JitterNormalizer
 from imgnorm._estimators.mean_image import MeanImageSubtractor
 from imgnorm._estimators.min_max import MinMaxNormalizer
-from imgnorm._estimators.per_image import PerImageNormalizer
+from imgnorm._estimators.per_image import ImageStatistics, PerImageNormalizer
 from imgnorm._estimators.pretrained import ImageNetNormalizer, VGG16MeanSubtractor
 from imgnorm._estimators.reshape import Flatten, Unflatten
 from imgnorm._estimators.z import ZNormalizer
@@ -28,6 +28,7 @@ __all__ = [
     "ImageFiles",
     "ImageNetNormalizer",
     "ImagePadder",
+    "ImageStatistics",
     "JitterNormalizer",
     "LayoutWarning",
     "MeanImageSubtractor",

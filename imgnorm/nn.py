@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -76,6 +77,9 @@ class PadCollate:
         Round the batch's height and width up to a multiple of this.
     normalizer : normaliser or Normalize, default=None
         Normalise each image straight into its slot. It never jitters.
+    key : str, int or list of them, default=None
+        Where each sample's images are. Those become a ``Padded``, and every other entry a list,
+        in a dict if the samples are dicts.
 
     Examples
     --------
@@ -90,23 +94,43 @@ class PadCollate:
     snap_size_to: int | None = None
     _: KW_ONLY
     normalizer: Any = None
+    key: Any = None
 
     def __post_init__(self) -> None:
         check_pad_value(self.pad_value)
+        parameters.check_key(self.key)
         if self.snap_size_to is not None:
             parameters.check_count("snap_size_to", self.snap_size_to)
 
     def __call__(self, samples: Sequence[Any]) -> Any:
+        if self.key is not None and samples and all(map(records.is_record, samples)):
+            return self._pad_records(samples)
         lengths = {len(s) if isinstance(s, list | tuple) else 0 for s in samples}
         if len(lengths) > 1 or any(isinstance(sample, Mapping) for sample in samples):
             raise TypeError(
                 "Samples must all be images, or all be tuples of one length that start with one; "
-                f"got {records.describe(list(samples))}."
+                f"got {records.describe(list(samples))}. Or say where the images are with key."
             )
         if lengths <= {0}:
             return self._pad(samples)
         images, *targets = map(list, zip(*samples, strict=True))
         return self._pad(images), *targets
+
+    def _pad_records(self, samples: Sequence[Any]) -> Any:
+        def column(key: Any) -> list[Any]:
+            return [records.entry_of(each, key, f"Sample {n}") for n, each in enumerate(samples)]
+
+        first, keys = samples[0], self.key
+        is_mapping = isinstance(first, Mapping)
+        batch: dict[Any, Any] = {
+            key: column(key) for key in (first if is_mapping else range(len(first)))
+        }
+        for key in keys if isinstance(keys, list | tuple) else [keys]:
+            if not (is_mapping or isinstance(key, Integral)):
+                raise TypeError(f"The samples are tuples, so key must be an index; got {key!r}.")
+            images = self._pad(column(key))
+            batch[key if is_mapping else key % len(first)] = images
+        return batch if is_mapping else tuple(batch.values())
 
     def _pad(self, images: Sequence[Any]) -> Padded:
         padded = pad_images(images, self.pad_value, self.snap_size_to, normalizer=self.normalizer)

@@ -1,5 +1,6 @@
 """Sharing memory between tensors and NumPy arrays, and when torch must not be bypassed."""
 
+import copy
 import sys
 
 import numpy as np
@@ -54,6 +55,27 @@ def is_tracked(*tensors: Array) -> bool:
         ):
             return True
     return False
+
+
+def is_plain_subclass(tensor: Array) -> bool:
+    """Whether it is an ordinary tensor with metadata, as MONAI's and torchvision's are."""
+    torch, cls = sys.modules["torch"], type(tensor)
+    return (
+        cls is not torch.Tensor
+        and cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and not isinstance(tensor, torch.nn.Parameter)
+    )
+
+
+def without_subclass(tensor: Array) -> Array:
+    return tensor.as_subclass(sys.modules["torch"].Tensor)
+
+
+def like_subclass(result: Array, original: Array) -> Array:
+    """With the class of ``original``, and copies of its attributes that can change apart."""
+    result = result.as_subclass(type(original))
+    result.__dict__.update({name: copy.copy(value) for name, value in vars(original).items()})
+    return result
 
 
 def is_capturing() -> bool:

@@ -46,6 +46,22 @@ def of_statistics(statistics: Statistics, units: Units) -> float | None:
     return max(fitted or 1, 1)
 
 
+def usual_top(brightest: float) -> float:
+    """The top of the usual range that such a peak lies in."""
+    return 1 if brightest <= 2 else 255 if brightest <= 510 else max(brightest, 65535)
+
+
+def warn_if_units_differ(parts: list[Statistics]) -> None:
+    peaks = sorted(filter(None, map(_fitted_brightest, parts)))
+    if peaks and peaks[-1] > TOO_BRIGHT * usual_top(peaks[0]):
+        warn(
+            f"One normaliser was fitted on values of up to {peaks[0]:g}, and another on values of "
+            f"up to {peaks[-1]:g}. If their units differ, the result is wrong: fit both in the "
+            "same units, as max_value='auto' does for bytes and floats.",
+            RangeWarning,
+        )
+
+
 def _fitted_brightest(statistics: Statistics) -> float | None:
     """None if the data say nothing about their units."""
     moments = statistics.pixels

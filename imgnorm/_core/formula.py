@@ -23,6 +23,8 @@ from imgnorm._core.dtypes import (
 )
 from imgnorm._core.layout import check_layouts
 from imgnorm._core.messages import Cure, Message
+from imgnorm._core.moments import NOISE
+from imgnorm._core.parameters import Interval, Key
 from imgnorm._core.traceable import replace
 from imgnorm._core.units import Units
 
@@ -35,10 +37,11 @@ class Options(NamedTuple):
     dtype: str | None = None
     nodata: float | None = None
     fill_value: float | None = None
+    key: Key = None
 
     @classmethod
     def checked(
-        cls, layout: Any, output_layout: Any, dtype: Any, nodata: Any, fill_value: Any
+        cls, layout: Any, output_layout: Any, dtype: Any, nodata: Any, fill_value: Any, key: Any
     ) -> "Options":
         check_layouts(layout, output_layout)
         return cls(
@@ -47,6 +50,7 @@ class Options(NamedTuple):
             parse_dtype(dtype, OUTPUT_TYPES),
             None if nodata is None else parameters.check_number("nodata", nodata),
             None if fill_value is None else parameters.check_number("fill_value", fill_value),
+            parameters.check_key(key),
         )
 
     def fill(self, target: str, masked: bool) -> float:
@@ -69,7 +73,7 @@ class OwnStatistics(NamedTuple):
     """Each image is normalised by statistics of its own."""
 
     method: str
-    percentiles: tuple[float, float]
+    percentiles: Interval
     per_channel: bool
     clip: bool
 
@@ -91,6 +95,13 @@ class Measured(NamedTuple):
     low: Array
     high: Array
 
+    @property
+    def mirror(self) -> None:
+        return None
+
+    def select(self, images: Any) -> "Measured":
+        return Measured(*[values[images] for values in self])
+
 
 class Draws(NamedTuple):
     """Jitter, ``(N,)`` each."""
@@ -101,6 +112,10 @@ class Draws(NamedTuple):
 
     def select(self, images: Any) -> "Draws":
         return Draws(*[None if values is None else values[images] for values in self])
+
+
+# What differs from image to image, and is handed to a plan with each batch.
+PerImage = Draws | Measured
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,7 +155,7 @@ class Formula:
         mean, residual, std, low, high = own
         if self.own_statistics.method == "minmax":
             mean, residual, std = low, xp.zeros_like(low), high - low
-        std = xp.where(std > 0, std, xp.ones_like(std))
+        std = xp.where(std > NOISE * abs(mean), std, xp.ones_like(std))
         offset, clip = -residual / std, None
         if self.own_statistics.clip:
             clip = ((low - mean) / std + offset, (high - mean) / std + offset)
@@ -244,7 +259,10 @@ def fixed_formula(
     )
     clip = None
     if clip_range is not None:
-        low, high = parameters.check_interval("clip_range", clip_range, finite=False)
+        interval = parameters.check_intervals("clip_range", clip_range, finite=False)
+        n_channels = parameters.count_pairs("clip_range", interval, n_channels)
+        low, high = np.array(interval)
+        mean = mean + np.zeros_like(low)  # an Affine's terms take their shape from the mean
         clip = (np.asarray((low - mean) / std), np.asarray((high - mean) / std))
     return Formula(
         mean,

@@ -105,5 +105,7 @@ class Histogram(NamedTuple):
     def take(self, channels: Sequence[int]) -> "Histogram":
         return Histogram(tuple(self.channels[channel] for channel in channels), self.divisor)
 
-    def percentile(self, percent: float) -> np.ndarray:
-        return np.array([table.percentile(percent) for table in self.channels]) / self.divisor
+    def percentile(self, percents: np.ndarray) -> np.ndarray:
+        """One for each channel."""
+        pairs = zip(self.channels, percents.tolist(), strict=True)
+        return np.array([table.percentile(percent) for table, percent in pairs]) / self.divisor

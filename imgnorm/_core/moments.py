@@ -8,6 +8,8 @@ import numpy as np
 
 from imgnorm._core.messages import Cure, Message
 
+# A spread that is no larger than this share of the values is only float64's rounding.
+NOISE = 10 * 2.0**-52
 _TINY = 5e-324  # stands in for a weight of 0 as a divisor
 
 

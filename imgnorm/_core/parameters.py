@@ -9,6 +9,20 @@ import numpy as np
 
 from imgnorm._core.arrays import to_numpy
 
+Key = str | int | tuple[str | int, ...] | None
+Interval = tuple[Any, Any]  # low and high: two floats, or two tuples with one for each channel
+
+
+def check_key(value: Any) -> Key:
+    """A list becomes a tuple, and stands for several even if it has one."""
+    keys = list(value) if isinstance(value, list | tuple) else [value]
+    if value is None:
+        return None
+    if not keys or not all(isinstance(k, str | Integral) and not isinstance(k, bool) for k in keys):
+        raise ValueError(f"key must be a string, an index, or a list of them; got {value!r}.")
+    plain = tuple(dict.fromkeys(str(key) if isinstance(key, str) else int(key) for key in keys))
+    return plain if isinstance(value, list | tuple) else plain[0]
+
 
 def check_flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
@@ -98,11 +112,34 @@ def check_interval(name: str, value: Any, *, finite: bool = True) -> tuple[float
     return float(pair[0]), float(pair[1])
 
 
-def check_percentiles(name: str, value: Any) -> tuple[float, float]:
-    low, high = check_interval(name, value)
-    if low < 0 or high > 100:
+def check_intervals(name: str, value: Any, *, finite: bool = True) -> Interval:
+    """One pair, or a pair for each channel, which gives a tuple of lows and one of highs."""
+    pairs = check_numbers(name, value)
+    if pairs.ndim != 2 or len(pairs) == 0:
+        return check_interval(name, value, finite=finite)
+    low, high = zip(
+        *[check_interval(name, pair, finite=finite) for pair in pairs.tolist()], strict=True
+    )
+    return low, high
+
+
+def check_percentiles(name: str, value: Any) -> Interval:
+    low, high = check_intervals(name, value)
+    if np.min(low) < 0 or np.max(high) > 100:
         raise ValueError(f"{name} must be from 0 to 100; got {value!r}.")
     return low, high
+
+
+def count_pairs(name: str, interval: Interval, n_channels: int | None) -> int | None:
+    """The number of channels, which must have a pair each if there are several."""
+    if not isinstance(interval[0], tuple):
+        return n_channels
+    if n_channels not in (None, len(interval[0])):
+        raise ValueError(
+            f"{name} has {len(interval[0])} pairs, but there are {n_channels} channel(s). "
+            "Give one pair, or one for each channel."
+        )
+    return len(interval[0])
 
 
 def check_orders(model_order: Any, input_order: Any) -> None:

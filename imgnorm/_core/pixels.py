@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from imgnorm._core.arrays import Array, permute, strides_of
+from imgnorm._core.arrays import Array, namespace, permute, strides_of
+from imgnorm._core.dtypes import INTEGER_RANGES, type_name
 
 
 class Pixels(NamedTuple):
@@ -31,6 +32,17 @@ class Pixels(NamedTuple):
             None if missing is None else function(missing),
             None if valid is None else function(valid),
         )
+
+    def without_infinities(self, nodata: float | None) -> "Pixels":
+        """An infinite ``nodata`` stands for both signs, but the kernels look for one value."""
+        values, name = self.values, type_name(self.values)
+        if nodata not in (math.inf, -math.inf) or name in INTEGER_RANGES:
+            return self
+        if isinstance(values, np.ndarray) and name == "bfloat16":
+            infinite = values.view(np.uint16) & 0x7FFF == 0x7F80
+        else:
+            infinite = namespace(values).isinf(values)
+        return self._replace(missing=infinite if self.missing is None else infinite | self.missing)
 
     def select(self, index: tuple[slice, ...]) -> "Pixels":
         return self.map(lambda array: array[index])

@@ -7,12 +7,13 @@ import numpy as np
 
 from imgnorm._core.histogram import MAX_KEYS, Counts, Histogram
 from imgnorm._core.moments import Moments
+from imgnorm._core.packed import pack, unpack
 from imgnorm._core.pixel_sums import PixelSums
 from imgnorm._core.statistics import Statistics
 
 # Of pickles, JSON and state_dicts alike. Raise it, and migrate on loading, when their content
 # changes; tests/fixtures keeps files of every version.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def check_format_version(version: Any, what: str) -> None:
@@ -28,9 +29,12 @@ def check_format_version(version: Any, what: str) -> None:
 # The saved keys of each value, in the order of its fields.
 _MOMENTS = ("weight", "mean", "residual", "squares", "minimum", "maximum")
 _PIXEL_SUMS = ("weight", "total")
+_LONGEST_PLAIN_TABLE = 256
+_LOWEST_KEY = -(2**31)
 
 
-def statistics_to_plain(statistics: Statistics) -> dict[str, Any]:
+def statistics_to_plain(statistics: Statistics, *, packed: bool = False) -> dict[str, Any]:
+    """If ``packed``, long tables of counts become text."""
     parts: dict[str, Any] = {
         name: dict(zip(keys, part, strict=True))
         for name, keys, part in (
@@ -42,10 +46,7 @@ def statistics_to_plain(statistics: Statistics) -> dict[str, Any]:
         if part is not None
     }
     if statistics.histogram is not None:
-        tables = [
-            {"keys": table.keys, "weights": table.weights, "shift": table.shift}
-            for table in statistics.histogram.channels
-        ]
+        tables = [_table(table, packed) for table in statistics.histogram.channels]
         parts["histogram"] = {"channels": tables, "divisor": statistics.histogram.divisor}
     return {
         "n_images": statistics.n_images,
@@ -55,6 +56,13 @@ def statistics_to_plain(statistics: Statistics) -> dict[str, Any]:
         "depths": sorted(statistics.depths),
         "statistics": parts,
     }
+
+
+def _table(table: Counts, packed: bool) -> dict[str, Any]:
+    if not packed or len(table.keys) <= _LONGEST_PLAIN_TABLE:
+        return {"keys": table.keys, "weights": table.weights, "shift": table.shift}
+    steps = np.diff(table.keys.astype(np.int64), prepend=_LOWEST_KEY)
+    return {"key_steps": pack(steps), "weights": pack(table.weights), "shift": table.shift}
 
 
 def statistics_from_plain(plain: dict[str, Any]) -> Statistics:
@@ -158,8 +166,13 @@ def _histogram(fields: Any, n_channels: int) -> Histogram:
 
 
 def _counts(fields: Any) -> Counts:
-    check_keys("a histogram's table", fields, ("keys", "weights", "shift"))
-    keys, weights = (read_numbers(name, fields[name]) for name in ("keys", "weights"))
+    if isinstance(fields, dict) and "key_steps" in fields:
+        check_keys("a histogram's table", fields, ("key_steps", "weights", "shift"))
+        steps, weights = (unpack(fields[name], MAX_KEYS) for name in ("key_steps", "weights"))
+        keys = _LOWEST_KEY + np.cumsum(steps)
+    else:
+        check_keys("a histogram's table", fields, ("keys", "weights", "shift"))
+        keys, weights = (read_numbers(name, fields[name]) for name in ("keys", "weights"))
     shift = read_count("shift", fields["shift"])
     _require(shift <= 16, "a shift is from 0 to 16")
     _require(keys.shape == weights.shape == (keys.size,), "each key has one weight")

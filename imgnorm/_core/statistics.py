@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from imgnorm._core import parameters
 from imgnorm._core.histogram import Histogram
 from imgnorm._core.messages import ForPython, Message
-from imgnorm._core.moments import Moments
+from imgnorm._core.moments import NOISE, Moments
 from imgnorm._core.pixel_sums import PixelSums
+from imgnorm._core.warnings import DataWarning, warn
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
@@ -85,15 +87,36 @@ class Statistics(NamedTuple):
             grey=False,
         )
 
-    def percentile(self, percent: float) -> np.ndarray:
-        minimum, maximum = self.pixels.extremes()
-        if percent in (0, 100):
-            return maximum if percent else minimum
+    def percentiles(self, name: str, value: Any) -> np.ndarray:
+        """The low and the high values that the parameter asks for, as ``(2, C)``."""
+        interval = parameters.check_percentiles(name, value)
+        parameters.count_pairs(name, interval, self.n_channels)
+        extremes = minimum, maximum = self.pixels.extremes()
+        percents = np.broadcast_to(np.reshape(interval, (2, -1)), extremes.shape)
+        at_the_end = percents == [[0], [100]]
+        if at_the_end.all():
+            return extremes
         if self.histogram is None:
             raise ValueError("Percentiles were not asked for when fitting began. Fit again.")
         if (np.fmax(-minimum, maximum) > _LARGEST_FLOAT32).any():
             raise ValueError("Percentiles need values within float32's range. Rescale X.")
-        return np.clip(self.histogram.percentile(percent), minimum, maximum)
+        found = np.clip([self.histogram.percentile(each) for each in percents], minimum, maximum)
+        return np.where(at_the_end, extremes, found)
+
+    def warn_of_ties(self, low: np.ndarray, high: np.ndarray) -> None:
+        """Of percentiles that cannot be told apart, though the pixels vary."""
+        if self.histogram is None:
+            return
+        bins = np.array([2.0 ** (table.shift - 23) for table in self.histogram.channels])
+        varies = self.pixels.maximum - self.pixels.minimum > NOISE * abs(high)
+        if tied := np.flatnonzero(varies & (high - low <= 2 * bins * abs(high))).tolist():
+            warn(
+                f"Channel(s) {tied} vary, but both their percentiles are about {low[tied[0]]:.7g}, "
+                "so they would be left unscaled or all be clipped. Choose wider percentiles, or "
+                "leave the background out with nodata or a mask. Percentiles have float32's "
+                "precision, so subtract any large offset first.",
+                DataWarning,
+            )
 
 
 NOTHING = Statistics(Moments.empty((0,)))

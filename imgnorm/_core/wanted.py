@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sized
 from functools import reduce
 from typing import Any, NamedTuple
 
+from imgnorm._core.formula import OwnStatistics
 from imgnorm._core.messages import Cure, Message
 from imgnorm._core.statistics import NOTHING, Statistics
 from imgnorm._core.units import Units
@@ -18,6 +19,11 @@ class Wanted(NamedTuple):
     histogram: bool = False
     pixel_sums: bool = False
     has_max_value: bool = False  # whether messages can offer it as a cure
+    own_statistics: OwnStatistics | None = None  # of each image, to be kept apart
+
+    @property
+    def whole_images(self) -> bool:
+        return self.pixel_sums or self.own_statistics is not None
 
     @property
     def recipe(self) -> dict[str, Any]:

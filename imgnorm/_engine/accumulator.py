@@ -30,6 +30,8 @@ _MAX_BATCHES = 256
 class Accumulator:
     """The state of one call to fit. A source gives it batches, and ``total`` gives the result."""
 
+    takes_one_image = False  # as X, since it could as well be a batch of grey ones
+
     def __init__(
         self,
         wanted: Wanted,
@@ -58,6 +60,8 @@ class Accumulator:
         if self._is_first:
             batch.warn_if_wide_table(layout)
             batch.warn_if_other_layout(layout)
+            if batch.name != "X":
+                batch.warn_if_volume(layout)
             self._is_first = False
 
     def add(self, batch: Batch) -> None:
@@ -122,7 +126,10 @@ class Accumulator:
 
     def _pixels(self, batch: Batch) -> Pixels:
         pixels = batch.pixels(self.options.layout)
-        return pixels if isinstance(pixels.values, np.ndarray) else pixels.map(self.backend.view)
+        if not isinstance(pixels.values, np.ndarray):
+            pixels = pixels.map(self.backend.view)
+        nodata = self.options.nodata
+        return pixels if nodata is None else pixels.without_infinities(nodata)
 
     def _count(self, n_images: int) -> None:
         self._n_images += n_images

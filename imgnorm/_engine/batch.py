@@ -1,11 +1,11 @@
 """Some images, with all that they say about themselves."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from imgnorm._core.arrays import Array
 from imgnorm._core.layout import check_channels, suspected_layout, to_canonical, unchanged
 from imgnorm._core.pixels import Pixels
-from imgnorm._core.warnings import LayoutWarning, warn
+from imgnorm._core.warnings import DataWarning, LayoutWarning, warn
 
 _MAX_TABLE_COLUMNS = 16
 
@@ -76,6 +76,27 @@ class Batch(NamedTuple):
                 LayoutWarning,
             )
 
+    def warn_if_volume(self, layout: str) -> None:
+        """Of an item that the default layout would give very many channels."""
+        shape = tuple(self.values.shape)
+        is_item = self.colour is None or self.name.lower().endswith(".npy")
+        if layout != "NCHW" or not is_item or self.length("C") <= _MAX_TABLE_COLUMNS:
+            return
+        if self.axes == "CHW" and not suspected_layout(shape, self.axes, layout):
+            read_as, load = "one image", "" if self.colour is None else "np.load it and "
+            cure = f"grey images, {load}pass layout='NHW'; for a volume, layout='NDHW'"
+        elif (
+            self.axes == "NCHW" and shape[0] <= 4 and not suspected_layout(shape, self.axes, layout)
+        ):
+            read_as, cure = f"{shape[0]} image(s)", "a volume with channels, pass layout='NCDHW'"
+        else:
+            return
+        warn(
+            f"{self.name} has shape {shape}, which is read as {read_as} of {self.length('C')} "
+            f"channels. For {cure}.",
+            DataWarning,
+        )
 
-def index_of(region: dict[str, slice], axes: str) -> tuple[slice, ...]:
+
+def index_of(region: dict[str, Any], axes: str) -> tuple[slice, ...]:
     return tuple([region.get(letter, slice(None)) for letter in axes])

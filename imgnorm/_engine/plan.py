@@ -9,17 +9,20 @@ import numpy as np
 from imgnorm._backends.backend import Backend, Write
 from imgnorm._backends.host import (
     is_capturing,
+    is_plain_subclass,
     is_tracked,
+    like_subclass,
     mark_as_written,
     on_host_as_array,
     view_as_array,
     view_as_tensor,
+    without_subclass,
 )
 from imgnorm._core.affine import Affine
 from imgnorm._core.arrays import Array, form_of, is_tensor
 from imgnorm._core.caches import keep
 from imgnorm._core.dtypes import as_held_by, default_output_type, type_name
-from imgnorm._core.formula import Draws, Formula
+from imgnorm._core.formula import Formula, Measured, PerImage
 from imgnorm._core.layout import (
     canonical_axes,
     matching_axes,
@@ -84,11 +87,11 @@ class Plan:
         layouts = (options.layout, options.output_layout or options.layout)
         self.source_layout, self.target_layout = layouts[::-1] if self.inverse else layouts
 
-    def __call__(self, batch: Batch, out: Any = None, draws: Draws | None = None) -> Array:
+    def __call__(self, batch: Batch, out: Any = None, draws: PerImage | None = None) -> Array:
         return self.prepare(batch, out, draws)()
 
     def prepare(
-        self, batch: Batch, out: Any = None, draws: Draws | None = None, *, copy: bool = False
+        self, batch: Batch, out: Any = None, draws: PerImage | None = None, *, copy: bool = False
     ) -> Callable[[], Array]:
         """Do all that can fail on bad input, and return the function that does the writing."""
         formula = self.formula
@@ -96,6 +99,8 @@ class Plan:
             batch = batch.in_colour()
         x = values = batch.values
         if not isinstance(x, np.ndarray):
+            if is_plain_subclass(x):
+                return self._prepare_subclass(batch, out, draws, copy)
             if is_tracked(x):
                 return self._prepare_tracked(batch, out, draws)
             values = on_host_as_array(x) if isinstance(out, np.ndarray) else self.backend.view(x)
@@ -115,7 +120,9 @@ class Plan:
         )
         launch = self._launches.get((key, forms))
         if launch is None:
-            launch = self._decide(batch, values, given, may_overwrite and not mirrors)
+            launch = self._decide(
+                batch, values, given, may_overwrite and not mirrors, draws is None
+            )
             keep(self._launches, (key, forms), launch)
         if given is not None:
             outputs.check_out_memory(given, x)
@@ -124,6 +131,8 @@ class Plan:
 
         view = launch.view_input
         pixels = Pixels(view(values), None if batch.missing is None else view(batch.missing))
+        if formula.options.nodata is not None:
+            pixels = pixels.without_infinities(formula.options.nodata)
         target_type, fused = launch.result.dtype, launch.fuses_z_score
         affine = self.affine(pixels, launch.source, target_type, batch.colour, draws, fused)
         if launch.range_check is not None:
@@ -151,7 +160,9 @@ class Plan:
 
         return write
 
-    def _decide(self, batch: Batch, values: Array, out: Any, may_overwrite: bool) -> _Launch:
+    def _decide(
+        self, batch: Batch, values: Array, out: Any, may_overwrite: bool, measures: bool
+    ) -> _Launch:
         x, layout, result = batch.values, self.source_layout, self.describe(batch, out)
         source, keeps_layout = type_name(x), self.formula.options.output_layout is None
         in_place = (
@@ -162,7 +173,8 @@ class Plan:
             and (keeps_layout or _is_contiguous(x))
         )
         own, pixels = self.formula.own_statistics, batch._replace(values=values).pixels(layout)
-        fused = own is not None and own.is_plain_z_score and self.copy and out is None
+        is_new = self.copy and out is None
+        fused = own is not None and own.is_plain_z_score and measures and is_new
         return _Launch(
             source,
             result,
@@ -202,13 +214,15 @@ class Plan:
         source: str,
         target: str,
         colour: str | None,
-        draws: Draws | None,
+        draws: PerImage | None,
         fused: bool = False,
     ) -> Affine:
         """If it is ``fused``, the back end measures each image's own statistics as it writes."""
         formula, masked = self.formula, pixels.missing is not None
         n_channels = pixels.values.shape[1]
-        if formula.own_statistics is not None and not fused and 0 not in pixels.values.shape:
+        if isinstance(draws, Measured):
+            formula, draws = formula.measured(draws), None
+        elif formula.own_statistics is not None and not fused and 0 not in pixels.values.shape:
             nodata = as_held_by(source, formula.options.nodata)
             own = self.backend.own_statistics(pixels, nodata, formula.own_statistics)
             formula = formula.measured(own)
@@ -229,7 +243,7 @@ class Plan:
         return affine
 
     def write_into(
-        self, batch: Batch, out: Any, index: tuple[Any, ...], draws: Draws | None = None
+        self, batch: Batch, out: Any, index: tuple[Any, ...], draws: PerImage | None = None
     ) -> None:
         """Put the result in ``out[index]``: straight there, unless out is a store or tracked."""
         tensors = [array for array in (batch.values, out) if is_tensor(array)]
@@ -247,7 +261,21 @@ class Plan:
             source, formula.options.nodata, formula.units, brightest, formula.has_max_value
         )
 
-    def _prepare_tracked(self, batch: Batch, out: Any, draws: Draws | None) -> Callable[[], Array]:
+    def _prepare_subclass(
+        self, batch: Batch, out: Any, draws: PerImage | None, copy: bool
+    ) -> Callable[[], Array]:
+        x, plain = batch.values, without_subclass(batch.values)
+        write = self.prepare(batch._replace(values=plain), out, draws, copy=copy)
+
+        def write_as_subclass() -> Array:
+            result = write()
+            return out if out is not None else x if result is plain else like_subclass(result, x)
+
+        return write_as_subclass
+
+    def _prepare_tracked(
+        self, batch: Batch, out: Any, draws: PerImage | None
+    ) -> Callable[[], Array]:
         if out is not None:
             raise ValueError("Gradients cannot flow into out. Leave it out, or detach X.")
         values = batch.values.detach()
@@ -256,14 +284,17 @@ class Plan:
             check(Pixels(values), batch.name)
         return lambda: self.tracked(batch, draws)
 
-    def tracked(self, batch: Batch, draws: Draws | None = None) -> Array:
+    def tracked(self, batch: Batch, draws: PerImage | None = None) -> Array:
         """The result for a tensor, by operations that autograd and torch.compile can follow."""
-        from imgnorm._backends.torch import operations
+        from imgnorm._backends.torch import operations, tracing
 
         axes, _, target = self.describe(batch)
         x, canonical = batch.values, canonical_axes(self.source_layout)
+        if not self.inverse:
+            x = tracing.refusing_other_types(x, self.formula)
         device = x.device if self.backend.device is None else self.backend.torch_device(x)
         pixels = Pixels(rearrange(x.to(device), batch.axes, canonical))
+        pixels = pixels.without_infinities(self.formula.options.nodata)
         affine = self.affine(pixels, type_name(x), target, None, draws)
         y = operations.apply_tracked(pixels, affine, type_name(x), target)
         y = rearrange(y, canonical, axes).to(x.device)

@@ -8,7 +8,7 @@ import numpy as np
 
 from imgnorm._backends.cpu.blocks import as_floats
 from imgnorm._backends.host import view_as_array
-from imgnorm._core.brightness import TOO_BRIGHT, WELL_ABOVE_ONE
+from imgnorm._core.brightness import TOO_BRIGHT, WELL_ABOVE_ONE, usual_top
 from imgnorm._core.dtypes import INTEGER_RANGES, as_held_by
 from imgnorm._core.messages import Cure, Message
 from imgnorm._core.pixels import Pixels
@@ -40,8 +40,7 @@ class RangeCheck(NamedTuple):
         if brightest is None:
             return None
         divisor = units.divisor(source)
-        usual = 1 if brightest <= 2 else 255 if brightest <= 510 else max(brightest, 65535)
-        expected, full = brightest * divisor, usual * divisor
+        expected, full = brightest * divisor, usual_top(brightest) * divisor
         ceiling = INTEGER_RANGES[source][1] if source in INTEGER_RANGES else math.inf
         if expected / TOO_BRIGHT <= ceiling <= TOO_BRIGHT * full:
             return None

@@ -13,10 +13,14 @@ from imgnorm._core import parameters
 from imgnorm._core.arrays import to_numpy
 from imgnorm._core.dtypes import INVERSE_TYPES, OUTPUT_TYPES, parse_dtype
 from imgnorm._core.formula import Formula, Options
+from imgnorm._core.statistics import NOTHING, Statistics
+from imgnorm._core.warnings import DataWarning, warn
 from imgnorm._engine.plan import Plan
+from imgnorm._estimators import handing_on
 from imgnorm._estimators.plans import cached_plan
 from imgnorm._estimators.step import Step
 from imgnorm._sources import open_source
+from imgnorm._sources.xarray import channel_labels
 
 if TYPE_CHECKING:
     from imgnorm._modules.normalize import Normalize
@@ -26,8 +30,9 @@ Self = TypeVar("Self", bound="Normalizer")
 # Every normaliser, by its name in saved files. A class joins by giving ``saved_as``.
 NORMALIZERS: dict[str, Any] = {}
 
-# These say how to compute, not what, so normalisers that differ in them can still merge.
-_EXECUTION_PARAMETERS = ("copy", "backend", "device", "n_threads", "verbose")
+# These say how to compute and where to look,
+# so normalisers that differ in them can still merge.
+_EXECUTION_PARAMETERS = ("copy", "backend", "device", "n_threads", "verbose", "key")
 
 _SHARED_PARAMETERS = """\
 layout : str, default="NCHW"
@@ -51,6 +56,8 @@ device : str or torch.device, default=None
 n_threads : int, default=None
     By default the usable cores, at most ``OMP_NUM_THREADS``, and one inside a DataLoader
     worker or a Dask block.
+key : str, int or list of them, default=None
+    Where a record's images are. With it, X may also be a mapping, an ``.npz`` or a data frame.
 """
 
 
@@ -60,6 +67,13 @@ class Transformer(Step):
     __metadata_request__transform: ClassVar = {"out": UNUSED}
     __metadata_request__inverse_transform: ClassVar = {"dtype": UNUSED}
     _can_jitter: ClassVar = False  # whether it has the mean and std that JitterNormalizer needs
+    # Private state beside the statistics, with its type. JSON holds it without the underscore.
+    _notes: ClassVar[dict[str, type]] = {"_channel_labels": list}
+    _private_state = tuple(_notes)
+    layout: str
+    key: Any
+    _channel_labels: list[str]
+    _statistics = NOTHING  # until a normaliser that learns has been fitted
 
     def __init_subclass__(cls, saved_as: str | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -90,7 +104,7 @@ class Transformer(Step):
         """
         plan = self._plan()
         self._check_columns(X)
-        return open_source(X, plan.source_layout).apply(plan, out)
+        return open_source(X, plan.source_layout, key=plan.formula.options.key).apply(plan, out)
 
     def inverse_transform(self, Y: Any, *, dtype: Any = None) -> Any:
         """Find the input that would give Y, in the input's layout and channel order.
@@ -126,22 +140,62 @@ class Transformer(Step):
         plan = self._plan()
         return Normalize._from_formula(plan.formula, plan.backend.n_threads)
 
+    def mean_std(self, max_value: float | None = 1) -> handing_on.Constants:
+        """Give the constants for torchvision, timm, albumentations, Hugging Face and the like.
+
+        Parameters
+        ----------
+        max_value : float or None, default=1
+            Full brightness in the RGB pixels that the other library will normalise. None gives
+            the constants in the units and the channel order that they are held in.
+
+        Returns
+        -------
+        mean, std : tuple of float
+            ``(x - mean) / std`` equals ``transform``. It is an error where no two constants can
+            do that, and where full brightness is not known.
+        """
+        return handing_on.mean_std(self._plan().formula, self._fitted_statistics(), max_value)
+
+    def to_display(self, Y: Any) -> Any:
+        """Undo the normalising, and give images for ``imshow``.
+
+        Parameters
+        ----------
+        Y : images
+            Results of ``transform``, with one, three or four channels.
+
+        Returns
+        -------
+        ndarray of uint8
+            RGB with the channels last, or a list of those for a list. Full brightness is 255;
+            where that is not known, the fitted minimum and maximum are 0 and 255. Missing pixels
+            are 0.
+        """
+        return handing_on.to_display(self._plan(), self._fitted_statistics(), Y)
+
+    def _fitted_statistics(self) -> Statistics:
+        return self._statistics
+
     def _check_columns(self, X: Any) -> None:
-        if hasattr(X, "columns") and hasattr(self, "feature_names_in_"):
+        if hasattr(self, "feature_names_in_") and hasattr(X, "columns"):
             validate_data(self, X, reset=False, skip_check_array=True)
+        if hasattr(self, "_channel_labels"):
+            _check_labels(self._channel_labels, channel_labels(X, self.layout))
 
     def _columns_of(self, X: Any, resume: bool) -> dict[str, Any]:
-        """``feature_names_in_``, if a data frame has given them."""
+        """What the channels are called, if a data frame or a ``DataArray`` has said."""
         source = self
         if resume:
             self._check_columns(X)
-        elif hasattr(X, "columns"):
+        elif hasattr(X, "columns") and self.key is None:
             source = copy.copy(self)._replace_fitted({})
             validate_data(source, X, skip_check_array=True)
         else:
-            return {}
-        names = getattr(source, "feature_names_in_", None)
-        return {} if names is None else {"feature_names_in_": names}
+            labels = channel_labels(X, self.layout) if hasattr(X, "coords") else None
+            return {} if labels is None else {"_channel_labels": labels}
+        names = vars(source).keys() & {"feature_names_in_", "_channel_labels"}
+        return {name: getattr(source, name) for name in names} if names else {}
 
     def _check_alike(self, others: tuple[Any, ...]) -> None:
         ours = self._meaning()
@@ -166,6 +220,16 @@ class Transformer(Step):
         }
 
 
+def _check_labels(fitted: list[str], given: list[str] | None) -> None:
+    if given is not None and given != fitted:
+        cure = "Select them in that order" if set(given) >= set(fitted) else "Fit on these"
+        warn(
+            f"The channels are labelled {given!r:.200}, but those that were fitted were "
+            f"{fitted!r:.200}. They are matched by position. {cure}, or drop the coordinate.",
+            DataWarning,
+        )
+
+
 def _same(a: Any, b: Any) -> bool:
     a, b = to_numpy(a), to_numpy(b)
     numbers = a.dtype.kind in "biuf" and b.dtype.kind in "biuf"
@@ -186,6 +250,7 @@ class Normalizer(Transformer):
     backend: str = "auto"
     device: Any = None
     n_threads: int | None = None
+    key: Any = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -200,7 +265,7 @@ class Normalizer(Transformer):
 
     def _options(self) -> Options:
         return Options.checked(
-            self.layout, self.output_layout, self.dtype, self.nodata, self.fill_value
+            self.layout, self.output_layout, self.dtype, self.nodata, self.fill_value, self.key
         )
 
     def _backend(self) -> Backend:
@@ -257,6 +322,9 @@ class Normalizer(Transformer):
         self._check_alike(others)
         fitted = [each for each in (self, *others) if hasattr(each, "n_features_in_")]
         _check_same("feature_names_in_", fitted)
+        labels = [each._channel_labels for each in fitted if hasattr(each, "_channel_labels")]
+        for other in labels[1:]:
+            _check_labels(labels[0], other)
         return copy.copy(self)._replace_fitted(self._merged_state(fitted))
 
     def _merged_state(self, fitted: list[Any]) -> dict[str, Any]:
@@ -271,7 +339,7 @@ def no_data() -> ValueError:
 def _count_channels(X: Any, plan: Plan, may_be_empty: bool) -> int | None:
     """Those of X's first batch. Streams and files stay unread."""
     layout, expected = plan.source_layout, plan.formula.n_channels
-    for batch in open_source(X, layout).peek():
+    for batch in open_source(X, layout, key=plan.formula.options.key).peek():
         if batch is None or batch.colour is not None:  # a grey picture may count as RGB
             return expected
         batch.check_channels(layout, expected, plan.formula.owner)

@@ -1,7 +1,5 @@
 """Normalising by constants that are given."""
 
-import os
-from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -33,7 +31,7 @@ class FixedNormalizer(Normalizer, saved_as="FixedNormalizer"):
     input_order : str, default=None
         The channel order of arrays and tensors, if it is not ``model_order``. Files and PIL
         images are always RGB.
-    clip_range : (float, float), default=None
+    clip_range : (float, float) or a pair for each channel, default=None
         Clip ``x`` to this range, in the model's units, first.
     {shared parameters}
 
@@ -58,7 +56,7 @@ class FixedNormalizer(Normalizer, saved_as="FixedNormalizer"):
     model_max_value: float = 1
     model_order: str = "RGB"
     input_order: str | None = None
-    clip_range: tuple[float, float] | None = None
+    clip_range: Any = None
 
     _can_jitter = True
 
@@ -82,15 +80,15 @@ class FixedNormalizer(Normalizer, saved_as="FixedNormalizer"):
         return cls(**PRESETS[parameters.check_choice("The preset", name, [*PRESETS])] | overrides)
 
     @classmethod
-    def from_config(
-        cls, source: str | os.PathLike[str] | Mapping[str, Any], **overrides: Any
-    ) -> "FixedNormalizer":
-        """Normalise as a Hugging Face or timm configuration says. It does not resize or crop.
+    def from_config(cls, source: Any, **overrides: Any) -> "FixedNormalizer":
+        """Normalise as a pretrained model expects. It does not resize or crop.
 
         Parameters
         ----------
-        source : str, path-like or dict
-            The configuration, its file, or the model's folder.
+        source : object, dict, str or path-like
+            torchvision weights or their ``transforms()``, a timm model or its ``data_config``, a
+            Hugging Face processor, or open_clip's ``preprocess_cfg``; or the configuration of one
+            of the last three, its file, or the model's folder.
         **overrides : dict
             Parameters that replace or add to those that were read.
 

@@ -13,9 +13,11 @@ from sklearn.utils import Tags, check_random_state, get_tags
 from imgnorm._core import parameters
 from imgnorm._core.formula import Draws
 from imgnorm._core.jitter import Jitter, generator_for_call
+from imgnorm._core.statistics import Statistics
 from imgnorm._engine.plan import Plan
 from imgnorm._estimators.base import NORMALIZERS, Transformer
 from imgnorm._estimators.learner import Learner
+from imgnorm._estimators.locks import lock_of
 from imgnorm._sources import open_source
 
 if TYPE_CHECKING:
@@ -47,6 +49,8 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
     random_state : int, RandomState or Generator, default=None
         The seed. By default NumPy's global one, and torch's for the module from ``to_torch``.
         Draws differ between calls, DataLoader workers, epochs and ranks.
+    key : str, int or list of them, default=None
+        Where a record's images are, if not as ``normalizer`` says.
 
     Attributes
     ----------
@@ -72,6 +76,7 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
     scale: float = 1.0
     mirror: bool | str = False
     random_state: Any = None
+    key: Any = None
 
     _private_state = ("_n_draws",)
 
@@ -80,7 +85,7 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
     ) -> "JitterNormalizer":
         """Fit a fresh copy of ``normalizer``. One that learns nothing ignores the last two."""
         self._jitter()
-        inner = clone(self.normalizer)
+        inner = self._keyed(clone(self.normalizer))
         return self._holding(inner.fit(X, y, **_metadata(inner, sample_weight, mask)))
 
     def partial_fit(
@@ -88,9 +93,10 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
     ) -> "JitterNormalizer":
         """Learn from more data, going on from whatever ``normalizer`` had learned."""
         self._jitter()
-        inner = copy.copy(self._inner())
-        inner.partial_fit(X, y, **_metadata(inner, sample_weight, mask))
-        return self._holding(inner, getattr(self, "_n_draws", 0))
+        with lock_of(self):
+            inner = copy.copy(self._inner())
+            inner.partial_fit(X, y, **_metadata(inner, sample_weight, mask))
+            return self._holding(inner, getattr(self, "_n_draws", 0))
 
     def merge(self, *others: "JitterNormalizer") -> "JitterNormalizer":
         """As ``normalizer``'s ``merge``. The others may have another ``random_state``."""
@@ -127,7 +133,9 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
             return jitter.from_uniform(drawn[-1])
 
         try:
-            Y = open_source(X, plan.source_layout).apply(plan, draw=draw)
+            Y = open_source(X, plan.source_layout, key=plan.formula.options.key).apply(
+                plan, draw=draw
+            )
         except BaseException:
             with _counting:  # a call that fails uses up no draws
                 if self._n_draws == call:  # no later call has started
@@ -150,8 +158,18 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
         """The parameters that ``normalizer`` has now, with what its copy has learned."""
         fitted = getattr(self, "normalizer_", None)
         if fitted is None or type(fitted) is not type(self.normalizer):
-            return self.normalizer
-        return self.normalizer._with_state_of(fitted)
+            return self._keyed(self.normalizer)
+        return self._keyed(self.normalizer._with_state_of(fitted))
+
+    def _check_columns(self, X: Any) -> None:
+        if hasattr(X, "columns") or hasattr(X, "coords"):
+            self._inner()._check_columns(X)
+
+    def _keyed(self, inner: Any) -> Any:
+        return inner if self.key is None else copy.copy(inner).set_params(key=self.key)
+
+    def _fitted_statistics(self) -> Statistics:
+        return self._inner()._statistics
 
     def _holding(self, inner: Any, n_draws: int = 0) -> "JitterNormalizer":
         shared = {

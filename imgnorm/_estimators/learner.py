@@ -17,6 +17,7 @@ from imgnorm._core.units import Units
 from imgnorm._core.wanted import Wanted
 from imgnorm._engine.accumulator import Accumulator
 from imgnorm._estimators.base import Normalizer, no_data
+from imgnorm._estimators.locks import lock_of
 from imgnorm._estimators.plans import IMMUTABLE_TYPES
 from imgnorm._sources import open_source
 
@@ -35,12 +36,10 @@ class Learner(Normalizer):
     _: KW_ONLY
     verbose: bool = False
 
-    _private_state: ClassVar[tuple[str, ...]] = ("_statistics",)
+    _private_state: ClassVar[tuple[str, ...]] = ("_statistics", *Normalizer._notes)
     # For JSON files, in which an edit must either take effect or be refused.
     _decide_what_is_learned: ClassVar[tuple[str, ...]] = ()  # parameters
     _read_by_transform: ClassVar[tuple[str, ...]] = ()  # attributes
-
-    _statistics = NOTHING
 
     def _wanted(self) -> Wanted:
         """Check the parameters of this class, and say what they need measured."""
@@ -77,7 +76,8 @@ class Learner(Normalizer):
 
         The arguments are those of ``fit``. Height and width may differ from earlier calls.
         """
-        return self._replace_fitted(self._learn(X, sample_weight, mask, resume=True))
+        with lock_of(self):
+            return self._replace_fitted(self._learn(X, sample_weight, mask, resume=True))
 
     def _accumulator(self, earlier: Statistics = NOTHING, sample_weight: Any = None) -> Accumulator:
         """Making one checks every parameter."""
@@ -97,7 +97,7 @@ class Learner(Normalizer):
         accumulator = self._accumulator(earlier, sample_weight)
         accumulator.backend.check_device()
         columns = self._columns_of(X, resume=earlier.n_images > 0)
-        source = open_source(X, self.layout)
+        source = open_source(X, self.layout, key=accumulator.options.key)
         if self.verbose:
             with source.progress_bar(accumulator):
                 source.measure(accumulator, mask)
@@ -117,17 +117,22 @@ class Learner(Normalizer):
         return self._state_for(statistics) | columns
 
     def _state_for(self, statistics: Statistics) -> dict[str, Any]:
+        attributes = self._attributes(statistics)
+        if "low_" in attributes:
+            statistics.warn_of_ties(attributes["low_"], attributes["high_"])
         return {
             "_statistics": statistics,
             "n_features_in_": statistics.n_channels,
             "n_samples_seen_": statistics.n_images,
-            **self._attributes(statistics),
+            **attributes,
         }
 
     def _merged_state(self, fitted: list[Any]) -> dict[str, Any]:
         if not fitted:
             raise NotFittedError("None of these normalisers has seen any data. Fit one first.")
-        statistics = self._accumulator().wanted.merged([each._statistics for each in fitted])
+        parts = [each._statistics for each in fitted]
+        statistics = self._accumulator().wanted.merged(parts)
+        brightness.warn_if_units_differ(parts)
         return fitted[0]._columns_of(None, resume=True) | self._state_for(statistics)
 
     def _learned(self, name: str) -> np.ndarray:

@@ -70,7 +70,7 @@ class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
     input_order: str | None = None
 
     _can_jitter = True
-    _private_state = ("_statistics", "_order_unknown", "_copied_from")
+    _private_state = (*Learner._private_state, "_order_unknown", "_copied_from")
     _read_by_transform = ("mean_image_",)
 
     _copied_from = None  # the file that fit read

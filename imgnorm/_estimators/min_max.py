@@ -7,6 +7,7 @@ import numpy as np
 
 from imgnorm._core import parameters
 from imgnorm._core.formula import Formula, Options
+from imgnorm._core.moments import NOISE
 from imgnorm._core.statistics import Statistics
 from imgnorm._core.units import Units
 from imgnorm._core.wanted import Wanted
@@ -21,7 +22,7 @@ class MinMaxNormalizer(Learner, saved_as="MinMaxNormalizer"):
     ----------
     feature_range : (float, float), default=(0, 1)
         The range of the result. A constant channel maps to its lower end.
-    percentiles : (float, float), default=(0, 100)
+    percentiles : (float, float) or a pair for each channel, default=(0, 100)
         Which percentiles are ``low_`` and ``high_``. They equal ``np.percentile`` for up to
         65,536 distinct float32 values, and so for all 8- and 16-bit data. Beyond that, they
         are within ``2**-8`` of the value, relative.
@@ -58,7 +59,7 @@ class MinMaxNormalizer(Learner, saved_as="MinMaxNormalizer"):
 
     feature_range: tuple[float, float] = (0, 1)
     _: KW_ONLY
-    percentiles: tuple[float, float] = (0, 100)
+    percentiles: Any = (0, 100)
     clip: bool = False
 
     _decide_what_is_learned = ("percentiles",)
@@ -71,14 +72,14 @@ class MinMaxNormalizer(Learner, saved_as="MinMaxNormalizer"):
         return Wanted(histogram=percentiles != (0, 100))
 
     def _attributes(self, statistics: Statistics) -> dict[str, Any]:
-        low, high = map(statistics.percentile, self.percentiles)
+        low, high = statistics.percentiles("percentiles", self.percentiles)
         return {"low_": low, "high_": high} | pixel_attributes(statistics)
 
     def _formula(self, options: Options) -> Formula:
         self._wanted()
         low, high = self._learned("low_"), self._learned("high_")
         bottom, top = (np.array(float(end)) for end in self.feature_range)
-        std = np.where(high > low, high - low, 1) / (top - bottom)
+        std = np.where(high - low > NOISE * abs(low), high - low, 1) / (top - bottom)
         return Formula(
             low - bottom * std,
             std,

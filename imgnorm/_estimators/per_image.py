@@ -1,26 +1,44 @@
 """Normalising each image by its own statistics."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+from sklearn.utils.metadata_routing import UNUSED
 from sklearn.utils.metaestimators import available_if
 
 from imgnorm._core import parameters
-from imgnorm._core.formula import Formula, Options, OwnStatistics
+from imgnorm._core.arrays import to_numpy
+from imgnorm._core.dtypes import INVERSE_TYPES, parse_dtype
+from imgnorm._core.formula import Formula, Measured, Options, OwnStatistics
 from imgnorm._core.units import Units
+from imgnorm._core.warnings import DataWarning, warn
+from imgnorm._engine.collector import Collector
+from imgnorm._engine.plan import Plan
 from imgnorm._estimators.base import Normalizer
+from imgnorm._sources import open_source, refuse_stream
+from imgnorm._sources.source import Source
+
+
+class ImageStatistics(NamedTuple):
+    """What ``PerImageNormalizer.statistics`` gives: two arrays of shape (n_images, n_channels)."""
+
+    offset: np.ndarray
+    scale: np.ndarray
 
 
 @dataclass(eq=False, repr=False)
 class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
-    """Normalise each image by its own statistics. It works without fitting, and has no inverse.
+    """Normalise each image by its own statistics. It works without fitting.
+
+    It has no ``inverse_transform``: keep ``statistics(X)``, and give them to ``restore``.
 
     Parameters
     ----------
     method : {"z", "minmax"}, default="z"
         Give each image mean 0 and standard deviation 1, or map its ``percentiles`` onto 0..1.
         A constant image becomes 0.
-    percentiles : (float, float), default=(0, 100)
+    percentiles : (float, float) or a pair for each channel, default=(0, 100)
         The range that ``"minmax"`` maps, and that ``clip`` clips to. They are exact.
     per_channel : bool, default=True
         If False, an image's channels share their statistics.
@@ -44,12 +62,122 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
 
     method: str = "z"
     _: KW_ONLY
-    percentiles: tuple[float, float] = (0, 100)
+    percentiles: Any = (0, 100)
     per_channel: bool = True
     clip: bool = False
 
+    # Unrequested, so that a Pipeline can still give a mask to another step.
+    __metadata_request__transform: ClassVar = {"out": UNUSED, "mask": False}
+    __metadata_request__fit: ClassVar = {"mask": UNUSED}
+    _notes: ClassVar = {**Normalizer._notes, "_fitted_with_mask": bool}
+    _private_state = tuple(_notes)
+
+    _fitted_with_mask = False
+
     # Absent, not failing, so that a Pipeline knows that it cannot invert either.
     inverse_transform = available_if(lambda self: False)(Normalizer.inverse_transform)
+    to_display = available_if(lambda self: False)(Normalizer.to_display)
+
+    def fit(self, X: Any, y: Any = None, *, mask: Any = None) -> "PerImageNormalizer":
+        """Record the number of channels, and whether ``transform`` is to expect a mask."""
+        note = {} if mask is None else {"_fitted_with_mask": True}
+        return self._replace_fitted(self._recorded(X, resume=False) | note)
+
+    def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> Any:
+        """Fit to X, then transform it. A ``mask`` goes to both."""
+        refuse_stream(X)
+        return self.fit(X, y, **fit_params).transform(X, **fit_params)
+
+    def transform(self, X: Any, *, out: Any = None, mask: Any = None) -> Any:
+        """Normalise each image.
+
+        Parameters
+        ----------
+        X, out
+            As for the other normalisers.
+        mask : array-like of bool, default=None
+            As for ``ZNormalizer.fit``. Each image's statistics come from the pixels that it
+            selects, and apply to all of the image.
+
+        Returns
+        -------
+        images
+        """
+        if mask is None:
+            if self._fitted_with_mask:
+                warn(
+                    "This PerImageNormalizer was fitted with a mask, but transform has none, so "
+                    "every pixel counts. Pass mask; in a Pipeline, turn on metadata routing and "
+                    "call set_transform_request(mask=True).",
+                    DataWarning,
+                )
+            return super().transform(X, out=out)
+        refuse_stream(X)
+        plan, source, measured = self._measure(X, mask)
+        return source.apply(plan, out, _Rows(measured).take)
+
+    def statistics(self, X: Any, mask: Any = None) -> ImageStatistics:
+        """Measure each image, as ``transform`` does.
+
+        Parameters
+        ----------
+        X, mask
+            As for ``transform``. X may also be a stream.
+
+        Returns
+        -------
+        offset, scale : ndarray of shape (n_images, n_channels)
+            A named tuple. Before any clipping, ``transform`` is ``(x - offset) / scale``.
+        """
+        plan, _, measured = self._measure(X, mask)
+        own = plan.formula.measured(Measured(*map(to_numpy, measured)))
+        return ImageStatistics(own.mean - own.offset * own.std, own.std)
+
+    def restore(self, Y: Any, statistics: Any, *, dtype: Any = None) -> Any:
+        """Undo ``transform``, but for any clipping.
+
+        Parameters
+        ----------
+        Y : images
+            Results of ``transform``.
+        statistics : (offset, scale)
+            From ``statistics`` on the same images.
+        dtype : str, NumPy dtype or torch dtype, default=None
+            The type of the input; floats by default. Integers are rounded and clipped.
+
+        Returns
+        -------
+        images
+        """
+        pair = parameters.check_numbers("statistics", [to_numpy(each) for each in statistics])
+        if (
+            pair.ndim != 3
+            or len(pair) != 2
+            or not (np.isfinite(pair).all() and (pair[1] > 0).all())
+        ):
+            raise ValueError(
+                "statistics must be a finite offset and a positive scale, each of shape (N, C), "
+                f"as statistics(X) gives; got shape {pair.shape}."
+            )
+        (offset, scale), plan = pair, self._plan()
+        plain = OwnStatistics("z", (0, 100), True, False)
+        formula = replace(plan.formula, own_statistics=plain, n_channels=offset.shape[1])
+        plan = Plan(formula, plan.backend, True, True, parse_dtype(dtype, INVERSE_TYPES))
+        rows = _Rows(Measured(offset, np.zeros_like(offset), scale, offset, offset))
+        restored = open_source(Y, plan.source_layout).apply(plan, None, rows.take)
+        if rows.n_taken < len(offset):
+            raise rows.mismatch("only")
+        return restored
+
+    def _measure(self, X: Any, mask: Any) -> tuple[Plan, Source, Measured]:
+        plan = self._plan()
+        self._check_columns(X)
+        source, collector = (
+            open_source(X, self.layout, key=plan.formula.options.key),
+            Collector(plan),
+        )
+        source.measure(collector, mask)
+        return plan, source, collector.collected()
 
     def _formula(self, options: Options) -> Formula:
         own = OwnStatistics(
@@ -58,4 +186,26 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
             parameters.check_flag("per_channel", self.per_channel),
             parameters.check_flag("clip", self.clip),
         )
-        return Formula(np.zeros(()), np.ones(()), options, Units(), own_statistics=own)
+        n_channels = parameters.count_pairs("percentiles", own.percentiles, None)
+        if n_channels is not None and not own.per_channel:
+            raise ValueError("With per_channel=False the channels share one pair of percentiles.")
+        return Formula(np.zeros(()), np.ones(()), options, Units(), n_channels, own_statistics=own)
+
+
+class _Rows:
+    """Hands each batch the statistics of its own images."""
+
+    def __init__(self, measured: Measured) -> None:
+        self._measured, self.n_taken = measured, 0
+
+    def take(self, n_images: int) -> Measured:
+        self.n_taken += n_images
+        if self.n_taken > len(self._measured.std):
+            raise self.mismatch("at least")
+        return self._measured.select(slice(self.n_taken - n_images, self.n_taken))
+
+    def mismatch(self, qualifier: str) -> ValueError:
+        return ValueError(
+            f"The statistics are of {len(self._measured.std)} image(s), but there are {qualifier} "
+            f"{self.n_taken}. Pass those of the same images."
+        )

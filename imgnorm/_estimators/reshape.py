@@ -57,6 +57,15 @@ class Flatten(Step):
             raise NotFittedError("Flatten needs fit to know the shape. Or use Unflatten(shape).")
         return _unflattened(_as_batch(X), self.image_shape_, self)
 
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """Name each feature by its index in the image, such as ``pixel_2_0_5``."""
+        if not hasattr(self, "image_shape_"):
+            raise NotFittedError("Flatten needs fit to know the shape.")
+        if len(self.image_shape_) == 1:
+            return super().get_feature_names_out(input_features)
+        names = ["_".join(["pixel", *map(str, index)]) for index in np.ndindex(self.image_shape_)]
+        return np.asarray(names, dtype=object)
+
 
 @dataclass(eq=False, repr=False)
 class Unflatten(Step):

@@ -4,8 +4,10 @@ import copy
 from functools import lru_cache
 from typing import Any, ClassVar, TypeVar
 
+import numpy as np
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
 
 from imgnorm._core.arrays import is_tensor, to_numpy
 from imgnorm._core.saved import FORMAT_VERSION, check_format_version
@@ -29,6 +31,16 @@ class Step(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type
     def set_output(self: Self, *, transform: str | None = None) -> Self:
         """Accept ``Pipeline.set_output`` and change nothing: images never become a data frame."""
         return self
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """Name the channels, as they were given, so that a Pipeline can name its features."""
+        names = (
+            getattr(self, "feature_names_in_", None) if input_features is None else input_features
+        )
+        if names is None:
+            check_is_fitted(self)
+            names = [f"x{number}" for number in range(getattr(self, "n_features_in_", 0))]
+        return np.asarray(names, dtype=object)
 
     def _replace_fitted(self: Self, attributes: dict[str, Any]) -> Self:
         """In one assignment, so that Ctrl-C and other threads see the old state or the new."""

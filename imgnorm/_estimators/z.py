@@ -7,6 +7,7 @@ import numpy as np
 
 from imgnorm._core import parameters
 from imgnorm._core.formula import Formula, Options
+from imgnorm._core.moments import NOISE
 from imgnorm._core.statistics import Statistics
 from imgnorm._core.units import Units
 from imgnorm._core.wanted import Wanted
@@ -33,8 +34,8 @@ class ZNormalizer(Learner, saved_as="ZNormalizer"):
     max_value : float or "auto", default=None
         The input value of full brightness; pixels are divided by it first. ``"auto"`` is 255 for
         uint8, int32 and int64, 65535 for uint16, and 1 for bool and floats.
-    clip_percentiles : (float, float), default=None
-        Learn these percentiles too, and clip to them before normalising, as nnU-Net does for CT.
+    clip_percentiles : (float, float) or a pair for each channel, default=None
+        Learn these percentiles too, and clip to them before normalising.
         The mean and standard deviation are still those of the unclipped pixels.
     {shared parameters}
     verbose : bool, default=False
@@ -75,7 +76,7 @@ class ZNormalizer(Learner, saved_as="ZNormalizer"):
     std_method: str = "pooled"
     ddof: float = 0
     max_value: float | str | None = None
-    clip_percentiles: tuple[float, float] | None = None
+    clip_percentiles: Any = None
 
     _can_jitter = True
     _decide_what_is_learned = ("std_method", "ddof", "max_value", "clip_percentiles")
@@ -111,11 +112,11 @@ class ZNormalizer(Learner, saved_as="ZNormalizer"):
                 "The pixels vary by less than 1e-150, so their variance underflows. Rescale them."
             )
         scale = std.copy()
-        scale[(span == 0) | (std == 0)] = 1
+        scale[(span <= NOISE * abs(mean)) | (std == 0)] = 1
         attributes = {"mean_": mean, "var_": variance, "std_": std, "scale_": scale}
         if self.clip_percentiles is not None:
-            attributes["low_"], attributes["high_"] = map(
-                statistics.percentile, self.clip_percentiles
+            attributes["low_"], attributes["high_"] = statistics.percentiles(
+                "clip_percentiles", self.clip_percentiles
             )
         return attributes | pixel_attributes(statistics)
 

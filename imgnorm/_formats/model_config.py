@@ -1,5 +1,6 @@
-"""The normalisation that a Hugging Face or timm configuration describes."""
+"""The normalisation that a pretrained model, or its configuration, describes."""
 
+import functools
 import math
 import numbers
 import os
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from imgnorm._core.arrays import is_instance
 from imgnorm._core.warnings import warn
 from imgnorm._formats import hf_processors
 from imgnorm._formats.json_text import read_json
@@ -18,12 +20,14 @@ from imgnorm._formats.json_text import read_json
 Config = Mapping[str, Any]
 
 _BY_HAND = "give the model's mean and std to FixedNormalizer yourself"
+# These have no mean and std to read. A detector normalises inside the model.
+_TORCHVISION_PRESETS = {"ObjectDetection": (0.0, 1.0), "OpticalFlow": (0.5, 0.5)}
 
 
-def read_model_config(source: str | os.PathLike[str] | Config) -> dict[str, Any]:
+def read_model_config(source: Any) -> dict[str, Any]:
     """Return the arguments with which FixedNormalizer scales pixels as a model expects.
 
-    ``source`` is a JSON file, a model's folder or a parsed configuration. The result has
+    ``source`` is a JSON file, a model's folder, a dict or a live object. The result has
     ``mean``, ``std``, ``max_value``, ``model_max_value``, ``model_order`` and ``input_order``.
     Resizing, cropping and padding are left out. Any other step that FixedNormalizer cannot
     reproduce is a ``ValueError``.
@@ -34,14 +38,32 @@ def read_model_config(source: str | os.PathLike[str] | Config) -> dict[str, Any]
         path = _find_file(Path(source))
         name, config = str(path), read_json(path)
     else:
-        raise TypeError(
-            f"Expected a file, a folder or a dict, got {type(source).__name__}. "
-            "For a Hugging Face image processor, pass processor.to_dict()."
-        )
+        name, config = f"this {type(source).__name__}", _config_of(source)
     try:
         return _interpret(_as_settings(config))
     except ValueError as error:
         raise ValueError(f"Cannot take a normalisation from {name}: {error}.") from None
+
+
+def _config_of(source: Any) -> Config:
+    """What a live object would save. None of their libraries is imported."""
+    if is_instance(source, "torchvision.models", "WeightsEnum"):
+        source = source.transforms
+    source = source() if isinstance(source, functools.partial) else source
+    source = getattr(source, "image_processor", source)
+    if type(source).__module__ == "torchvision.transforms._presets":
+        mean, std = _TORCHVISION_PRESETS.get(type(source).__name__) or (source.mean, source.std)
+        return {"pretrained_cfg": {"mean": mean, "std": std}}
+    if hasattr(source, "pretrained_cfg"):
+        return {"pretrained_cfg": source.pretrained_cfg}
+    if is_instance(source, "transformers.utils", "PushToHubMixin") and hasattr(source, "to_dict"):
+        return source.to_dict()
+    if type(source).__name__ == "PreprocessCfg":
+        return vars(source)
+    raise TypeError(
+        "Expected a file, a folder, a dict, torchvision weights, a timm model or a Hugging Face "
+        f"processor; got {type(source).__name__}. Otherwise {_BY_HAND}."
+    )
 
 
 def _find_file(path: Path) -> Path:
@@ -77,12 +99,13 @@ def _as_settings(value: object) -> Config:
 def _interpret(config: Config) -> dict[str, Any]:
     if "image_processor" in config:
         return _from_hugging_face(_as_settings(config["image_processor"]))
-    if "pretrained_cfg" in config:
-        return _from_timm(_as_settings(config["pretrained_cfg"]))
-    if "sampling_rate" in config:
+    for section in ("pretrained_cfg", "preprocess_cfg"):  # timm's and open_clip's
+        if section in config:
+            return _from_timm(_as_settings(config[section]))
+    if "sampling_rate" in config and "image_mean" not in config:
         raise ValueError("it describes audio, not images. Pass an image model's configuration")
     # Other libraries also write "mean" and "std", in units of their own.
-    if "mean" in config and ("architecture" in config or "input_size" in config):
+    if "mean" in config and config.keys() & {"architecture", "input_size", "resize_mode"}:
         return _from_timm(config)
     return _from_hugging_face(config)
 

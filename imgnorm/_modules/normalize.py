@@ -1,18 +1,13 @@
 """A normaliser as a torch module."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
-import numpy as np
 import torch
 
 from imgnorm._backends.backend import Backend
 from imgnorm._backends.host import is_capturing, is_tracked
-from imgnorm._backends.torch.devices import has_float64
-from imgnorm._core import brightness, parameters
-from imgnorm._core.arrays import to_numpy
 from imgnorm._core.dtypes import INVERSE_TYPES, parse_dtype
 from imgnorm._core.formula import (
     Draws,
@@ -22,20 +17,20 @@ from imgnorm._core.formula import (
 )
 from imgnorm._core.jitter import Jitter, generator_for_call
 from imgnorm._core.layout import axes_of
-from imgnorm._core.saved import FORMAT_VERSION, check_format_version
+from imgnorm._core.units import Units
 from imgnorm._engine.batch import Batch
 from imgnorm._engine.plan import Plan
-from imgnorm._modules.plans import KeptPlans, make_plan
+from imgnorm._modules.plans import make_plan
 from imgnorm._modules.samples import map_images
-from imgnorm._modules.settings import formula_from, settings_of, units_from
+from imgnorm._modules.settings import formula_from
+from imgnorm._modules.stateful import BUFFERS, StatefulModule
 from imgnorm._sources import open_source
 from imgnorm._sources.picture import PictureSource
 
-_BUFFERS = ("mean", "std", "low", "high", "mean_image")
-_get_buffers = attrgetter(*_BUFFERS)  # also where a user has made one a Parameter
+_get_buffers = attrgetter(*BUFFERS)  # also where a user has made one a Parameter
 
 
-class Normalize(torch.nn.Module):
+class Normalize(StatefulModule):
     """``FixedNormalizer`` as a module, and what every normaliser's ``to_torch()`` returns.
 
     It runs the same kernels, wherever its input is. Under autograd, ``torch.compile``,
@@ -44,18 +39,18 @@ class Normalize(torch.nn.Module):
 
     Parameters
     ----------
-    mean, std : float or array-like of shape (n_channels,)
-        In the model's units and channel order.
+    mean, std : float or array-like of shape (n_channels,), default=None
+        In the model's units and channel order. Without them the module is blank: it becomes
+        whichever normaliser's ``state_dict`` it loads.
     max_value, model_max_value, model_order, input_order, clip_range
         As for ``FixedNormalizer``.
-    layout, output_layout, dtype, nodata, fill_value, n_threads
+    layout, output_layout, dtype, nodata, fill_value, n_threads, key
         Likewise.
 
     Attributes
     ----------
     mean, std : Tensor
-        float64 buffers. ``.to()`` and ``.half()`` move them, but never round them. The
-        ``state_dict`` holds the statistics, but not settings such as ``max_value`` and ``layout``.
+        float64 buffers. ``.to()`` and ``.half()`` move them, but never round them.
 
     Examples
     --------
@@ -67,36 +62,31 @@ class Normalize(torch.nn.Module):
     """
 
     __module__ = "imgnorm.nn"  # pickles name the public path
-    _version = FORMAT_VERSION  # torch records it in every state_dict
-
-    mean: torch.Tensor
-    std: torch.Tensor
-    low: torch.Tensor | None
-    high: torch.Tensor | None
-    mean_image: torch.Tensor | None
 
     def __init__(
         self,
-        mean: Any,
-        std: Any,
+        mean: Any = None,
+        std: Any = None,
         *,
         max_value: float | str | None = None,
         model_max_value: float = 1,
         model_order: str = "RGB",
         input_order: str | None = None,
-        clip_range: tuple[float, float] | None = None,
+        clip_range: Any = None,
         layout: str = "NCHW",
         output_layout: str | None = None,
         dtype: Any = None,
         nodata: float | None = None,
         fill_value: float | None = None,
         n_threads: int | None = None,
+        key: Any = None,
     ) -> None:
         super().__init__()
+        is_blank = mean is None and std is None
         formula = fixed_formula(
-            Options.checked(layout, output_layout, dtype, nodata, fill_value),
-            mean=mean,
-            std=std,
+            Options.checked(layout, output_layout, dtype, nodata, fill_value, key),
+            mean=0 if is_blank else mean,
+            std=1 if is_blank else std,
             max_value=max_value,
             model_max_value=model_max_value,
             model_order=model_order,
@@ -106,31 +96,21 @@ class Normalize(torch.nn.Module):
         self._adopt(
             replace(formula, owner="Normalize"), Backend.checked("auto", None, n_threads).n_threads
         )
+        if is_blank:
+            is_plain = formula.units == Units(model_order="RGB") and formula.clip is None
+            if not is_plain or formula.options._replace(key=None) != Options():
+                raise TypeError(
+                    "A blank Normalize takes its settings from the checkpoint, so it has only key "
+                    "and n_threads. Leave the others out, or give it a mean and a std."
+                )
+            self._blank = {"key": formula.options.key}
+            self._settings = self._settings | {"owner": None}
 
     @classmethod
     def _from_formula(cls, formula: Formula, n_threads: int | None) -> "Normalize":
         module = cls(0, 1)
         module._adopt(formula, n_threads)
         return module
-
-    def _adopt(self, formula: Formula, n_threads: int | None) -> None:
-        """Arrays become buffers, and the rest plain values that any later version can unpickle."""
-        # In the input's units, so that they still hold if the mean or std is changed.
-        bounds = [
-            None if b is None else b * formula.std + formula.mean
-            for b in formula.clip or [None] * 2
-        ]
-        arrays = (formula.mean, formula.std, *bounds, formula.mean_image)
-        for name, array in zip(_BUFFERS, arrays, strict=True):
-            if array is None:  # a buffer that is None confuses torch.export
-                setattr(self, name, None)
-            else:
-                vars(self).pop(name, None)
-                self.register_buffer(name, torch.from_numpy(np.array(array)))
-        self._settings = settings_of(formula)
-        self._n_threads = n_threads
-        self._jitter: dict[str, Any] | None = None
-        self._plans = KeptPlans()
 
     def _add_jitter(self, jitter: Jitter, seed: int | None) -> None:
         self._jitter, self._seed, self._n_draws = jitter._asdict(), seed, 0
@@ -154,18 +134,37 @@ class Normalize(torch.nn.Module):
         if PictureSource.accepts(sample):
             return torch.from_numpy(self._run(sample, inverse, dtype, jitters))
         mirrors = self._settings["mirror"] or (jitters and bool(self._jitter["mirror"]))  # type: ignore[index]
-        layout = self._settings["form"]["layout"]
-        return map_images(lambda x: self._run(x, inverse, dtype, jitters), sample, layout, mirrors)
+        layout, key = self._settings["form"]["layout"], self._settings["form"]["key"]
+        return map_images(
+            lambda x: self._run(x, inverse, dtype, jitters), sample, layout, key, mirrors
+        )
 
     def _run(self, x: Any, inverse: bool, dtype: str | None, jitters: bool) -> Any:
-        # The buffers are tracked under a tracer too, which any constants made from them belong to.
-        if isinstance(x, torch.Tensor) and is_tracked(self.mean, self.std):
-            plan = Plan(self._formula(), Backend(), True, inverse, dtype, keeps_affines=False)
-            batch = Batch(x, axes_of(x.shape, plan.source_layout, table=True, single=True))
-            return plan.tracked(batch, self._draw(batch.length("N"), True) if jitters else None)
+        if isinstance(x, torch.Tensor):
+            if x.ndim > 4 and self._takes_leading_axes(x, inverse):
+                y = self._run(x.flatten(0, -4), inverse, dtype, jitters)
+                return y.unflatten(0, x.shape[:-3])
+            # The buffers are tracked under a tracer too, which constants made from them belong to.
+            if is_tracked(self.mean, self.std):
+                return self._run_tracked(x, inverse, dtype, jitters)
         draw = (lambda n_images: self._draw(n_images, is_capturing())) if jitters else None
         plan = self._plan(inverse, dtype)
         return open_source(x, plan.source_layout).apply(plan, draw=draw)
+
+    def _run_tracked(self, x: torch.Tensor, inverse: bool, dtype: str | None, jitters: bool) -> Any:
+        plan = Plan(self._formula(), Backend(), True, inverse, dtype, keeps_affines=False)
+        batch = Batch(x, axes_of(x.shape, plan.source_layout, table=True, single=True))
+        return plan.tracked(batch, self._draw(batch.length("N"), True) if jitters else None)
+
+    def _takes_leading_axes(self, x: torch.Tensor, inverse: bool) -> bool:
+        """As torchvision's does, unless it could be taking a volume's depth for its channels."""
+        options, n_channels = self._settings["form"], self._settings["n_channels"]
+        given = (inverse and options["output_layout"]) or "NCHW"
+        if options["layout"] != "NCHW" or not (options["output_layout"] or "N").startswith("N"):
+            return False
+        if n_channels is None:
+            return self._settings["own_statistics"] is None
+        return x.shape[given.index("C") - 4] == n_channels
 
     def _draw(self, n_images: int, in_graph: bool) -> Draws:
         assert self._jitter is not None
@@ -183,6 +182,11 @@ class Normalize(torch.nn.Module):
         return Jitter(**self._jitter).from_uniform(uniform)
 
     def _formula(self) -> Formula:
+        if self._settings["owner"] is None:
+            raise RuntimeError(
+                "This Normalize is blank. Load a checkpoint into it first, such as "
+                "load_state_dict(normalizer.to_torch().state_dict())."
+            )
         mean, std, clip = self.mean.double(), self.std.double(), None
         if self.low is not None and self.high is not None:
             clip = ((self.low - mean) / std, (self.high - mean) / std)
@@ -196,54 +200,10 @@ class Normalize(torch.nn.Module):
             plans[inverse, dtype] = make_plan(self._formula, buffers, backend, inverse, dtype)
         return plans[inverse, dtype]
 
-    def _apply(
-        self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
-    ) -> "Normalize":
-        """Follow a move to another device, but no change of type."""
-
-        def move(buffer: torch.Tensor) -> torch.Tensor:
-            device = fn(buffer.new_empty(0, dtype=torch.float32)).device
-            if not has_float64(device):
-                return buffer
-            return torch.empty_like(buffer, device=device) if buffer.is_meta else buffer.to(device)
-
-        return super()._apply(move, recurse)
-
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
-    ) -> None:
-        check_format_version(metadata.get("version", FORMAT_VERSION), "This state_dict")
-        mean, std = (state_dict.get(prefix + name, getattr(self, name)) for name in ("mean", "std"))
-        if not (mean.is_meta or std.is_meta):
-            self._expect(mean, std)
-        super()._load_from_state_dict(state_dict, prefix, metadata, *args)
-        self._plans = KeptPlans()
-
-    def _expect(self, mean: torch.Tensor, std: torch.Tensor) -> None:
-        """Check incoming statistics, and take their shapes, so that any Normalize can load them."""
-        means = parameters.check_per_channel("mean", mean)
-        stds = parameters.check_per_channel("std", std, positive=True)
-        n_channels = parameters.check_same_channels(means, stds)
-        if self.mean.is_meta or not np.array_equal(means, to_numpy(self.mean)):
-            units = units_from(self._settings)
-            self._settings = self._settings | {
-                "brightest": brightness.of_constants(means, stds, units)
-            }
-        if (mean.shape, std.shape) != (self.mean.shape, self.std.shape):
-            self._settings = self._settings | {"n_channels": n_channels}
-            self.mean, self.std = (torch.tensor(a, device=self.std.device) for a in (means, stds))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_plans": {}, "_format_version": FORMAT_VERSION}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        check_format_version(state.pop("_format_version", None), "This Normalize")
-        super().__setstate__(state | {"_plans": KeptPlans()})
-
     def extra_repr(self) -> str:
-        if self.std.is_meta or self._settings["own_statistics"] is not None:
-            return self._settings["owner"]
+        owner = self._settings["owner"]
+        if owner is None or self.std.is_meta or self._settings["own_statistics"] is not None:
+            return owner or ""
         mean = "an image" if self.mean_image is not None else self.mean.round(decimals=6).tolist()
         max_value = self._settings["units"]["max_value"]
         return f"mean={mean}, std={self.std.round(decimals=6).tolist()}, max_value={max_value!r}"

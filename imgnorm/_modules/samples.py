@@ -8,14 +8,18 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from imgnorm._core.arrays import is_instance
+from imgnorm._core.dtypes import type_name
 from imgnorm._core.padded import Padded
-from imgnorm._core.warnings import warn
+from imgnorm._core.parameters import Key
+from imgnorm._core.warnings import DataWarning, warn
 from imgnorm._sources import kinds, records
 
 _TV = "torchvision.tv_tensors"
 
 
-def map_images(function: Callable[[Any], Any], sample: Any, layout: str, mirrors: bool) -> Any:
+def map_images(
+    function: Callable[[Any], Any], sample: Any, layout: str, key: Key, mirrors: bool
+) -> Any:
     """Apply ``function`` to the images in a sample. Masks, boxes and labels pass through."""
     if isinstance(sample, Mapping) and not isinstance(sample, dict):
         sample = dict(sample)
@@ -27,6 +31,8 @@ def map_images(function: Callable[[Any], Any], sample: Any, layout: str, mirrors
             "and use torchvision's RandomHorizontalFlip."
         )
     chosen = [leaf for leaf in leaves if _is_declared_image(leaf)]
+    if key is not None and records.is_record(sample):
+        return _map_at(function, sample, key if isinstance(key, tuple) else (key,))
     if not chosen and any(map(_could_be_image, leaves)):
         without_targets = [0 if _is_target(leaf) else leaf for leaf in leaves]
         chosen = _undeclared_images(tree_unflatten(without_targets, structure), layout)
@@ -38,6 +44,26 @@ def map_images(function: Callable[[Any], Any], sample: Any, layout: str, mirrors
         is_next = bool(chosen) and leaf is chosen[0]
         results.append(_rewrapped(function, chosen.pop(0)) if is_next else leaf)
     return tree_unflatten(results, structure)
+
+
+def _map_at(function: Callable[[Any], Any], record: Any, keys: tuple[Any, ...]) -> Any:
+    """Everything under the keys is an image."""
+    is_mapping = isinstance(record, Mapping)
+    entries = dict(record) if is_mapping else list(record)
+    if is_mapping or all(isinstance(key, int) for key in keys):
+        for key in keys:
+            leaves, structure = _flatten(records.entry_of(record, key, "The sample"))
+            results = [None if leaf is None else _rewrapped(function, leaf) for leaf in leaves]
+            entries[key] = tree_unflatten(results, structure)
+    else:
+        holders = records.mappings_with(record, keys[0], "The sample")
+        entries = [
+            _map_at(function, each, keys) if any(each is holder for holder in holders) else each
+            for each in record
+        ]
+    if is_mapping:
+        return entries
+    return type(record)(*entries) if hasattr(record, "_fields") else type(record)(entries)
 
 
 def _flatten(sample: Any) -> tuple[list[Any], Any]:
@@ -61,8 +87,10 @@ def _undeclared_images(sample: Any, layout: str) -> list[Any]:
     """By the rule for a loader's items, but a list of single images is taken whole."""
     candidates = list(filter(_could_be_image, _flatten(sample)[0]))
     keyed = isinstance(sample, dict) and any(key in sample for key in records.IMAGE_KEYS)
-    if len(candidates) == 1 or (isinstance(sample, dict) and not keyed):
-        return candidates[:1]  # torchvision's rule
+    if len(candidates) == 1:
+        return candidates
+    if isinstance(sample, dict) and not keyed:
+        return _first_entry(sample, layout)
     single = len(layout.replace("N", ""))
     if isinstance(sample, list) and all(
         element is None or kinds.is_pil(element) or getattr(element, "ndim", None) == single
@@ -80,7 +108,33 @@ def _undeclared_images(sample: Any, layout: str) -> list[Any]:
     return list(filter(_could_be_image, _flatten(found)[0]))
 
 
+def _first_entry(sample: dict[Any, Any], layout: str) -> list[Any]:
+    """torchvision's rule, but a list of like images is taken whole, and what is left is told."""
+    found = {
+        key: list(filter(_could_be_image, _flatten(value)[0])) for key, value in sample.items()
+    }
+    first, candidates = next((key, leaves) for key, leaves in found.items() if leaves)
+    is_list = isinstance(sample[first], list | tuple)
+    are_alike = len({records.signature(each, layout) for each in candidates}) == 1
+    chosen = candidates if is_list and are_alike else candidates[:1]
+    found[first] = candidates[len(chosen) :]
+    rank = len(layout.replace("N", ""))
+    if left := [key for key, rest in found.items() if any(_has_pixels(x, rank) for x in rest)]:
+        warn(
+            f"The sample's first entry, {first!r}, was taken for its image, but {left} could hold "
+            f"others. Say where they are, such as with key={left[0]!r}, or a list of keys.",
+            DataWarning,
+        )
+    return chosen
+
+
+def _has_pixels(value: Any, rank: int) -> bool:
+    """Label maps and tables do not."""
+    if kinds.is_pil(value):
+        return value.mode not in ("P", "1")
+    is_padded = isinstance(value, Padded)
+    return is_padded or (value.ndim >= rank and type_name(value) not in records.LABEL_TYPES)
+
+
 def _rewrapped(function: Callable[[Any], Any], image: Any) -> Any:
-    if is_instance(image, _TV, "TVTensor"):
-        return function(image.as_subclass(torch.Tensor)).as_subclass(type(image))
     return torch.from_numpy(function(image)) if kinds.is_pil(image) else function(image)

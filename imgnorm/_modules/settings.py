@@ -2,12 +2,16 @@
 
 from typing import Any
 
+import numpy as np
+
+from imgnorm._core import parameters
 from imgnorm._core.arrays import Array
 from imgnorm._core.formula import Formula, Options, OwnStatistics
+from imgnorm._core.jitter import Jitter
 from imgnorm._core.units import Units
 
 # The saved keys of each value, in the order of its fields.
-_OPTIONS = ("layout", "output_layout", "dtype", "nodata", "fill_value")
+_OPTIONS = ("layout", "output_layout", "dtype", "nodata", "fill_value", "key")
 _UNITS = ("max_value", "model_max_value", "model_order", "input_order")
 _OWN_STATISTICS = ("method", "percentiles", "per_channel", "clip")
 
@@ -27,6 +31,27 @@ def settings_of(formula: Formula) -> dict[str, Any]:
         "order_unknown": formula.order_unknown,
         "owner": formula.owner,
     }
+
+
+def check_settings(content: dict[str, Any]) -> None:
+    """Check what a checkpoint says of a module, and give its lists back their tuples."""
+    settings, jitter, seed = content["settings"], content["jitter"], content["seed"]
+    options = Options.checked(*[settings["form"][key] for key in _OPTIONS])
+    settings["form"]["key"] = options.key
+    formula = formula_from(settings, None, None, None, None)
+    parameters.check_max_value(formula.units.max_value)
+    parameters.check_positive("model_max_value", formula.units.model_max_value)
+    parameters.check_orders(formula.units.model_order, formula.units.input_order)
+    parameters.check_positive("scale", formula.scale)
+    if own := settings["own_statistics"]:
+        parameters.check_choice("method", own["method"], ("z", "minmax"))
+        own["percentiles"] = parameters.check_percentiles(
+            "percentiles", np.transpose(own["percentiles"])
+        )
+    if jitter is not None:
+        Jitter(**jitter)
+    if seed is not None:
+        parameters.check_count("seed", seed + 1)
 
 
 def units_from(settings: dict[str, Any]) -> Units:

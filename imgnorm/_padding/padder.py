@@ -8,6 +8,7 @@ from sklearn.utils import Tags
 
 from imgnorm._core.arrays import Array
 from imgnorm._core.padded import Padded
+from imgnorm._estimators.locks import lock_of
 from imgnorm._estimators.step import Step
 from imgnorm._padding.entries import (
     batch_size,
@@ -59,7 +60,9 @@ class ImagePadder(Step):
 
     def partial_fit(self, X: Any, y: Any = None) -> "ImagePadder":
         """As ``fit``, but the size never shrinks."""
-        return self._replace_fitted({"size_": self._size_for(X, getattr(self, "size_", (0, 0)))})
+        with lock_of(self):
+            size = self._size_for(X, getattr(self, "size_", (0, 0)))
+            return self._replace_fitted({"size_": size})
 
     def transform(self, X: Any) -> Array:
         """Pad the images into one array or tensor. One that is too large is an error."""

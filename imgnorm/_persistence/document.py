@@ -64,6 +64,8 @@ def _parameter_names(cls: type) -> list[str]:
 def _parameter(name: str, value: Any) -> Any:
     if name == "normalizer":
         return build(value)
+    if name == "key":
+        return value
     if not isinstance(value, list):
         return decode(value)
     array = read_numbers(name, decode(value))

@@ -29,12 +29,20 @@ def describe_state(normalizer: Any) -> dict[str, dict[str, Any]]:
     elif isinstance(normalizer, MeanImageSubtractor) and normalizer._has_copy():
         fitted["mean_image_"] = normalizer.mean_image_
         internal = {"copied_from": normalizer._file(), "order_unknown": normalizer._order_unknown}
-    return {"fitted": fitted, "internal": internal}
+    notes = {name[1:]: state[name] for name in normalizer._notes if name in state}
+    return {"fitted": fitted, "internal": internal | notes}
 
 
 def restore_state(normalizer: Any, fitted: Any, internal: Any) -> None:
     if fitted == {} and internal == {}:
         return
+    check_keys("internal", internal, open_ended=True)
+    internal, notes = dict(internal), {}
+    for name, kind in normalizer._notes.items():
+        if name[1:] in internal:
+            notes[name] = internal.pop(name[1:])
+            if not isinstance(notes[name], kind):
+                raise ValueError(f"{name[1:]} must be a {kind.__name__}. Delete it, or fit again.")
     if _learns(normalizer):
         state = _learned_state(normalizer, fitted, internal)
     elif isinstance(normalizer, MeanImageSubtractor) and normalizer._file() is not None:
@@ -43,7 +51,7 @@ def restore_state(normalizer: Any, fitted: Any, internal: Any) -> None:
         check_keys("fitted", fitted, ["n_features_in_"], _CHANNELS)
         check_keys("internal", internal)
         state = normalizer._given_state() if isinstance(normalizer, MeanImageSubtractor) else {}
-    normalizer._replace_fitted(state | _channel_state(fitted))
+    normalizer._replace_fitted(state | notes | _channel_state(fitted))
 
 
 def _learns(normalizer: Any) -> bool:
@@ -59,7 +67,10 @@ def _learned_with(normalizer: Any) -> dict[str, Any]:
 
 
 def _describe_statistics(normalizer: Any) -> dict[str, Any]:
-    plain, recipe = statistics_to_plain(normalizer._statistics), normalizer._wanted().recipe
+    plain, recipe = (
+        statistics_to_plain(normalizer._statistics, packed=True),
+        normalizer._wanted().recipe,
+    )
     if plain["recipe"] != recipe:
         raise ValueError(
             f"its statistics were gathered with {plain['recipe']}, but its parameters now ask "

@@ -9,7 +9,7 @@ from sklearn.utils import check_array
 
 from imgnorm._core.arrays import Array, is_tensor
 from imgnorm._core.dtypes import REAL_TYPES, type_name
-from imgnorm._core.formula import Draws
+from imgnorm._core.formula import PerImage
 from imgnorm._core.layout import axes_of
 from imgnorm._engine.accumulator import Accumulator
 from imgnorm._engine.batch import Batch
@@ -66,7 +66,7 @@ class ArraySource(Source):
         )
 
     def measure(self, accumulator: Accumulator, mask: Any) -> None:
-        batch = self.batch(single=False)
+        batch = self.batch(single=accumulator.takes_one_image)
         if mask is not None:
             accumulator.check(batch)
             batch = masks.applied(masks.checked(mask, batch), batch)
@@ -81,7 +81,7 @@ class ArraySource(Source):
             return self._apply_in_parts(plan, batch, out, draws)
         return plan.prepare(batch, out, draws)()
 
-    def _apply_in_parts(self, plan: Plan, batch: Batch, out: Any, draws: Draws | None) -> Any:
+    def _apply_in_parts(self, plan: Plan, batch: Batch, out: Any, draws: PerImage | None) -> Any:
         return tiles.apply_in_tiles(plan, batch, out, draws)
 
     def peek(self) -> Iterator[Batch | None]:

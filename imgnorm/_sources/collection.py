@@ -1,5 +1,6 @@
 """Lists and streams, whose items are images, batches, or records that hold those."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -7,12 +8,14 @@ import numpy as np
 
 from imgnorm import _sources
 from imgnorm._core.arrays import Array
+from imgnorm._core.warnings import DataWarning, warn
+from imgnorm._engine.accumulator import Accumulator
 from imgnorm._engine.batch import Batch
 from imgnorm._engine.plan import Plan
 from imgnorm._formats.images import ImageFiles
 from imgnorm._sources import kinds, records
 from imgnorm._sources.array import ArraySource
-from imgnorm._sources.files import FileSource
+from imgnorm._sources.record import RecordSource, names_an_entry
 from imgnorm._sources.several import Several
 from imgnorm._sources.source import Draw, Source
 
@@ -24,33 +27,45 @@ class ListSource(Several):
     def accepts(X: Any) -> bool:
         return isinstance(X, list | tuple) and not records.is_array_of_numbers(X)
 
-    def entries(self) -> Iterator[Source | None]:
+    def entries(self, always_as_records: bool = False) -> Iterator[Source | None]:
         if isinstance(self.X, list | tuple):
             records.refuse_labels(self.X, self.name)
         for name, item in self._items():
-            yield self._open(records.images_in(item, self.layout, name), name)
+            yield self._open(item, name, always_as_records)
 
     def _items(self) -> Iterator[tuple[str, Any]]:
-        X = self.X
-        # A map-style Dataset need not raise IndexError at its end.
-        items = X if isinstance(X, Iterable) else (X[i] for i in range(len(X)))
-        return ((f"{self.name}[{number}]", item) for number, item in enumerate(items))
+        return ((f"{self.name}[{number}]", item) for number, item in enumerate(self.X))
 
-    def _open(self, images: Any, name: str) -> Source | None:
-        if images is None:
-            return None
-        if isinstance(images, list) and not kinds.is_numbers(images):
-            return Several([self._open(element, name) for element in images], self.layout, name)
-        if kinds.is_path(images):
-            return FileSource(images, self.layout, str(images))
-        return _sources.open_source(images, self.layout, name, is_entry=True)
+    def _open(self, item: Any, name: str, as_record: bool = False) -> Source | None:
+        if type(item) is np.ndarray and item.ndim and not as_record:  # the commonest, so first
+            return _sources.open_source(item, self.layout, name, is_entry=True)
+        if (as_record or self.key is not None) and records.is_record(item):
+            record = RecordSource(item, self.layout, name, True)
+            record.key = self.key
+            return record
+        if as_record and item is not None:
+            raise TypeError(
+                f"mask names an entry of each record, but {name} is {records.describe(item)}. "
+                "Pass the masks themselves, as a list."
+            )
+        return self.open_entry(records.images_in(item, self.layout, name), name)
+
+    def measure(self, accumulator: Accumulator, mask: Any) -> None:
+        if not names_an_entry(mask):
+            super().measure(accumulator, mask)
+            return
+        for record in self.entries(always_as_records=True):
+            if record is None:
+                accumulator.skip()
+            else:
+                record.measure(accumulator, mask)
 
     def _one_image_each(self) -> Several:
         """Where an item has to be one image, a list of like arrays is that image's planes."""
         entries = [
             ArraySource(item, self.layout, name, True)
-            if _are_planes(item)
-            else self._open(records.images_in(item, self.layout, name), name)
+            if self.key is None and _are_planes(item)
+            else self._open(item, name)
             for name, item in self._items()
         ]
         return Several(entries, self.layout, self.name)
@@ -85,6 +100,10 @@ class StreamSource(ListSource):
             "normalizer.to_torch() in your model or dataset."
         )
 
+    def _items(self) -> Iterator[tuple[str, Any]]:
+        items = _one_epoch(self.X)
+        return ((f"{self.name}[{number}]", item) for number, item in enumerate(items))
+
     def apply(self, plan: Plan, out: Any = None, draw: Draw | None = None) -> Any:
         raise self.cannot_be_held(self.X)
 
@@ -95,10 +114,33 @@ class StreamSource(ListSource):
         yield None
 
     def count(self) -> int | None:
-        try:
-            return len(getattr(self.X, "sampler", self.X))
-        except TypeError:
-            return None
+        return _length_of(getattr(self.X, "sampler", self.X))
+
+
+def _one_epoch(X: Any) -> Iterator[Any]:
+    """A loader with a length may go round for ever, as Keras's do."""
+    if not isinstance(X, Iterable):  # a map-style Dataset need not raise IndexError at its end
+        yield from (X[i] for i in range(len(X)))
+        return
+    # The length of torch's own may be an estimate, and tqdm's is whatever it was told.
+    libraries = {cls.__module__.partition(".")[0] for cls in type(X).__mro__}
+    length = 0 if libraries & {"torch", "tqdm"} else _length_of(X)
+    items = iter(X)
+    yield from itertools.islice(items, length or None)
+    is_endless = hasattr(X, "__getitem__") or items is X
+    if length and not is_endless and next(items, None) is not None:
+        warn(
+            f"This {type(X).__name__} goes on beyond its length, so only one epoch of {length} "
+            "items was read. If it does end, pass iter(X) to read all of it.",
+            DataWarning,
+        )
+
+
+def _length_of(X: Any) -> int | None:
+    try:
+        return len(X)
+    except (TypeError, RuntimeError):  # as loaders of unknown length raise
+        return None
 
 
 def _are_planes(item: Any) -> bool:

@@ -1,5 +1,6 @@
 """Dask arrays and bags, on whichever scheduler is current."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -8,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from imgnorm import _sources
 from imgnorm._core.arrays import Array, is_instance, is_tensor, to_numpy
 from imgnorm._core.dtypes import numpy_type
-from imgnorm._core.formula import Draws
+from imgnorm._core.formula import PerImage
 from imgnorm._core.layout import rearrange
 from imgnorm._core.statistics import Statistics
 from imgnorm._core.wanted import Wanted
@@ -20,6 +22,7 @@ from imgnorm._engine.plan import Plan
 from imgnorm._sources import kinds, masks
 from imgnorm._sources.array import ArraySource, LazyArraySource
 from imgnorm._sources.collection import StreamSource
+from imgnorm._sources.record import names_an_entry
 
 _FAN_IN = 16
 
@@ -34,15 +37,18 @@ class _ShowsDasksProgress:
 class DaskArraySource(_ShowsDasksProgress, LazyArraySource):
     accepts = staticmethod(kinds.is_dask_array)
 
+    def load(self, n_threads: int | None = None) -> ArraySource:
+        return ArraySource(self.X.compute(), self.layout, self.name, self.is_entry)
+
     def measure(self, accumulator: Accumulator, mask: Any) -> None:
         """A tree reduction. Measuring is blockwise, so Dask fuses it with reading each block."""
         import dask.array
 
         if self.is_entry:  # small, and not worth a graph
-            ArraySource(self.X.compute(), self.layout, self.name, True).measure(accumulator, mask)
+            self.load().measure(accumulator, mask)
             return
-        batch, wanted = self.batch(single=False), accumulator.wanted
-        X, axes = _rechunked(batch, wanted.spread is not None or wanted.pixel_sums), batch.axes
+        batch, wanted = self.batch(single=accumulator.takes_one_image), accumulator.wanted
+        X, axes = _rechunked(batch, wanted.spread is not None or wanted.whole_images), batch.axes
         accumulator.check(batch)
         weights = None
         if accumulator.weights is not None:
@@ -53,6 +59,14 @@ class DaskArraySource(_ShowsDasksProgress, LazyArraySource):
             mask = masks.checked(mask, batch)
             mask_axes = masks.axes_of_mask(mask, axes)
             mask = rearrange(_in_blocks_like(X, mask, axes, mask_axes), mask_axes, axes)
+
+        if wanted.own_statistics is not None:  # which must come in order
+            masked = itertools.repeat(None)
+            if mask is not None:
+                masked = dask.array.broadcast_to(mask, X.shape, X.chunks).blocks.ravel()
+            for block, own in zip(X.blocks.ravel(), masked, strict=False):
+                accumulator.add(masks.applied(own, ArraySource(block.compute(), axes).batch()))
+            return
 
         meta = np.empty((0,) * X.ndim, object)
         measure = partial(_measure_block, accumulator.on_one_thread(), axes)
@@ -70,7 +84,7 @@ class DaskArraySource(_ShowsDasksProgress, LazyArraySource):
         )
         accumulator.add_statistics(total.compute().item())
 
-    def _apply_in_parts(self, plan: Plan, batch: Batch, out: Any, draws: Draws | None) -> Any:
+    def _apply_in_parts(self, plan: Plan, batch: Batch, out: Any, draws: PerImage | None) -> Any:
         """A lazy array. It holds the plan, so refitting the estimator does not change it."""
         import dask.array
 
@@ -110,11 +124,11 @@ class DaskBagSource(_ShowsDasksProgress, StreamSource):
         return is_instance(X, "dask.bag", "Bag")
 
     def measure(self, accumulator: Accumulator, mask: Any) -> None:
-        if accumulator.weights is not None or mask is not None:
+        if accumulator.weights is not None or not (mask is None or names_an_entry(mask)):
             raise ValueError(
                 "A Dask bag takes no sample_weight or mask. Use a Dask array for them."
             )
-        measure = partial(_measure_partition, accumulator.on_one_thread())
+        measure = partial(_measure_partition, accumulator.on_one_thread(), mask)
         total = self.X.reduction(measure, accumulator.wanted.merged, split_every=_FAN_IN)
         # Without a cluster a bag would start processes, but threads are enough for the kernels.
         accumulator.add_statistics(total.to_delayed().compute())
@@ -138,10 +152,13 @@ def _measure_block(
 
 
 def _measure_partition(
-    make_accumulator: Callable[..., Accumulator], partition: Iterable[Any]
+    make_accumulator: Callable[..., Accumulator], mask: Any, partition: Iterable[Any]
 ) -> Statistics:
     accumulator = make_accumulator()
-    StreamSource(iter(partition), accumulator.options.layout).measure(accumulator, None)
+    options = accumulator.options
+    _sources.open_source(iter(partition), options.layout, key=options.key).measure(
+        accumulator, mask
+    )
     return accumulator.total()
 
 
@@ -156,7 +173,7 @@ def _boxed(statistics: Statistics, ndim: int) -> np.ndarray:
 
 
 def _transform_block(
-    plan: Plan, axes: str, draws: Draws | None, block: Array, rows: Any = slice(None)
+    plan: Plan, axes: str, draws: PerImage | None, block: Array, rows: Any = slice(None)
 ) -> Array:
     return plan(ArraySource(block, axes).batch(), None, draws and draws.select(rows))
 

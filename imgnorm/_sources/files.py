@@ -5,14 +5,12 @@ from contextlib import closing, suppress
 from typing import Any
 
 from imgnorm._backends.cpu.threads import default_thread_count
-from imgnorm._core.arrays import Array
 from imgnorm._engine.accumulator import Accumulator
 from imgnorm._engine.batch import Batch
-from imgnorm._formats.images import ImageFiles, ImagePieces, SkippedFile, decode_files, read_image
+from imgnorm._formats.images import ImageFiles, ImagePieces, SkippedFile, decode_files
 from imgnorm._sources import kinds, masks
 from imgnorm._sources.picture import PictureSource
 from imgnorm._sources.several import Several
-from imgnorm._sources.source import Source
 
 
 class FilesSource(Several):
@@ -36,7 +34,7 @@ class FilesSource(Several):
         ]
 
     def measure(self, accumulator: Accumulator, mask: Any) -> None:
-        in_tiles = mask is None and not accumulator.wanted.pixel_sums
+        in_tiles = mask is None and not accumulator.wanted.whole_images
         n_threads = accumulator.backend.thread_count()
         with closing(decode_files(self.X, n_threads, piecewise=in_tiles)) as decoded:
             for (path, image), own_mask in masks.paired(decoded, mask):
@@ -54,16 +52,3 @@ class FilesSource(Several):
 
     def count(self) -> int:
         return len(self.X)
-
-
-class FileSource(Source):
-    """A path among other entries, where it stands for one image."""
-
-    def load(self, n_threads: int | None = None) -> PictureSource:
-        return PictureSource(read_image(self.X), self.layout, self.name)
-
-    def measure(self, accumulator: Accumulator, mask: Any) -> None:
-        self.load().measure(accumulator, mask)
-
-    def stacked(self) -> Array:
-        return self.load().stacked()

@@ -15,7 +15,7 @@ from imgnorm._sources import kinds
 
 
 def checked(mask: Any, batch: Batch) -> Array:
-    """The mask, if it has the batch's axes, or those without C. It is not read."""
+    """The mask, unread, if it has the batch's axes, those without C, or the pixel axes alone."""
     if kinds.is_xarray(mask):
         mask = mask.data
     if not (is_tensor(mask) or is_store(mask) or kinds.is_dask_array(mask)):
@@ -25,22 +25,36 @@ def checked(mask: Any, batch: Batch) -> Array:
             f"mask must be bool, True on the pixels to use, but its type is {type_name(mask)}. "
             "Pass mask > 0 if that is what it means."
         )
-    shape = tuple(batch.values.shape)
-    without_channels = rearranged_shape(shape, batch.axes, batch.axes.replace("C", ""))
-    if tuple(mask.shape) not in (shape, without_channels):
+    shape, axes = tuple(batch.values.shape), axes_of_mask(mask, batch.axes)
+    lengths = rearranged_shape(shape, batch.axes, axes)
+    if mask.ndim != len(axes) or any(
+        m not in (n, 1) for m, n in zip(mask.shape, lengths, strict=True)
+    ):
+        choices = [str(rearranged_shape(shape, batch.axes, each)) for each in _choices(batch.axes)]
         raise ValueError(
-            f"The mask of {batch.name} has shape {tuple(mask.shape)}; expected {shape}"
-            + (f", or {without_channels} without channels." if "C" in batch.axes else ".")
+            f"The mask of {batch.name} has shape {tuple(mask.shape)}; expected "
+            f"{', or '.join(choices)}. Any of those lengths may be 1."
         )
     return mask
 
 
+def _choices(axes: str) -> list[str]:
+    without_channels = axes.replace("C", "")
+    return list(dict.fromkeys([axes, without_channels, without_channels.replace("N", "") or axes]))
+
+
 def axes_of_mask(mask: Array, axes: str) -> str:
-    return axes if mask.ndim == len(axes) else axes.replace("C", "")
+    return next((each for each in _choices(axes) if len(each) == mask.ndim), axes)
 
 
 def part_of(mask: Array | None, region: dict[str, Any], axes: str) -> Array | None:
-    return None if mask is None else mask[index_of(region, axes_of_mask(mask, axes))]
+    """The part for a tile, or for one image if the region has an index for N."""
+    if mask is None:
+        return None
+    own = axes_of_mask(mask, axes)
+    whole = {letter: 0 if isinstance(part, int) else slice(None) for letter, part in region.items()}
+    broadcast = {a: whole[a] for a, n in zip(own, mask.shape, strict=True) if n == 1 and a in whole}
+    return mask[index_of(region | broadcast, own)]
 
 
 def applied(mask: Array | None, batch: Batch) -> Batch:
@@ -58,10 +72,12 @@ def applied(mask: Array | None, batch: Batch) -> Batch:
     return batch._replace(valid=valid)
 
 
-def paired(entries: Iterable[Any], masks: Any) -> Iterator[tuple[Any, Any]]:
-    """Each entry of a list with its own mask."""
-    if masks is None:
-        yield from zip(entries, itertools.repeat(None))
+def paired(entries: Iterable[Any], masks: Any, layout: str = "") -> Iterator[tuple[Any, Any]]:
+    """Each entry of a list with its own mask. One that has only the pixel axes serves all."""
+    n_pixel_axes = len(set(layout) - set("NC"))
+    is_shared = n_pixel_axes > 0 and getattr(masks, "ndim", 0) == n_pixel_axes
+    if masks is None or (is_shared and type_name(masks) == "bool"):
+        yield from zip(entries, itertools.repeat(masks))
         return
     ended = object()
     for entry, mask in itertools.zip_longest(entries, masks, fillvalue=ended):

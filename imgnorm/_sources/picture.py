@@ -1,12 +1,17 @@
 """One image that has been decoded: a PIL image, or the content of a file."""
 
+from typing import Any
+
 import numpy as np
 
+from imgnorm._core.arrays import Array
 from imgnorm._core.layout import rearrange
+from imgnorm._engine.accumulator import Accumulator
 from imgnorm._engine.batch import Batch
-from imgnorm._formats.images import pil_to_array
+from imgnorm._formats.images import pil_to_array, read_image
 from imgnorm._sources import kinds
 from imgnorm._sources.array import ArraySource
+from imgnorm._sources.source import Source
 
 
 def colour_of(n_channels: int) -> str:
@@ -37,3 +42,16 @@ class PictureSource(ArraySource):
         axes, colour = layout.replace("N", ""), colour_of(len(values))
         missing = None if missing is None else rearrange(missing, "CHW", axes)
         return Batch(rearrange(values, "CHW", axes), axes, missing, None, colour, name)
+
+
+class FileSource(Source):
+    """A path among other entries, where it stands for one image."""
+
+    def load(self, n_threads: int | None = None) -> PictureSource:
+        return PictureSource(read_image(self.X), self.layout, self.name)
+
+    def measure(self, accumulator: Accumulator, mask: Any) -> None:
+        self.load().measure(accumulator, mask)
+
+    def stacked(self) -> Array:
+        return self.load().stacked()

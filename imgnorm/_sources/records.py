@@ -12,7 +12,7 @@ from imgnorm._formats.images import ImageFiles
 from imgnorm._sources import kinds
 
 IMAGE_KEYS = ("image", "images", "pixel_values", "img")
-_LABEL_TYPES = ("int64", "int32", "bool")
+LABEL_TYPES = ("int64", "int32", "bool")
 
 
 def images_in(item: Any, layout: str, name: str) -> Any:
@@ -25,9 +25,9 @@ def images_in(item: Any, layout: str, name: str) -> Any:
         if len(keys) != 1:
             raise TypeError(
                 f"{name} has the keys {list(item)}, but needs exactly one of {IMAGE_KEYS} to say "
-                "where its images are. Pass a generator of the images instead."
+                f"where its images are. Name them with key, such as key={next(iter(item), 0)!r}."
             )
-        return _read_whole(item[keys[0]], layout, name)
+        return read_whole(item[keys[0]], layout, name)
     if isinstance(item, list | tuple):
         if all(_is_image_mapping(element) for element in item):
             return [images_in(element, layout, name) for element in item]
@@ -35,14 +35,43 @@ def images_in(item: Any, layout: str, name: str) -> Any:
         if len(padded) == 1 and not kinds.is_array_like(item[0]):
             return padded[0]
         _refuse_if_ambiguous(item, layout, name)
-        return _read_whole(item[0], layout, name)
+        return read_whole(item[0], layout, name)
     raise _not_understood(item, name)
 
 
-def _read_whole(value: Any, layout: str, name: str) -> Any:
+def is_record(item: Any) -> bool:
+    is_container = isinstance(item, Mapping | list | tuple)
+    return is_container and not (_is_images(item) or is_array_of_numbers(item))
+
+
+def entry_of(record: Any, key: Any, name: str) -> Any:
+    """What a record, or a data frame, has under a key or at an index."""
+    if not isinstance(record, list | tuple):
+        if key not in (keys := list(getattr(record, "columns", record))):
+            raise ValueError(f"{name} has no {key!r}. Its keys are {keys!r:.300}: name one.")
+        return record[key]
+    if isinstance(key, int):
+        if not -len(record) <= key < len(record):
+            raise ValueError(f"{name} is {describe(record)}, which has no index {key}.")
+        return record[key]
+    found = [each[key] for each in mappings_with(record, key, name)]
+    return found if len(found) == len(record) else found[0]
+
+
+def mappings_with(record: Any, key: Any, name: str) -> list[Any]:
+    """In a list of mappings, all of them; beside other things, as in (sample, meta), the first."""
+    found = [each for each in record if isinstance(each, Mapping) and key in each]
+    if not found:
+        raise ValueError(
+            f"{name} is {describe(record)}, which has no {key!r}. Name a key, or an index."
+        )
+    return found if len(found) == len(record) else found[:1]
+
+
+def read_whole(value: Any, layout: str, name: str) -> Any:
     if isinstance(value, list | tuple) and not (_is_images(value) or kinds.is_numbers(value)):
         refuse_labels(value, name)
-        return [_read_whole(element, layout, name) for element in value]
+        return [read_whole(element, layout, name) for element in value]
     return images_in(value, layout, name)
 
 
@@ -66,14 +95,14 @@ def _is_image_mapping(value: Any) -> bool:
 
 def _refuse_if_ambiguous(record: Any, layout: str, name: str) -> None:
     present = [element for element in record if element is not None]
-    signatures = {_signature(element, layout) for element in present}
+    signatures = {signature(element, layout) for element in present}
     if (len(present) > 1 and len(signatures) == 1) or (
         record[0] is None and any(map(_is_picture_or_array, present))
     ):
         raise TypeError(
             f"{name} is {describe(record)}, which could be an image with its targets, or several "
-            "images. Pass a generator of just the images, such as (item[0] for item in X) for "
-            "the first of each, or (image for item in X for image in item) for all."
+            "images. Say which with key=0 or key=[0, 1], or pass a generator of just the images, "
+            "such as (image for item in X for image in item) for all."
         )
 
 
@@ -81,7 +110,7 @@ def _is_picture_or_array(value: Any) -> bool:
     return kinds.is_pil(value) or getattr(value, "ndim", 0) >= 2
 
 
-def _signature(value: Any, layout: str) -> Any:
+def signature(value: Any, layout: str) -> Any:
     """What two elements share if they could both be images of one collection."""
     if kinds.is_pil(value):
         # A palette usually means a label map. These are all read as RGB.
@@ -95,7 +124,7 @@ def _signature(value: Any, layout: str) -> Any:
     if isinstance(value, Mapping):
         return _is_image_mapping(value)
     if isinstance(value, list | tuple):
-        return frozenset(_signature(element, layout) for element in value)
+        return frozenset(signature(element, layout) for element in value)
     return type(value)
 
 
@@ -105,7 +134,7 @@ def refuse_labels(entries: Any, name: str = "X") -> None:
         return
     x, pair = entries[0], len(entries) == 2
     for y in entries[1:]:
-        suspect = type_name(y) in _LABEL_TYPES or (pair and x.ndim != y.ndim)
+        suspect = type_name(y) in LABEL_TYPES or (pair and x.ndim != y.ndim)
         if suspect and type_name(x) != type_name(y):
             raise ValueError(
                 f"{name} holds {describe(entries)}, which looks like images and their labels. "

@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from imgnorm import _sources
 from imgnorm._core.arrays import Array, is_tensor, namespace
 from imgnorm._engine import outputs
 from imgnorm._engine.accumulator import Accumulator
 from imgnorm._engine.batch import Batch
 from imgnorm._engine.plan import Plan
-from imgnorm._sources import masks
+from imgnorm._sources import kinds, masks
 from imgnorm._sources.array import ArraySource
+from imgnorm._sources.picture import FileSource
 from imgnorm._sources.source import Draw, Source
 
 
@@ -22,8 +24,18 @@ class Several(Source):
         """None is an absent image, which keeps its place beside the weights and the labels."""
         return self.X
 
+    def open_entry(self, images: Any, name: str) -> Source | None:
+        """For what has been found in an item or a record."""
+        if images is None:
+            return None
+        if isinstance(images, list) and not kinds.is_numbers(images):
+            return Several([self.open_entry(each, name) for each in images], self.layout, name)
+        if kinds.is_path(images):
+            return FileSource(images, self.layout, str(images))
+        return _sources.open_source(images, self.layout, name, is_entry=True)
+
     def measure(self, accumulator: Accumulator, mask: Any) -> None:
-        for entry, own_mask in masks.paired(self.entries(), mask):
+        for entry, own_mask in masks.paired(self.entries(), mask, self.layout):
             if entry is None:
                 accumulator.skip()
             else:
@@ -45,6 +57,9 @@ class Several(Source):
             if isinstance(entry, list):
                 jobs = [prepare(element) for element in entry]
                 return lambda: [job() for job in jobs]
+            if isinstance(entry, dict):
+                job = prepare(list(entry.values()))
+                return lambda: dict(zip(entry, job(), strict=True))
             if entry in batches:
                 batch = batches[entry].in_colour() if in_colour else batches[entry]
                 return plan.prepare(batch, None, draw and draw(batch.length("N")), copy=copy)
@@ -89,8 +104,8 @@ def stack(images: list[Any]) -> Array:
 
 
 def _leaves(loaded: Any) -> Iterator[Source | None]:
-    if isinstance(loaded, list):
-        for entry in loaded:
+    if isinstance(loaded, list | dict):
+        for entry in loaded.values() if isinstance(loaded, dict) else loaded:
             yield from _leaves(entry)
     else:
         yield loaded

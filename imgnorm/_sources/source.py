@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from imgnorm._core.arrays import Array
-from imgnorm._core.formula import Draws
+from imgnorm._core.formula import PerImage
+from imgnorm._core.parameters import Key
 from imgnorm._engine.accumulator import Accumulator
 from imgnorm._engine.batch import Batch
 from imgnorm._engine.plan import Plan
@@ -13,11 +14,13 @@ from imgnorm._engine.plan import Plan
 if TYPE_CHECKING:
     from imgnorm._sources.array import ArraySource
 
-Draw = Callable[[int], Draws]  # jitter for so many images
+Draw = Callable[[int], PerImage]  # jitter or own statistics, for the next so many images
 
 
 class Source:
     """One X, opened but not yet read. ``name`` stands for it in messages."""
+
+    key: Key = None  # where the images of its records are
 
     def __init__(self, X: Any, layout: str, name: str = "X", is_entry: bool = False) -> None:
         self.X, self.layout, self.name, self.is_entry = X, layout, name, is_entry

@@ -22,10 +22,10 @@ class StoreSource(LazyArraySource):
         return ArraySource._converted(self) if isinstance(self.X, np.ndarray) else (self.X, None)
 
     def measure(self, accumulator: Accumulator, mask: Any) -> None:
-        batch = self.batch(single=False)
+        batch = self.batch(single=accumulator.takes_one_image)
         accumulator.check(batch)
         mask = None if mask is None else masks.checked(mask, batch)
-        regions = tiles.regions(batch, whole_images=accumulator.wanted.pixel_sums)
+        regions = tiles.regions(batch, whole_images=accumulator.wanted.whole_images)
         for rows, group in itertools.groupby(regions, lambda region: region.get("N", slice(0, 1))):
             accumulator.add_tiles(_read(batch, mask, group), rows.stop - rows.start)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from imgnorm._core.arrays import Array, is_store, memory_map_under
 from imgnorm._core.dtypes import numpy_type
-from imgnorm._core.formula import Draws
+from imgnorm._core.formula import PerImage
 from imgnorm._core.pixels import split
 from imgnorm._engine import outputs
 from imgnorm._engine.batch import Batch, index_of
@@ -29,7 +29,7 @@ def is_read_in_tiles(array: Array) -> bool:
     return is_store(array)
 
 
-def apply_in_tiles(plan: Plan, batch: Batch, out: Any, draws: Draws | None) -> Array:
+def apply_in_tiles(plan: Plan, batch: Batch, out: Any, draws: PerImage | None) -> Array:
     """For a store, or into one."""
     batch = batch.in_colour() if plan.formula.n_channels == 3 else batch
     x = batch.values

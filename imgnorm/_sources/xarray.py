@@ -1,13 +1,16 @@
 """An xarray ``DataArray``: its data is a source, and the result gets its labels."""
 
+import math
 from collections.abc import Iterator
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from imgnorm import _sources
 from imgnorm._core.arrays import Array
-from imgnorm._core.formula import Draws
+from imgnorm._core.dtypes import as_held_by, type_name
+from imgnorm._core.formula import PerImage
 from imgnorm._engine.accumulator import Accumulator
 from imgnorm._engine.batch import Batch
 from imgnorm._engine.plan import Plan
@@ -22,12 +25,14 @@ class DataArraySource(Source):
     accepts = staticmethod(kinds.is_xarray)
 
     def _data(self) -> ArraySource:
-        data = _sources.open_source(self.X.data, self.layout, self.name, is_entry=self.is_entry)
+        data = _sources.open_source(
+            _with_fill_masked(self.X), self.layout, self.name, is_entry=self.is_entry
+        )
         assert isinstance(data, ArraySource)
         return data
 
     def measure(self, accumulator: Accumulator, mask: Any) -> None:
-        self._data().measure(accumulator, mask)
+        self._data().measure(accumulator, _aligned(mask, self.X))
 
     def apply(self, plan: Plan, out: Any = None, draw: Draw | None = None) -> Any:
         data = self._data()
@@ -54,7 +59,53 @@ class DataArraySource(Source):
         return self._data().progress_bar(accumulator)
 
 
-def _labelled_like(X: Any, result: Array, plan: Plan, batch: Batch, draws: Draws | None) -> Any:
+def channel_labels(X: Any, layout: str) -> list[str] | None:
+    """The channel coordinate, if X is a ``DataArray`` that has one."""
+    if not kinds.is_xarray(X) or "C" not in layout:
+        return None
+    axes = layout if X.ndim == len(layout) else layout.replace("N", "")
+    dimension = X.dims[axes.index("C")] if X.ndim == len(axes) else None
+    if dimension not in X.coords:
+        return None
+    labels = X[dimension].values
+    # 500 and 500.0 are one level.
+    return [f"{label:.7g}" if labels.dtype.kind in "iuf" else str(label) for label in labels]
+
+
+def _with_fill_masked(X: Any) -> Array:
+    data, keys = X.data, X.attrs.keys() & {"_FillValue", "missing_value"}
+    declared = [value for key in keys for value in np.ravel(X.attrs[key]).tolist()]
+    held = [
+        as_held_by(type_name(data), value) for value in declared if isinstance(value, int | float)
+    ]
+    fills = [value for value in held if value is not None and not math.isnan(value)]
+    if not fills:
+        return data
+    if kinds.is_dask_array(data):
+        return data.map_blocks(_masked, fills, meta=np.ma.empty((0,) * data.ndim, data.dtype))
+    masked = _masked(np.asarray(data), fills)
+    return masked if masked.mask.any() else data
+
+
+def _masked(values: np.ndarray, fills: list[float]) -> np.ma.MaskedArray:
+    return np.ma.MaskedArray(values, reduce(np.logical_or, [values == fill for fill in fills]))
+
+
+def _aligned(mask: Any, X: Any) -> Any:
+    """A mask whose dimensions are X's goes by their names and labels, and any other by position."""
+    if not kinds.is_xarray(mask) or not set(mask.dims) <= set(X.dims):
+        return mask
+    if mask.dims == tuple(f"dim_{n}" for n in range(mask.ndim)):  # xarray's, for want of names
+        return mask
+    for name in mask.indexes.keys() & X.indexes.keys() & set(mask.dims):
+        ours, theirs = X.indexes[name], mask.indexes[name]
+        if not ours.equals(theirs) and theirs.is_unique and ours.isin(theirs).all():
+            mask = mask.sel({name: ours})
+    mask = mask.reset_coords(drop=True)
+    return mask.expand_dims([name for name in X.dims if name not in mask.dims]).transpose(*X.dims)
+
+
+def _labelled_like(X: Any, result: Array, plan: Plan, batch: Batch, draws: PerImage | None) -> Any:
     """Coordinates follow their pixels. Attributes such as units no longer hold, so they go."""
     axes = plan.describe(batch).axes
     names = dict(zip(batch.axes, X.dims, strict=True))

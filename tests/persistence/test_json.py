@@ -271,7 +271,7 @@ def test_edited_statistic_takes_effect_and_warns_that_it_will_not_last(path, cas
 @pytest.mark.parametrize(
     ("case", "way", "value", "message"),
     [
-        ("z", "version", 2, "version 2.*Upgrade"),
+        ("z", "version", 3, "version 3.*Upgrade"),
         ("z", "version", "1", "version '1'"),
         ("z", "version", DELETE, "version None"),
         ("z", "format", DELETE, "not a file from imgnorm.save"),

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,11 @@ def is_kernel_safe(array: np.ndarray) -> bool:
 
 def compile_kernel(function: Any, variant: tuple, signature: tuple) -> Callable[..., Any]:
     """Compile one specialisation, or load it from the disk cache if that works."""
+    if numba.config.DISABLE_JIT:
+        raise RuntimeError(
+            "NUMBA_DISABLE_JIT is set, but imgnorm's CPU kernels cannot run uncompiled. "
+            "Unset it, or pass backend='torch'."
+        )
     with _ctrl_c_postponed(), global_compiler_lock:
         try:
             # The name is the cache's file name. Processes that shared one would overwrite each
@@ -45,16 +50,34 @@ def compile_kernel(function: Any, variant: tuple, signature: tuple) -> Callable[
             digest = hashlib.sha256(_build_id() + repr(variant).encode()).hexdigest()
             function.__qualname__ = f"{function.__name__}_{digest[:20]}"
             kernel = numba.njit(cache=True, **_OPTIONS)(function)
-            try:
-                kernel.compile(signature)
-            except Exception:
-                kernel.recompile()  # discards a damaged index
+            with _verified(Path(kernel.stats.cache_path), function.__qualname__):
                 kernel.compile(signature)
         except Exception:  # no writable folder, or a full disk; a real fault is raised again here
             kernel = numba.njit(**_OPTIONS)(function)
             kernel.compile(signature)
         kernel.disable_compile()
     return kernel
+
+
+@contextmanager
+def _verified(folder: Path, name: str) -> Iterator[None]:
+    """Discard a kernel's cached files unless they are as written. Numba would run any bytes."""
+
+    def files() -> list[Path]:
+        return sorted(folder.glob(f"*.{name}-*.nb[ci]"))
+
+    def checksum() -> bytes:
+        return hashlib.sha256(b"".join(path.read_bytes() for path in files())).digest()
+
+    record = folder / f"{name}.sha256"
+    recorded = record.read_bytes() if record.exists() else None
+    if recorded != checksum():
+        for path in files():
+            path.unlink(missing_ok=True)
+    yield
+    if recorded != (now := checksum()):
+        with suppress(OSError):
+            record.write_bytes(now)
 
 
 @contextmanager

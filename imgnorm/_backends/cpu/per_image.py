@@ -15,7 +15,7 @@ from imgnorm._backends.cpu.reduce_kernels import Variant, kernel_call
 from imgnorm._backends.cpu.threads import run_tasks
 from imgnorm._core.dtypes import FLOAT_TYPES, INTEGER_RANGES, type_name
 from imgnorm._core.formula import Measured, OwnStatistics
-from imgnorm._core.moments import Moments
+from imgnorm._core.moments import NOISE, Moments
 from imgnorm._core.pixels import Pixels, as_rows, split
 
 
@@ -30,7 +30,7 @@ def own_statistics(
     fields[:, own.weight == 0] = 0
     mean, std, low, high = fields
     if wanted.needs_percentiles:
-        percents = np.broadcast_to(np.reshape(wanted.percentiles, (-1, 2)), (low.shape[1], 2))
+        percents = np.broadcast_to(np.reshape(wanted.percentiles, (2, -1)).T, (low.shape[1], 2))
         rows = as_rows(pixels)
         if (
             type_name(pixels.values) in INTEGER_RANGES
@@ -157,10 +157,11 @@ def _z_terms_kernel(real_name: str) -> Callable[..., bool]:
         for n in range(weight.shape[0]):
             for c in range(weight.shape[1]):
                 mean, gain = means[n, c] + residuals[n, c], 1.0
+                std = np.sqrt(squares[n, c] / weight[n, c])
                 if minimum[n, c] == maximum[n, c]:
                     mean = minimum[n, c]
-                elif squares[n, c] != 0:
-                    gain = 1 / np.sqrt(squares[n, c] / weight[n, c])
+                elif weight[n, c] and not std <= NOISE * abs(mean):  # NaN goes on, and fails
+                    gain = 1 / std
                 if not (abs(mean) < largest and 1 / largest < gain < largest):
                     return False
                 centre = real(mean)

@@ -1,6 +1,7 @@
 """Plain torch operations, which run on any device, carry gradients and can be exported."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -124,7 +125,14 @@ def measured(*fields: torch.Tensor) -> Measured:
     return Measured(mean, residual, std, low, high)
 
 
-def _percentile(ordered: torch.Tensor, count: torch.Tensor, percent: float) -> torch.Tensor:
-    position = ((count - 1).clamp(min=0) * (percent / 100))[..., None]
+def _fraction(percent: Any, like: torch.Tensor) -> Any:
+    """One for each channel is filled in on the device, since sending it would mean waiting."""
+    if not isinstance(percent, tuple):
+        return percent / 100
+    return torch.stack([like.new_full((), each / 100) for each in percent])
+
+
+def _percentile(ordered: torch.Tensor, count: torch.Tensor, percent: Any) -> torch.Tensor:
+    position = ((count - 1).clamp(min=0) * _fraction(percent, count))[..., None]
     below, above = [ordered.gather(-1, rank.long()) for rank in (position.floor(), position.ceil())]
     return (below + (above - below) * (position - position.floor()))[..., 0]

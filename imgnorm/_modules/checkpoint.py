@@ -1,0 +1,105 @@
+"""A module's settings inside its ``state_dict``, and checking one before anything is loaded.
+
+The settings are JSON behind a checksum, as one float64 tensor of byte values. So a checkpoint is
+all tensors, and survives being averaged or cast, since loading rounds the values again.
+"""
+
+import json
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from imgnorm._core import parameters
+from imgnorm._core.arrays import to_numpy
+from imgnorm._core.saved import FORMAT_VERSION, check_format_version
+from imgnorm._modules.settings import check_settings
+
+_SIZE = 1024  # most are padded to this, so that tools which pair tensors up find one shape
+
+
+def encode(content: dict[str, Any], device: torch.device) -> torch.Tensor:
+    text = json.dumps({"version": FORMAT_VERSION, **content}, sort_keys=True).encode()
+    text = text.ljust(_SIZE - 4)
+    data = zlib.crc32(text).to_bytes(4, "big") + text
+    return torch.from_numpy(np.frombuffer(data, np.uint8).astype(np.float64)).to(device)
+
+
+def decode(tensor: Any) -> dict[str, Any]:
+    """The content that ``encode`` was given."""
+    with np.errstate(invalid="ignore"):
+        data = np.rint(parameters.check_numbers("settings", tensor)).astype(np.uint8).tobytes()
+    try:
+        if len(data) < 5 or zlib.crc32(data[4:]) != int.from_bytes(data[:4], "big"):
+            raise ValueError("their checksum is wrong")
+        content = json.loads(data[4:])
+        version = content.pop("version")
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise _damaged(error) from None
+    check_format_version(version, "This state_dict")
+    try:
+        if content["settings"] is not None:
+            check_settings(content)
+        content["buffers"] = [str(name) for name in content["buffers"]]
+    except (ValueError, TypeError, KeyError) as error:
+        raise _damaged(error) from None
+    return content
+
+
+def _damaged(error: Exception) -> ValueError:
+    return ValueError(
+        f"The normaliser's settings in this state_dict are damaged ({str(error).rstrip('.')}). "
+        "Save it again. If checkpoints were averaged, their normalisers must be the same."
+    )
+
+
+def check_arrays(arrays: dict[str, Any]) -> int | None:
+    """The number of channels that the buffers agree on, or None if any will do."""
+    mean = parameters.check_per_channel("mean", arrays["mean"])
+    std = parameters.check_per_channel("std", arrays["std"], positive=True)
+    counts = {parameters.check_same_channels(mean, std)}
+    if ("low" in arrays) != ("high" in arrays):
+        raise ValueError("This state_dict has only one of low and high. Save it again.")
+    if "low" in arrays:
+        low, high = to_numpy(arrays["low"]), to_numpy(arrays["high"])
+        if low.ndim > 1 or low.shape != high.shape or not (low <= high).all():
+            raise ValueError(f"low must not be above high; got {low} and {high}. Save it again.")
+        counts.add(len(low) if low.ndim else None)
+    if "mean_image" in arrays:
+        image = to_numpy(arrays["mean_image"])
+        if image.ndim == 0 or np.isinf(image).any():
+            raise ValueError("mean_image must be an image without infinity. Save it again.")
+        counts.add(len(image))
+    counts.discard(None)
+    if len(counts) > 1:
+        raise ValueError("The buffers of this state_dict differ in their channels. Save it again.")
+    return counts.pop() if counts else None
+
+
+def differences(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
+    """The settings that would make two modules with the same buffers give other numbers."""
+    mine, other = _meaning(ours), _meaning(theirs)
+    return [
+        f"{name} is {other[name]!r} there and {value!r} here"
+        for name, value in mine.items()
+        if value != other[name]
+    ]
+
+
+def _meaning(content: dict[str, Any]) -> dict[str, Any]:
+    settings, jitter = content["settings"], content["jitter"]
+    units, options, own = settings["units"], settings["form"], settings["own_statistics"]
+    model_order = units["model_order"] or units["input_order"] or "RGB"
+    return {
+        "max_value": units["max_value"],
+        "model_max_value": None if units["max_value"] is None else units["model_max_value"],
+        "model_order": model_order,
+        "input_order": units["input_order"] or model_order,
+        # NaN is what both stand for when they are None.
+        **{k: options[k] if options[k] == options[k] else None for k in ("nodata", "fill_value")},
+        "the per-image method": own and json.dumps(own, sort_keys=True),
+        "scale": settings["scale"],
+        "mirror": settings["mirror"],
+        "the jitter": jitter if jitter and any(jitter.values()) else None,
+    }
