@@ -2,13 +2,16 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test lint docs bench bench-data bench-gpu
+.PHONY: demo test test-integrations lint docs bench bench-data bench-gpu
 
 demo: .venv/with-demo
 	$(BIN)/python examples/demo.py
 
 test: .venv/with-test
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
+
+test-integrations: .venv/with-integrations
+	$(BIN)/pytest tests/integrations $(ARGS)
 
 lint: .venv/with-lint
 	$(BIN)/ruff check .
@@ -30,6 +33,7 @@ bench-gpu: .venv/with-demo
 
 needs-demo = ".[plot]" torchvision
 needs-test = ".[test,plot,dask]"
+needs-integrations = ".[test,integrations]"
 needs-lint = ".[lint,test,plot,dask]"
 needs-docs = ".[docs]"
 needs-bench = ".[bench,dask]"

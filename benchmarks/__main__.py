@@ -2,11 +2,13 @@
 
 import argparse
 
-from benchmarks import accuracy, chart, contests, small_calls, startup
+from benchmarks import accuracy, chart, contests, percentiles, small_calls, startup
 from benchmarks.timing import describe_machine
 
 PARTS = {
     "headline": contests.headline,
+    "gain": contests.sources_of_the_gain,
+    "percentiles": percentiles.percentiles,
     "cliffs": contests.cliffs,
     "features": contests.features,
     "small": small_calls.small_calls,

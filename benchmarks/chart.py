@@ -4,7 +4,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.contests import Work
 
-COLOURS = {"imgnorm": "#1565c0", "limit": "#d7dde3"}
+COLOURS = {"imgnorm": "#1565c0", "limit": "#d7dde3", "copy": "#d7dde3"}
 
 
 def draw(works: list[Work], path: str) -> None:
@@ -13,8 +13,8 @@ def draw(works: list[Work], path: str) -> None:
     for axes, work in zip(figure.subplots(1, len(chosen)), chosen, strict=True):
         names = sorted(work.timings, key=work.timings.__getitem__, reverse=True)
         rates = [256 / work.timings[name].median / 1000 for name in names]
-        limit = "a plain read" if "fit" in work.name else "a plain copy"
-        labels = [limit if name == "limit" else name for name in names]
+        limit = "a plain read" if "fit" in work.name else "a streaming copy"
+        labels = [{"limit": limit, "copy": "a plain copy"}.get(name, name) for name in names]
         bars = axes.barh(labels, rates, color=[COLOURS.get(name, "#8a949e") for name in names])
         axes.bar_label(bars, fmt="%.3g", padding=3)
         axes.set_title(work.name.replace("`", "").rpartition(",")[0], loc="left", fontsize=11)

@@ -1,10 +1,14 @@
 """imgnorm, through its public interface, against the rivals and the memory limit."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 from torchvision.transforms import v2
 
 from benchmarks import rivals
@@ -44,76 +48,103 @@ def contest(
 
 
 def best_rival(timings: dict[str, Timing]) -> str:
-    return min(timings.keys() - {"imgnorm", "limit", "plain"}, key=timings.__getitem__)
+    return min(timings.keys() - {"imgnorm", "limit", "copy", "plain"}, key=timings.__getitem__)
 
 
 class Work(NamedTuple):
     name: str
     timings: dict[str, Timing]
     usual: str  # the rival that most people use
-    targets: tuple[float | None, ...]  # against the usual rival, the best rival and the limit
+    targets: tuple[float | None, float | None]  # against the best rival, and against a copy
 
 
 def main_work(n_images: int) -> Iterator[Work]:
-    size = f", {n_images} images"
+    size, is_large = f", {n_images} images", n_images == 256
     X, floats = pixels(n_images), pixels(n_images, "float32")
     nhwc = channels_last(X)
 
     def transforms(norm: Any, given: np.ndarray, others: Iterable[Rival]) -> dict[str, Timing]:
-        return contest(
-            lambda: norm.transform(given), others, limit=lambda: rivals.plain_copy(given)
-        )
+        references = {
+            "copy": lambda: rivals.plain_copy(given),
+            "limit": rivals.streaming_copy(given),
+        }
+        return contest(lambda: norm.transform(given), others, **references)
 
     norm = ImageNetNormalizer()
     timings = transforms(norm, X, rivals.normalisers(X))
-    yield Work("uint8 to float32" + size, timings, "torchvision", (4, 2, 1.2))
+    yield Work("uint8 to float32" + size, timings, "torchvision", (1.4, 2 if is_large else 1.3))
     timings = transforms(norm, floats, rivals.normalisers(floats))
-    yield Work("float32 to float32" + size, timings, "torchvision", (1.6, 1, 1.25))
+    yield Work(
+        "float32 to float32" + size, timings, "torchvision", (1.4, 1.5 if is_large else None)
+    )
     norm = ImageNetNormalizer(layout="NHWC", output_layout="NCHW")
     timings = transforms(norm, nhwc, rivals.normalisers(nhwc.transpose(0, 3, 1, 2), from_nhwc=True))
-    yield Work("NHWC uint8 to NCHW float32" + size, timings, "torchvision", (5, 3, 1.4))
+    name = "NHWC uint8 to NCHW float32" + size
+    yield Work(name, timings, "torchvision", (1.4, 1.7 if is_large else None))
 
-    def fits(given: np.ndarray) -> dict[str, Timing]:
-        return contest(
-            lambda: ZNormalizer().fit(given),
+    for given in (floats, X):
+        timings = contest(
+            lambda given=given: ZNormalizer().fit(given),
             rivals.fitters(given),
-            limit=lambda: rivals.plain_read(given),
+            limit=lambda given=given: rivals.plain_read(given),
         )
-
-    yield Work("`fit`, float32" + size, fits(floats), "torch recipe", (8, 1.3, 2.2))
-    yield Work("`fit`, uint8" + size, fits(X), "torch recipe", (30, 2, 2))
-
-
-def one_image() -> Work:
-    X, norm = pixels(1), ImageNetNormalizer()
-    x = torch.from_numpy(X)
-    timings = contest(
-        lambda: norm.transform(x), rivals.normalisers(X), limit=lambda: rivals.plain_copy(X)
-    )
-    return Work("One uint8 image, as a tensor", timings, "torchvision", (3, None, None))
+        yield Work(f"`fit`, {given.dtype}" + size, timings, "torch recipe", (1, None))
 
 
 def headline() -> list[Work]:
-    works = [*main_work(32), *main_work(256), one_image()]
+    works = [*main_work(256), *main_work(32)]
     rows = []
     for name, timings, usual, targets in works:
-        ours = timings["imgnorm"].median
-        # The second target for fit is against OpenCV's meanStdDev.
-        best = best_rival(timings)
-        rival = "OpenCV" if usual == "torch recipe" else best
-        second = at_least(timings[rival].median / ours, targets[1]) + f" {rival}"
-        if best != rival:
-            second += f", {at_least(timings[best].median / ours, None)} {best}"
-        first = at_least(timings[usual].median / ours, targets[0])
-        rows.append([name, first, second, at_most(ours / timings["limit"].median, targets[2])])
-    header = ["Work", "Speed against torchvision, or the torch recipe", "Against the best rival"]
-    print_table("Ratios", [*header, "Time against the limit"], rows)
-    for title, usual in (("transform", "torchvision"), ("fit", "torch recipe")):
-        chosen = [work for work in works if work.usual == usual]
-        names = ["imgnorm", "limit", *sorted(chosen[0].timings.keys() - {"imgnorm", "limit"})]
-        rows = [[work.name, *[work.timings[name] for name in names]] for work in chosen]
-        print_table(f"Milliseconds for `{title}`", ["Work", *names], rows)
+        ours, best = timings["imgnorm"], best_rival(timings)
+        speed = {rival: timing.median / ours.median for rival, timing in timings.items()}
+        rows.append(
+            [
+                name,
+                ours,
+                at_least(speed[usual], None),
+                f"{at_least(speed[best], targets[0])} {best}",
+                at_least(speed["copy"], targets[1]) if "copy" in speed else "",
+                at_most(1 / speed["limit"], None),
+            ]
+        )
+    header = ["Work", "Milliseconds", "Speed against torchvision, or the torch recipe"]
+    header += ["Against the best rival", "Against a copy into new memory", "Time against the limit"]
+    print_table("Batches", header, rows)
     return works
+
+
+def sources_of_the_gain() -> None:
+    """uint8 to float32, where memory cannot be used again, is read at once, or is given."""
+
+    def then_read(run: Callable[[], Any]) -> Callable[[], Any]:
+        def both() -> Any:
+            result = run()
+            for array in tree_leaves(result):
+                array.ravel("K").view(np.int32).max()
+            return result
+
+        return both
+
+    def row(name: str, ours: Callable[[], Any], others: Iterable[Rival]) -> list[object]:
+        timings = contest(ours, others)
+        best = best_rival(timings)
+        speed = timings[best].median / timings["imgnorm"].median
+        return [name, timings["imgnorm"], f"{at_least(speed, None)} {best}"]
+
+    def rows() -> Iterator[list[object]]:
+        norm = ImageNetNormalizer()
+        for X in (pixels(32), pixels(256)):
+            run = partial(norm.transform, X)
+            others = [each for each in rivals.normalisers(X) if each.name in ("NumPy", "OpenCV")]
+            reading = [each._replace(run=then_read(each.run)) for each in others]
+            yield row(f"{len(X)} images, and then reading the result", then_read(run), reading)
+        with mock.patch.dict(os.environ, IMGNORM_REUSE_MEMORY="0"):
+            yield row("256 images into new memory, as on a first call", run, others)
+        into = partial(norm.transform, X, out=np.zeros(X.shape, np.float32))
+        yield row("256 images into a ready array", into, rivals.into_ready_arrays(X))
+
+    header = ["Work", "Milliseconds", "Speed against the best rival"]
+    print_table("What the gain is made of", header, rows())
 
 
 class Cliff(NamedTuple):
@@ -292,6 +323,12 @@ def features() -> None:
         [
             "`transform` of 2,560 images: time against 256",
             at_most(ratio(lambda: norm.transform(large), lambda: norm.transform(X)), None),
+        ],
+        [
+            "`transform` of 1,600 images: time against 160",
+            at_most(
+                ratio(lambda: norm.transform(large[:1600]), lambda: norm.transform(X[:160])), None
+            ),
         ],
         [
             "`fit` of 2,560 images: time against 256",

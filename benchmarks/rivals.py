@@ -10,12 +10,15 @@ from typing import Any, NamedTuple
 import albumentations
 import cv2
 import kornia
+import numba
 import numpy as np
 import torch
 from sklearn.preprocessing import StandardScaler
 from torchvision.transforms import v2
 
 from benchmarks.timing import N_THREADS, on_threads
+from imgnorm._backends.cpu.elements import pointer
+from imgnorm._backends.cpu.streaming import bytes_to_line, fence, stream
 
 torch.set_num_threads(N_THREADS)
 cv2.setNumThreads(N_THREADS)
@@ -219,10 +222,53 @@ def masked_fitters(
 
 
 def plain_copy(X: np.ndarray) -> np.ndarray:
-    """The limit for a transform: the same bytes read, and written to a new float32 array."""
+    """The same bytes read, and written to a new float32 array."""
     out = np.empty(X.shape, np.float32)
     on_threads(lambda share: np.copyto(out[share], X[share]), len(X))
     return out
+
+
+def streaming_copy(X: np.ndarray) -> Callable[[], object]:
+    """The limit for a transform: those bytes read, and as many streamed to memory that is ready."""
+    words, out = X.reshape(len(X), -1).view(np.int32), np.zeros((len(X), X[0].size), np.int32)
+    return lambda: on_threads(lambda share: _stream_copies(words[share], out[share]), len(X))
+
+
+@numba.njit(nogil=True)
+def _stream_copies(source: np.ndarray, out: np.ndarray) -> None:
+    """Each kilobyte of the source is read once, and written as often as it takes to fill out."""
+    n_copies = out.shape[1] // source.shape[1]
+    for n in range(len(source)):
+        for start in range(0, source.shape[1], 256):
+            length = min(256, source.shape[1] - start)
+            lead = bytes_to_line(pointer(out, (n, 0))) // 4 if start + 272 < source.shape[1] else 0
+            for copy in range(n_copies):
+                target = pointer(out, (n, lead + start * n_copies + copy * length))
+                stream(target, pointer(source, (n, start)), length)
+    fence()
+
+
+def into_ready_arrays(X: np.ndarray) -> Iterator[Rival]:
+    """ImageNet normalisation of NCHW bytes by those that can write into an array they are given."""
+    gain, bias, out = 1 / (STD * 255), -MEAN / STD, np.zeros(X.shape, np.float32)
+
+    def with_numpy(share: slice) -> None:
+        for image, result in zip(X[share], out[share], strict=True):
+            np.multiply(image, gain[:, None, None], out=result)
+            result += bias[:, None, None]
+
+    def with_opencv(share: slice) -> None:
+        for image, result in zip(X[share], out[share], strict=True):
+            for c in range(3):
+                plane, a, b = image[c], float(gain[c]), float(bias[c])
+                cv2.addWeighted(plane, a, plane, 0, b, result[c], cv2.CV_32F)
+
+    x, y = torch.from_numpy(X), torch.from_numpy(out)
+    a, b = per_channel(gain), per_channel(bias)
+    yield Rival("NumPy", lambda: on_threads(with_numpy, len(X)), lambda _: out)
+    yield Rival("OpenCV", lambda: on_threads(with_opencv, len(X)), lambda _: out)
+    yield Rival("torch", lambda: y.copy_(x).mul_(a).add_(b))
+    yield compiled(lambda x, y: y.copy_(x * a + b), x, y)
 
 
 def plain_read(X: np.ndarray) -> object:

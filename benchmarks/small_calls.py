@@ -12,7 +12,7 @@ from torchvision.transforms import v2
 from benchmarks.contests import contest, pixels
 from benchmarks.rivals import MEAN, STD, Rival
 from benchmarks.timing import at_least, print_table
-from imgnorm import ImageNetNormalizer, ZNormalizer
+from imgnorm import ImageNetNormalizer, PerImageNormalizer, ZNormalizer
 
 
 def float64_sums(images: list[np.ndarray]) -> np.ndarray:
@@ -23,6 +23,13 @@ def float64_sums(images: list[np.ndarray]) -> np.ndarray:
         total, squares = total + values.sum(1), squares + (values * values).sum(1)
         count += values.shape[1]
     return np.stack([total / count, np.sqrt(squares / count - (total / count) ** 2)])
+
+
+def z_score(X: np.ndarray) -> np.ndarray:
+    floats = X.astype(np.float32)
+    floats -= floats.mean((2, 3), keepdims=True)
+    floats /= np.sqrt(np.square(floats).mean((2, 3), keepdims=True))
+    return floats
 
 
 def picture_of(side: int) -> Image.Image:
@@ -63,6 +70,8 @@ def rows() -> Iterator[list]:
     running = ZNormalizer(n_threads=1).partial_fit(image)
     name = "`partial_fit` of one 224×224 image, against NumPy's float64 sums"
     yield speed(name, running.partial_fit, float64_sums, image, 2)
+    name = "A per-image z-score of one 224×224 image, against NumPy"
+    yield speed(name, PerImageNormalizer(n_threads=1).transform, z_score, image, 1.5)
     name = "`fit` of a list of 2,000 images of 3×32×32, against a loop of those sums"
     images = list(pixels(2000, shape=(3, 32, 32)))
     yield speed(name, ZNormalizer(n_threads=1).fit, float64_sums, images, 1)

@@ -28,7 +28,8 @@ def race(contenders: dict[Any, Callable[[], object]], rounds: int = 9) -> dict[A
     """Take turns, so that a slow spell of the machine falls on everyone."""
     samples: dict[Any, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
-        for name, run in contenders.items():
+        for name, call in contenders.items():
+            run = _holding_its_result(call)
             seconds, fastest = (
                 samples[name],
                 min(min(s, default=math.inf) for s in samples.values()),
@@ -37,7 +38,7 @@ def race(contenders: dict[Any, Callable[[], object]], rounds: int = 9) -> dict[A
                 continue  # two rounds say enough of one that is so far behind
             time.sleep(0.02)  # lets the last contender's threads stop spinning
             if min(seconds, default=0) < 0.15:
-                run()  # not timed: memory that the last contender gave back is slow to get again
+                run(), run()  # not timed: memory that was given back is slow to get again
             turn = [_seconds(run)]
             while sum(turn) < 0.1:
                 turn.append(_seconds(run))
@@ -47,6 +48,16 @@ def race(contenders: dict[Any, Callable[[], object]], rounds: int = 9) -> dict[A
         low, median, high = statistics.quantiles(seconds, method="inclusive")
         timings[name] = Timing(median, (high - low) / median)
     return timings
+
+
+def _holding_its_result(call: Callable[[], object]) -> Callable[[], None]:
+    """As a training loop does: the last result is alive while the next is made."""
+    held = [None]
+
+    def run() -> None:
+        held[0] = call()
+
+    return run
 
 
 def _seconds(run: Callable[[], object]) -> float:

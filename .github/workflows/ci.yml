@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, docs, test]
+        target: [lint, docs, test, test-integrations]
     env:
       PIP_NO_CACHE_DIR: "1" # a second copy of torch's CUDA wheels could fill the runner's disk
     steps:

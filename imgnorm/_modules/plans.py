@@ -17,7 +17,7 @@ from imgnorm._backends.host import is_tracked, view_as_array
 from imgnorm._backends.torch.devices import READ_TERMS
 from imgnorm._backends.torch.fused import runs_on
 from imgnorm._core.affine import Affine
-from imgnorm._core.formula import Draws, Formula
+from imgnorm._core.formula import Formula, PerImage
 from imgnorm._core.pixels import Pixels
 from imgnorm._engine.plan import Plan
 
@@ -81,7 +81,7 @@ class DevicePlan(Plan):
         source: str,
         target: str,
         colour: str | None,
-        draws: Draws | None,
+        draws: PerImage | None,
         fused: bool = False,
     ) -> Affine:
         x = pixels.values

@@ -162,7 +162,7 @@ BAD_CALLS = {
     "nan weight": (lambda X: X, {"sample_weight": [np.nan] * 6}, "finite"),
     "2-D weights": (lambda X: X, {"sample_weight": np.ones((6, 1))}, "one number for each"),
     "mask type": (lambda X: X, {"mask": np.ones((6, 5, 7))}, "must be bool"),
-    "mask shape": (lambda X: X, {"mask": np.ones((5, 7), bool)}, r"expected \(6, 3, 5, 7\)"),
+    "mask shape": (lambda X: X, {"mask": np.ones((7, 5), bool)}, r"expected \(6, 3, 5, 7\)"),
     "mask count": (lambda X: list(X), {"mask": [None]}, "fewer entries"),
     "interrupt": (failing_stream, {}, None),
 }

@@ -160,5 +160,8 @@ def test_sample_weight_and_mask_are_routed(X, rng, method):
 
 
 def test_out_and_dtype_are_not_metadata(estimator):
-    assert not hasattr(estimator, "set_transform_request")
+    takes_mask = isinstance(estimator, PerImageNormalizer)
+    assert hasattr(estimator, "set_transform_request") == takes_mask
+    requests = estimator.get_metadata_routing().transform.requests
+    assert requests == ({"mask": False} if takes_mask else {})
     assert not hasattr(estimator, "set_inverse_transform_request")

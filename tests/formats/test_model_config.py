@@ -127,7 +127,7 @@ def test_folder_is_searched_in_the_order_of_transformers(tmp_path):
 def test_model_name_or_processor_object_is_told_the_cure():
     with pytest.raises(FileNotFoundError, match="not fetched by name"):
         read_model_config("microsoft/resnet-50")
-    with pytest.raises(TypeError, match="to_dict"):
+    with pytest.raises(TypeError, match="Hugging Face processor.*yourself"):
         read_model_config(object())
 
 

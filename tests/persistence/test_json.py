@@ -167,7 +167,7 @@ def test_file_of_the_first_version_still_loads_and_resumes(path):
     assert_close(np.hstack([norm.mean_, norm.var_]), [4, 8], 1e-12)
     save(ZNormalizer(layout="NC").fit([[0.0], [2.0], [4.0], [6.0]]), path)
     written, frozen = json.loads(path.read_text()), json.loads(VERSION_1)
-    assert written | {"params": frozen["params"]} == frozen
+    assert written | {"params": frozen["params"]} == frozen | {"version": 2}
 
 
 @pytest.mark.parametrize("case", ["z", "clipped", "min-max", "mean image"])

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import xarray as xr
 
+import imgnorm
 from imgnorm import JitterNormalizer, VGG16MeanSubtractor, ZNormalizer
-from tests.oracle import VGG16_MEAN, assert_close, from_nchw, standardised
+from tests.oracle import VGG16_MEAN, assert_close, assert_exact_statistics, from_nchw, standardised
 from tests.sources.cases import LEARNERS, assert_learned, expected_jitter, random_jitter
 
 
@@ -71,3 +72,39 @@ def test_a_store_given_as_out_is_not_read_back(X, put):
     out = put("h5py", np.zeros(X.shape, np.float32))
     assert ZNormalizer().fit(X).transform(xr.DataArray(X), out=out) is out
     assert_close(out[...], standardised(X))
+
+
+def levels(values, **attrs):
+    coords = {"level": [500, 850], "y": np.arange(4), "x": np.arange(4)}
+    return xr.DataArray(values, coords, ("time", "level", "y", "x"), attrs=attrs)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize(
+    "attrs", [{"_FillValue": -99, "missing_value": -9}, {"missing_value": np.array([-9.0, -99.0])}]
+)
+def test_declared_fill_values_are_missing(rng, attrs, lazy):
+    values = rng.integers(100, 200, (3, 2, 4, 4)).astype("int16")
+    values[0, :, 0], values[1, :, 1] = -99, -9
+    expected, given = np.where(values < 0, np.nan, values), levels(values, **attrs)
+    given = given.chunk(time=2) if lazy else given
+    assert_close(ZNormalizer().fit_transform(given).values, standardised(expected))
+    assert_exact_statistics(ZNormalizer().fit(list(given)), expected)
+
+
+def test_a_mask_goes_by_names_and_labels_or_else_by_position(rng):
+    values, mask = rng.random((3, 2, 4, 4)), np.triu(np.ones((4, 4), bool))
+    named = xr.DataArray(mask, {"y": np.arange(4), "x": np.arange(4)}, ("y", "x"))
+    for given in (named.T, named[::-1], xr.DataArray(mask, dims=("b", "a"))):
+        norm = ZNormalizer().fit(levels(values), mask=given)
+        assert_exact_statistics(norm, np.where(mask, values, np.nan))
+
+
+def test_channel_labels_are_learned_saved_and_compared(rng, tmp_path):
+    given = levels(rng.random((3, 2, 4, 4)))
+    imgnorm.save(ZNormalizer().fit(given), tmp_path / "norm.json")
+    norm = imgnorm.load(tmp_path / "norm.json").partial_fit(given.values)
+    norm.transform(given.assign_coords(level=[500.0, 850.0]))
+    for use in (norm.transform, norm.partial_fit, lambda X: norm.merge(ZNormalizer().fit(X))):
+        with pytest.warns(imgnorm.DataWarning, match=r"\['850', '500'\].*that order"):
+            use(given.isel(level=[1, 0]))

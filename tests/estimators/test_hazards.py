@@ -1,0 +1,114 @@
+"""Data and uses that would give a wrong number, or an obscure error, in silence."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from sklearn.pipeline import make_pipeline
+
+import imgnorm
+from imgnorm import (
+    DataWarning,
+    JitterNormalizer,
+    MinMaxNormalizer,
+    PerImageNormalizer,
+    RangeWarning,
+    ZNormalizer,
+)
+from tests import processes
+from tests.oracle import assert_close, assert_exact_statistics, standardised
+
+
+@pytest.mark.parametrize("make", [ZNormalizer, lambda: JitterNormalizer(ZNormalizer())])
+def test_partial_fit_from_several_threads_loses_nothing(rng, make):
+    X, norm = rng.integers(0, 256, (200, 8, 3, 32, 32), dtype=np.uint8), make()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(norm.partial_fit, X))
+    norm = getattr(norm, "normalizer_", norm)
+    assert norm.n_samples_seen_ == 1600
+    assert_exact_statistics(norm, np.concatenate(X))
+
+
+def test_merging_bytes_with_unit_floats_warns(rng):
+    X = rng.integers(0, 256, (4, 3, 8, 8), dtype=np.uint8)
+    with pytest.warns(RangeWarning, match="units differ"):
+        ZNormalizer().fit(X).merge(ZNormalizer().fit(X / 255))
+    merged = ZNormalizer(max_value="auto").fit(X).merge(ZNormalizer(max_value="auto").fit(X / 255))
+    assert_close(merged.mean_, X.mean((0, 2, 3)) / 255, 1e-12)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [ZNormalizer, MinMaxNormalizer, PerImageNormalizer, lambda: PerImageNormalizer("minmax")],
+)
+def test_rounding_noise_is_constant_but_a_tiny_real_spread_is_not(backend, make):
+    X = np.array([[0.1, 0.3 - 0.2], [0, 2e-30]]).reshape(1, 2, 1, 2)
+    Y = backend.get(make().set_params(**backend.params).fit_transform(backend.put(X)))
+    assert abs(Y[0, 0]).max() < 1e-15
+    assert Y[0, 1, 0, 1] == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    "norm", [MinMaxNormalizer(percentiles=(1, 99)), ZNormalizer(clip_percentiles=(1, 99))], ids=repr
+)
+@pytest.mark.parametrize("values", [np.arange(1000) < 5, 1.7e9 + np.arange(1000) % 60])
+def test_percentiles_that_tie_warn(norm, values):
+    with pytest.warns(DataWarning, match=r"\[0\] vary, but both their percentiles"):
+        norm.fit(values.astype(float).reshape(1, 1, 1, -1))
+
+
+@pytest.mark.parametrize("nodata", [np.inf, -np.inf])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_an_infinite_nodata_matches_both_infinities(backend, rng, nodata, dtype):
+    X = rng.normal(0, 1, (2, 2, 5, 5)).astype(dtype)
+    X[0, 0, 0, :2] = np.inf, -np.inf
+    finite = np.where(np.isinf(X), np.nan, X)
+    norm = ZNormalizer(nodata=nodata, dtype="float32", **backend.params)
+    assert_close(backend.get(norm.fit_transform(backend.put(X))), standardised(finite))
+    tracked = norm.to_torch()(torch.from_numpy(X).requires_grad_())
+    assert_close(tracked.detach().numpy(), standardised(finite))
+    own = PerImageNormalizer(nodata=nodata, dtype="float32", **backend.params)
+    assert_close(backend.get(own.transform(backend.put(X[:1]))), standardised(finite[:1]))
+
+
+def test_a_pipeline_names_its_features():
+    steps = imgnorm.Unflatten((2, 1, 2)), ZNormalizer(), imgnorm.Flatten()
+    names = make_pipeline(*steps).fit(np.eye(4)).get_feature_names_out()
+    assert names.tolist() == ["pixel_0_0_0", "pixel_0_0_1", "pixel_1_0_0", "pixel_1_0_1"]
+
+
+SCRIPT = """
+    import numpy as np, imgnorm
+    try:
+        print(imgnorm.FixedNormalizer(1, 2).transform(np.full((1, 1, 2, 2), 5, "uint8")).max())
+    except RuntimeError as error:
+        print(error)
+"""
+
+
+def test_a_disabled_jit_is_named():
+    assert "NUMBA_DISABLE_JIT is set" in processes.run(SCRIPT, NUMBA_DISABLE_JIT=1)
+
+
+def test_a_zeroed_sector_in_the_kernel_cache_compiles_again(tmp_path):
+    processes.run(SCRIPT, NUMBA_CACHE_DIR=tmp_path)
+    (path,) = tmp_path.rglob("*.nbc")
+    damaged = bytearray(path.read_bytes())
+    damaged[512:1024] = bytes(512)
+    path.write_bytes(damaged)
+    assert processes.run(SCRIPT, NUMBA_CACHE_DIR=tmp_path) == "2.0"
+    assert path.read_bytes()[512:1024] != bytes(512)
+
+
+def test_long_tables_are_packed_in_json_and_come_back_whole(rng, tmp_path):
+    X, path = rng.normal(0, 9, (3, 2, 200, 200)).astype("float32"), tmp_path / "norm.json"
+    for weights in (None, [0.3, 1, 2.5]):
+        norm = MinMaxNormalizer(percentiles=(2, 98)).fit(X, sample_weight=weights)
+        imgnorm.save(norm, path)
+        assert path.stat().st_size < 400_000
+        tables = imgnorm.load(path)._statistics.histogram.channels
+        np.testing.assert_equal(tables, norm._statistics.histogram.channels)
+    path.write_text(path.read_text().replace('"packed": "eA', '"packed": "AA'))
+    with pytest.raises(ValueError, match="norm.json.*packed table is damaged"):
+        imgnorm.load(path)

@@ -1,0 +1,77 @@
+"""A module in the place of torchvision's: leading axes, subclasses, and no image left raw."""
+
+import numpy as np
+import pytest
+import torch
+from torchvision import tv_tensors
+
+from imgnorm import DataWarning, ImageNetNormalizer, PerImageNormalizer
+from imgnorm.nn import Normalize, make_imagenet_normalizer
+from tests.fixtures.make import QUERY as X
+from tests.oracle import assert_close, imagenet
+
+x = torch.from_numpy(X)
+
+
+@pytest.mark.parametrize("output_layout", [None, "NHWC"])
+def test_further_leading_axes(output_layout):
+    clips = torch.stack([x, 255 - x])
+    module = ImageNetNormalizer(output_layout=output_layout).to_torch()
+    y, expected = module(clips), imagenet(clips.numpy())
+    assert_close(y.numpy(), np.moveaxis(expected, 2, -1) if output_layout else expected)
+    assert torch.equal(module.inverse(y, dtype="uint8"), clips)
+
+
+def test_a_volume_is_not_taken_for_a_clip():
+    for module in (make_imagenet_normalizer(), PerImageNormalizer().to_torch()):
+        with pytest.raises(ValueError, match="Expected 4 axes"):
+            module(torch.zeros(2, 3, 8, 4, 4))
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("cls", [Tagged, tv_tensors.Image])
+def test_a_subclass_comes_back_with_its_own_copy_of_the_metadata(cls):
+    given, norm = x.as_subclass(cls), ImageNetNormalizer()
+    given.history = ["loaded"]
+    for y in (norm.transform(given), norm.to_torch()(given), norm.transform([given])[0]):
+        back = norm.inverse_transform(y, dtype="uint8")
+        assert type(y) is type(back) is cls
+        assert y.history == back.history == ["loaded"] and y.history is not given.history
+        assert_close(y.numpy(), imagenet(X))
+
+
+def test_a_list_under_an_unknown_key_is_taken_whole():
+    result = make_imagenet_normalizer()({"jpg": list(x), "label": torch.ones(3, 10)})
+    assert_close(torch.stack(result["jpg"]).numpy(), imagenet(X))
+
+
+@pytest.mark.parametrize("first", [x.long()[:, 0], x, torch.ones(3, 3, 3)])
+def test_an_image_that_is_left_raw_is_named_and_key_chooses(first):
+    sample = {"first": first, "second": x}
+    with pytest.warns(DataWarning, match="key='second'"):
+        Normalize(0, 2)(sample)
+    result = ImageNetNormalizer(key="second").to_torch()(sample)
+    assert result["first"] is first
+    assert_close(result["second"].numpy(), imagenet(X))
+
+
+def test_several_keys_indices_and_input_that_is_no_record():
+    a, b, c = Normalize(0, 2, key=[0, 2])(x, x, [x[0], x[1]])
+    assert b is x
+    assert_close(torch.cat([a, torch.stack(c)]).numpy(), np.concatenate([X, X[:2]]) / 2)
+    module = Normalize(0, 2, key="ct")
+    assert_close(module(x).numpy(), X / 2)
+    assert_close(module([{"ct": x}, {"ct": x[0]}])[1]["ct"].numpy(), X[0] / 2)
+    with pytest.raises(ValueError, match=r"no 'ct'.*\['mr'\]"):
+        module({"mr": x})
+
+
+@pytest.mark.filterwarnings("ignore")  # tracing is deprecated, and says so
+def test_a_trace_refuses_a_type_that_it_would_get_wrong():
+    traced = torch.jit.trace(make_imagenet_normalizer(), x)
+    assert_close(traced(x.long()).numpy(), imagenet(X))
+    with pytest.raises(Exception, match="traced on another type"):
+        traced(x / 255)
