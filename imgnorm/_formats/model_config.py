@@ -1,6 +1,5 @@
 """The normalisation that a pretrained model, or its configuration, describes."""
 
-import functools
 import math
 import numbers
 import os
@@ -49,9 +48,9 @@ def _config_of(source: Any) -> Config:
     """What a live object would save. None of their libraries is imported."""
     if is_instance(source, "torchvision.models", "WeightsEnum"):
         source = source.transforms
-    source = source() if isinstance(source, functools.partial) else source
+    source = source() if _is_torchvision_preset(getattr(source, "func", source)) else source
     source = getattr(source, "image_processor", source)
-    if type(source).__module__ == "torchvision.transforms._presets":
+    if _is_torchvision_preset(type(source)):
         mean, std = _TORCHVISION_PRESETS.get(type(source).__name__) or (source.mean, source.std)
         return {"pretrained_cfg": {"mean": mean, "std": std}}
     if hasattr(source, "pretrained_cfg"):
@@ -64,6 +63,10 @@ def _config_of(source: Any) -> Config:
         "Expected a file, a folder, a dict, torchvision weights, a timm model or a Hugging Face "
         f"processor; got {type(source).__name__}. Otherwise {_BY_HAND}."
     )
+
+
+def _is_torchvision_preset(cls: Any) -> bool:
+    return isinstance(cls, type) and cls.__module__ == "torchvision.transforms._presets"
 
 
 def _find_file(path: Path) -> Path:

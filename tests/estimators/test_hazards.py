@@ -106,7 +106,7 @@ def test_long_tables_are_packed_in_json_and_come_back_whole(rng, tmp_path):
     for weights in (None, [0.3, 1, 2.5]):
         norm = MinMaxNormalizer(percentiles=(2, 98)).fit(X, sample_weight=weights)
         imgnorm.save(norm, path)
-        assert path.stat().st_size < 400_000
+        assert path.stat().st_size < 6 * norm._statistics.histogram.n_keys  # as text, over 12
         tables = imgnorm.load(path)._statistics.histogram.channels
         np.testing.assert_equal(tables, norm._statistics.histogram.channels)
     path.write_text(path.read_text().replace('"packed": "eA', '"packed": "AA'))
