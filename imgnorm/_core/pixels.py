@@ -19,12 +19,6 @@ class Pixels(NamedTuple):
     missing: Array | None = None  # True where missing, as in a masked array
     valid: Array | None = None  # False where missing, as in fit's ``mask``
 
-    @classmethod
-    def concatenate(cls, parts: Sequence["Pixels"]) -> "Pixels":
-        """Of host arrays."""
-        by_field = zip(*parts, strict=True)
-        return cls(*[None if arrays[0] is None else np.concatenate(arrays) for arrays in by_field])
-
     def map(self, function: Callable[[Array], Array]) -> "Pixels":
         values, missing, valid = self
         return Pixels(

@@ -50,7 +50,7 @@ class Accumulator:
         self._pools: dict[Kind, Pool] = {}
         # Copies of small batches that have the form of the last, with their weights and names.
         self._form: tuple[Any, ...] | None = None
-        self._group: list[tuple[Pixels, np.ndarray | None, str]] = []
+        self._group: list[tuple[np.ndarray, np.ndarray | None, str]] = []
 
     def check(self, batch: Batch) -> None:
         """Check the whole of what is about to be added in tiles."""
@@ -66,14 +66,14 @@ class Accumulator:
 
     def add(self, batch: Batch) -> None:
         """Check and measure whole images."""
-        x, masks = batch.values, (batch.missing is None, batch.valid is None)
-        form = (x.shape, x.dtype, batch.axes, batch.colour, masks)
+        x, is_masked = batch.values, batch.missing is not None or batch.valid is not None
+        form = (x.shape, x.dtype, batch.axes, batch.colour)
         if form != self._form:
             self.check(batch)
-        elif 0 < math.prod(x.shape) <= _SMALL_BATCH:
-            pixels = self._pixels(batch)
-            if isinstance(pixels.values, np.ndarray):
-                self._add_to_group(pixels, batch.name)
+        elif not is_masked and 0 < math.prod(x.shape) <= _SMALL_BATCH:
+            values = x if isinstance(x, np.ndarray) else self.backend.view(x)
+            if isinstance(values, np.ndarray):
+                self._add_to_group(values, batch)
                 return
         self.add_tiles([batch], batch.length("N"))
         self._form = form
@@ -136,28 +136,33 @@ class Accumulator:
         if self.on_progress is not None:
             self.on_progress(n_images)
 
-    def _add_to_group(self, pixels: Pixels, name: str) -> None:
-        weights = None if self.weights is None else self.weights.take(len(pixels.values))
+    def _add_to_group(self, values: np.ndarray, batch: Batch) -> None:
+        weights = None if self.weights is None else self.weights.take(batch.length("N"))
         # A copy, since a generator may fill the same array again.
-        self._group.append((pixels.map(np.ndarray.copy), weights, name))
-        if len(self._group) >= min(_MAX_GROUP // pixels.values.size, _MAX_BATCHES):
+        self._group.append((values.copy(), weights, batch.name))
+        if len(self._group) >= _MAX_BATCHES or len(self._group) * values.size >= _MAX_GROUP:
             self._measure_group()
 
     def _measure_group(self) -> None:
-        if not self._group:
+        if not self._group or self._form is None:
             return
-        assert self._form is not None
-        batches, each_weights, names = zip(*self._group, strict=True)
+        (_, _, axes, colour), (arrays, each_weights, names) = (
+            self._form,
+            zip(*self._group, strict=True),
+        )
         self._group = []
-        pixels = Pixels.concatenate(batches)
+        if "N" in axes:
+            pixels = self._pixels(Batch(np.concatenate(arrays, axes.index("N")), axes))
+        else:
+            pixels = self._pixels(Batch(np.array(arrays), "N" + axes))
         weights = None if self.weights is None else np.concatenate(each_weights)
-        kind = Kind(type_name(pixels.values), pixels.values.shape[1], self._form[3])
+        kind = Kind(type_name(pixels.values), pixels.values.shape[1], colour)
         measured = self._measure(pixels, weights, True, names)
         moments = Moments.concatenate(list(measured.moments))
         if kind.source not in INTEGER_RANGES and (check := self._range_check(kind, names[0])):
             peaks = moments.maximum.reshape(len(names), -1).max(1)
             for number in np.flatnonzero(check.is_suspect(peaks)):
-                check(batches[number], names[number])
+                check(self._pixels(Batch(arrays[number], axes)), names[number])
         self._keep(measured._replace(moments=[moments]), kind, names[0])
         self._count(len(pixels.values))
 

@@ -130,7 +130,8 @@ def signature(value: Any, layout: str) -> Any:
 
 def refuse_labels(entries: Any, name: str = "X") -> None:
     """Catch ``[x, y]``, where the rank or the type of ``y`` gives it away."""
-    if len(entries) < 2 or not all(hasattr(entry, "ndim") for entry in entries):
+    is_one_type = len({getattr(entry, "dtype", None) for entry in entries}) < 2
+    if is_one_type or not all(hasattr(entry, "ndim") for entry in entries):
         return
     x, pair = entries[0], len(entries) == 2
     for y in entries[1:]:

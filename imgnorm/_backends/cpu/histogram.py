@@ -21,6 +21,7 @@ _MAX_SLOTS = 4 * MAX_KEYS  # of which half may fill
 _SAMPLE_SIZE = 4 * MAX_KEYS
 _BLOCKS_A_MERGE = 8
 _MAX_THREADS = 4  # each holds a table of 3 MB
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64  # of 2 ** 64, as a signed number
 _EMPTY = np.int32(2**31 - 1)  # the key of a NaN, which is never counted
 
 
@@ -85,7 +86,7 @@ def _kernel(variant: Variant) -> Callable[..., bool]:
     def count(x, masks, valid_flag, nodata, weights, shift, keys, totals):
         n_images, _, n_rows, width = x.shape
         step, mask_step = x.strides[3] // x.itemsize, masks.strides[3] if masked else 0
-        n_slots, n_free = np.uint64(len(keys)), len(keys) // 2
+        last, n_free = len(keys) - 1, len(keys) // 2
         slot_keys, slot_totals = pointer(keys, (0,)), pointer(totals, (0,))
         for n in range(n_images):
             weight = weights[n]
@@ -97,12 +98,13 @@ def _kernel(variant: Variant) -> Callable[..., bool]:
                         continue
                     bits = reinterpret(np.float32(value) + np.float32(0), np.int32)  # -0 becomes 0
                     key = np.int32((bits ^ ((bits >> 31) & 0x7FFFFFFF)) >> shift)
-                    # Steps of the golden ratio spread neighbouring keys evenly.
-                    spread = (np.uint64(key) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(32)
-                    slot = (spread * n_slots) >> np.uint64(32)
+                    # Keys that have lost bits lie side by side, and are best cached that way.
+                    # Others, and any that collide, are spread evenly by the golden ratio.
+                    spread = (key * _GOLDEN_RATIO) >> 46
+                    slot = (2 * (key ^ (key >> 31)) + (key < 0) if shift >= 8 else spread) & last
                     while slot_keys[slot] != key:
                         if slot_keys[slot] != _EMPTY:
-                            slot = (slot + np.uint64(1)) & (n_slots - np.uint64(1))
+                            slot = (slot + (spread >> 3 | 1)) & last
                         elif n_free:
                             slot_keys[slot], n_free = key, n_free - 1
                         else:
