@@ -1,13 +1,18 @@
-"""``make bench-data``: folders, large TIFFs, stores and Dask. It needs Linux and 12 GB of disk."""
+"""``make bench-data``: files, archives, stores and Dask. It needs Linux and 12 GB of disk."""
 
 import argparse
 import os
 import subprocess
 import sys
+import tarfile
 import tempfile
+import zipfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import dask
 import dask.array
@@ -22,8 +27,16 @@ from sklearn.datasets import load_sample_images
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
-from benchmarks.timing import N_THREADS, at_least, describe_machine, on_threads, print_table, race
-from imgnorm import ZNormalizer
+from benchmarks.timing import (
+    N_THREADS,
+    at_least,
+    at_most,
+    describe_machine,
+    on_threads,
+    print_table,
+    race,
+)
+from imgnorm import ImageFiles, ZNormalizer
 
 rng = np.random.default_rng(0)
 
@@ -94,7 +107,7 @@ def jpeg_speeds(folder: Path, paths: list[Path]) -> None:
         [
             name,
             f"{2000 / t.median:,.0f} ±{t.spread / 2:.0%}",
-            at_least(t.median / ours, 4 if "Loader" in name else 0.8),
+            at_least(t.median / ours, 4 if "Loader" in name else 0.85),
         ]
         for name, t in timings.items()
     ]
@@ -103,12 +116,74 @@ def jpeg_speeds(folder: Path, paths: list[Path]) -> None:
     )
 
 
+def write_archive(path: Path, files: list[Path]) -> Path:
+    """A tar is written as GNU tar does, unless its name asks for extended headers."""
+    if path.suffix == ".zip":
+        method = zipfile.ZIP_DEFLATED if "deflated" in path.name else zipfile.ZIP_STORED
+        with zipfile.ZipFile(path, "w", method) as archive:
+            for file in files:
+                archive.write(file, file.name)
+        return path
+    form = tarfile.PAX_FORMAT if "pax" in path.name else tarfile.GNU_FORMAT
+    options = {"mode": "w:gz", "compresslevel": 1} if path.suffix == ".gz" else {"mode": "w"}
+    with tarfile.open(path, format=form, dereference=True, **options) as tar:
+        for file in files:
+            tar.add(file, file.name)
+    return path
+
+
+def archive_speeds(root: Path, paths: list[Path], rounds: int = 9) -> None:
+    names = ("stored.zip", "deflated.zip", "gnu.tar", "pax.tar", "all.tar.gz")
+    sources = {"A folder": root / "jpegs"} | {n: write_archive(root / n, paths) for n in names}
+    sources["quarter.tar.gz"] = write_archive(root / "quarter.tar.gz", paths[:500])
+
+    def unchecked() -> None:
+        with mock.patch("imgnorm._sources.files.Inspection", lambda files: idle):
+            ZNormalizer().fit(root / "jpegs")
+
+    idle = SimpleNamespace(see=lambda path, image: None, finish=lambda: None)
+    contenders = {name: partial(ZNormalizer().fit, source) for name, source in sources.items()}
+    seconds = {k: t.median for k, t in race(contenders | {"unchecked": unchecked}, rounds).items()}
+    rows = [
+        [name, at_least(seconds["A folder"] / seconds[name], None if "gz" in name else 0.85)]
+        for name in names
+    ]
+    print_table("The same JPEGs in an archive", ["", "Speed against the folder"], rows)
+    growth = at_most(seconds["all.tar.gz"] / seconds["quarter.tar.gz"], 4.4)
+    checks = at_most(seconds["A folder"] / seconds["unchecked"], 1.03)
+    rows = [["A compressed tar, against a quarter of it", growth], ["Checks, against none", checks]]
+    print_table("Time taken", ["", "Ratio"], rows)
+    for name in sources.keys() - {"A folder"}:
+        sources[name].unlink()
+
+
+def sample_speed(folder: Path, rounds: int = 3) -> None:
+    """Listing the folder counts on both sides."""
+    contenders = {
+        "sample": lambda: ZNormalizer().fit(ImageFiles(folder).sample(1000, 0)),
+        "all": lambda: ZNormalizer().fit(folder),
+    }
+    sample, whole = race(contenders, rounds).values()
+    row = [sample, whole, at_most(sample.median / whole.median, 0.1)]
+    print_table("A sample of 1,000 from 20,000", ["Sample, ms", "All, ms", "Ratio"], [row])
+
+
+def file_rows(root: Path, paths: list[Path]) -> Iterator[list[object]]:
+    """It leaves the folder with ten times as many files."""
+    for n_copies in (0, 9):
+        for copy in range(n_copies):
+            for path in paths:
+                os.link(path, path.with_stem(f"{path.stem}-{copy}"))
+        files = sorted((root / "jpegs").glob("*/*.jpg"))
+        yield fit_in_a_new_process(f"{len(files):,} JPEGs", "path", root / "jpegs")
+        for kind in ("zip", "tar"):
+            archive = write_archive(root / f"jpegs.{kind}", files)
+            yield fit_in_a_new_process(f"{len(files):,} JPEGs in a {kind}", "path", archive)
+            archive.unlink()
+
+
 def memory_rows(root: Path, paths: list[Path]) -> Iterator[list[object]]:
-    yield fit_in_a_new_process("2,000 JPEGs", "path", root / "jpegs")
-    for copy in range(9):
-        for path in paths:
-            os.link(path, path.with_stem(f"{path.stem}-{copy}"))
-    yield fit_in_a_new_process("20,000 JPEGs", "path", root / "jpegs")
+    yield from file_rows(root, paths)
 
     tile, path = rng.integers(0, 4096, (512, 512, 3), "uint16"), root / "scene.tif"
     options = {"photometric": "rgb", "tile": (512, 512), "bigtiff": True}
@@ -167,9 +242,11 @@ def main() -> None:
         root = Path(folder)
         paths = write_jpegs(root / "jpegs")
         jpeg_speeds(root / "jpegs", paths)
+        archive_speeds(root, paths)
         header = ["Source", "Seconds", "Seconds again", "Images a second, again"]
         header += ["Peak MB above the imports", "Peak MB"]
         print_table("`fit` in a new process", header, memory_rows(root, paths))
+        sample_speed(root / "jpegs")
     header = ["2,048 images", "`fit`, ms", "`x.mean` and `x.std`, ms", "Speed"]
     print_table("A Dask array in memory", header, map(dask_row, ("uint8", "float32")))
 

@@ -3,6 +3,7 @@
 import importlib as _importlib
 from typing import Any as _Any
 
+from imgnorm._cli import stopping as _stopping  # noqa: F401 (first, as the rest take seconds)
 from imgnorm._core.padded import Padded
 from imgnorm._core.warnings import DataWarning, LayoutWarning, RangeWarning
 from imgnorm._estimators.fixed import FixedNormalizer

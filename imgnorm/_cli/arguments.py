@@ -2,7 +2,9 @@
 
 import argparse
 import math
+import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NoReturn
 
 from imgnorm._cli.messages import say
@@ -12,7 +14,7 @@ _JOBLIB_WARNING = (
     "A joblib file runs code when it is loaded, so use only those that you trust. "
     "A JSON file runs none."
 )
-_PATHS_HELP = "a folder, which is searched recursively, a quoted glob, or a file"
+_PATHS_HELP = "a folder, which is searched recursively, an archive, a quoted glob, a URL or a file"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -45,7 +47,12 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
                 allow_abbrev=False,
             )
         )
-    return parser.parse_args(list(_with_nodata_joined(argv)))
+    arguments = parser.parse_args(list(_with_nodata_joined(argv)))
+    if getattr(arguments, "seed", None) is not None and arguments.sample is None:
+        commands.choices["fit"].error("--seed needs --sample")
+    if (pair := getattr(arguments, "percentiles", None)) and not 0 <= pair[0] < pair[1] <= 100:
+        commands.choices["fit"].error("--percentiles needs 0 <= LOW < HIGH <= 100")
+    return arguments
 
 
 def _add_fit(parser: argparse.ArgumentParser) -> None:
@@ -83,6 +90,33 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="refuse a file that takes more memory than this to decode (default: 4 GiB)",
     )
+    _add_reading(parser)
+    add(
+        "--mask",
+        type=_path,
+        metavar="PATH",
+        help="measure only the pixels that are nonzero in these files, which are paired with the "
+        "images by name",
+    )
+    add(
+        "--sample",
+        type=partial(_whole_number, least=1),
+        metavar="N",
+        help="measure N images, chosen at random, and give standard errors",
+    )
+    add(
+        "--seed",
+        type=partial(_whole_number, least=0),
+        metavar="S",
+        help="which sample to take (default: 0)",
+    )
+    add(
+        "--percentiles",
+        type=partial(_number, expected="a percentage"),
+        nargs=2,
+        metavar=("LOW", "HIGH"),
+        help="report these percentiles, and make the saved normaliser clip to them",
+    )
     add("--json", dest="as_json", action="store_true", help="print the result as JSON")
     add(
         "--plot",
@@ -113,6 +147,34 @@ def _add_apply(parser: argparse.ArgumentParser) -> None:
         help="the folder to write to, which gets the structure of the input",
     )
     add("--inverse", action="store_true", help="turn normalised files back into images")
+    _add_reading(parser)
+
+
+def _add_reading(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--exclude",
+        action="append",
+        type=_path,
+        metavar="GLOB",
+        help="leave out the files and folders that match, such as masks or '*_mask.*'; repeat it "
+        "for several",
+    )
+    add(
+        "--bands",
+        type=_bands,
+        metavar="LIST",
+        help="the channels to use, from 0, such as 3,2,1; or the names that tell the files of one "
+        "image apart, such as B04,B03,B02",
+    )
+    add(
+        "--alpha",
+        choices=("drop", "keep", "mask"),
+        default="drop",
+        metavar="drop|keep|mask",
+        help="leave transparency out (the default), keep it as a channel, or leave out the "
+        "transparent pixels",
+    )
 
 
 def _add_normalizer(parser: argparse.ArgumentParser) -> None:
@@ -153,6 +215,21 @@ def _positive(text: str, expected: str) -> float:
     if not 0 < number < math.inf:
         raise argparse.ArgumentTypeError(f"expected {expected}; got {text!r}")
     return number
+
+
+def _whole_number(text: str, least: int) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"expected a whole number from {least}; got {text!r}")
+    return int(text)
+
+
+def _bands(text: str) -> list[int] | list[str]:
+    """01 is a name, as no channel's number is written so."""
+    words = [word.strip() for word in text.split(",")]
+    if not all(words) or any(re.fullmatch(r"-\d+", word) for word in words):
+        raise argparse.ArgumentTypeError(f"expected a list such as 3,2,1 or B04,B03; got {text!r}")
+    are_numbers = all(re.fullmatch(r"0|[1-9]\d*", word) for word in words)
+    return list(map(int, words)) if are_numbers else words
 
 
 def _nodata(text: str) -> float | None:

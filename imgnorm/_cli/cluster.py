@@ -4,17 +4,25 @@ Each share of the files is a task of its own, not a partition of a bag, so that 
 progress bar and brings back what was skipped, which would otherwise stay in a worker's log.
 """
 
+import functools
+import itertools
 import math
-from pathlib import Path
-from typing import Any
+import os
+import uuid
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from sklearn.base import clone
 
 from imgnorm import ImageFiles, ZNormalizer
-from imgnorm._cli.messages import progress_bar
+from imgnorm._cli.account import Account
 from imgnorm._core.statistics import NOTHING, Statistics
 from imgnorm._core.warnings import warn
+from imgnorm._formats.images import Inspection, decode_files, stored_order
 from imgnorm._formats.images.errors import ImageReadError, read_error
+from imgnorm._formats.images.mask_files import MaskFiles
+from imgnorm._formats.images.names import is_url
+from imgnorm._formats.images.storage import Storage
 
 CONNECT_SECONDS = 5
 _MAX_TASKS = 4096
@@ -23,10 +31,11 @@ _MAX_TASKS = 4096
 class _Share(ImageFiles):
     """Files that keep their complaints, for the client to make."""
 
-    def __init__(self, paths: list[str], max_bytes: int) -> None:
+    def __init__(self, files: ImageFiles, paths: list[str]) -> None:
+        # Each share is pickled, so it holds nothing of the other files.
+        vars(self).update(vars(files), source=None, paths=paths, left_out=[], skipped=[])
         self.errors: list[tuple[str, OSError]] = []
         self.caveats: list[tuple[str, str]] = []
-        super().__init__(paths, max_bytes=max_bytes)
 
     def _report_error(self, path: str, error: OSError) -> None:
         self.errors.append((path, error))
@@ -36,39 +45,101 @@ class _Share(ImageFiles):
             self.caveats.append((path, caveat))
 
 
-def fit(normalizer: ZNormalizer, files: ImageFiles, address: str) -> None:
+class _MaskShare(_Share, MaskFiles):
+    pass
+
+
+class _Result(NamedTuple):
+    """Statistics travel with the names of their files, for messages. A normaliser does not."""
+
+    statistics: Statistics
+    account: Account
+    errors: list[tuple[str, OSError]]
+    caveats: list[tuple[str, str]]
+
+
+def measure(
+    normalizer: ZNormalizer,
+    files: ImageFiles,
+    masks: ImageFiles | None,
+    account: Account,
+    on_progress: Callable[[int], object],
+    address: str,
+) -> Statistics:
     """As in a local fit, ``files`` raises or skips its errors."""
-    # The workers have current folders of their own.
-    paths = [str(Path(path).absolute()) for path in files.paths]
-    names = dict(zip(paths, files.paths, strict=True))
-    size = math.ceil(len(paths) / min(math.sqrt(len(paths)) * 4, _MAX_TASKS))
-    shares = [paths[start : start + size] for start in range(0, len(paths), size)]
+    names = {_absolute(path): path for path in files._every_file() + (masks.paths if masks else [])}
+    parts = _parts(files)
+    shares = [_share(_Share, files, part) for part in parts]
+    mask_shares = [masks and _share(_MaskShare, masks, part) for part in parts]
     blank = clone(normalizer).set_params(n_threads=1)  # Dask runs a task on each core already.
+    shared = {"blank": blank, "each_image": account.each_image, "run": uuid.uuid4().hex}
     wanted, total = normalizer._wanted(), NOTHING
 
-    with _connect(address) as client, progress_bar("Fitting", len(paths)) as bar:
-        tasks = client.map(_fit_share, shares, blank=blank, max_bytes=files.max_bytes, pure=False)
+    with _connect(address) as client:
+        tasks = client.map(_measure_share, shares, mask_shares, pure=False, **shared)
         for task, share in zip(tasks, shares, strict=True):  # In order, so that a run repeats.
-            statistics, errors, caveats = task.result()
-            for path, error in errors:
+            result = task.result()
+            for path, error in result.errors:
                 if isinstance(error, ImageReadError):
                     error = read_error(names[path], error.reason, error.advice)
                 files._report_error(names[path], error)
-            for path, caveat in caveats:
+            for path, caveat in result.caveats:
                 files._report_caveat(names[path], caveat)
-            total = wanted.merged([total, statistics])
-            bar.update(len(share))
-    if total.n_images:
-        normalizer._replace_fitted(normalizer._state_for(total))
+            total = wanted.merged([total, result.statistics])
+            account.add(result.account)
+            on_progress(len(share))
+    return total
 
 
-def _fit_share(
-    paths: list[str], blank: ZNormalizer, max_bytes: int
-) -> tuple[Statistics, list[tuple[str, OSError]], list[tuple[str, str]]]:
-    """Statistics travel with the names of their files, for messages. A normaliser does not."""
-    share = _Share(paths, max_bytes)
-    fitted = clone(blank).partial_fit(share)
-    return fitted._statistics, share.errors, share.caveats
+def show_probes(inspection: Inspection, files: ImageFiles) -> None:
+    """The images were decoded elsewhere, so the few that are looked at are read again."""
+    probes = _Share(files, sorted(inspection.probes))
+    for path, image in decode_files(probes, 1, piecewise=True, order=stored_order(probes)):
+        inspection.see(path, image)
+
+
+def _parts(files: ImageFiles) -> list[list[int]]:
+    """The indices in each share. A compressed tar is one share, or each would decompress it."""
+    size = math.ceil(len(files) / min(math.sqrt(len(files)) * 4, _MAX_TASKS))
+
+    def share_of(index: int) -> str | int:
+        place = files._storage.place_in_stream(files.paths[index])
+        return place[0] if place else index // size
+
+    return [list(part) for _, part in itertools.groupby(range(len(files)), share_of)]
+
+
+def _share(kind: type[_Share], files: ImageFiles, indices: list[int]) -> _Share:
+    paths = [files.paths[index] for index in indices]
+    share = kind(files, list(map(_absolute, paths)))
+    stacks = (files._stacks[path] for path in paths if path in files._stacks)
+    share._stacks = {_absolute(stack[0]): list(map(_absolute, stack)) for stack in stacks}
+    return share
+
+
+def _absolute(path: str) -> str:
+    """The workers have current folders of their own."""
+    return path if is_url(path) else os.path.join(os.getcwd(), path)  # noqa: PTH109, PTH118
+
+
+def _measure_share(
+    files: _Share, masks: _Share | None, blank: ZNormalizer, each_image: bool, run: str
+) -> _Result:
+    files._storage = _storage_of(run, "images")
+    if masks is not None:
+        masks._storage = _storage_of(run, "masks")
+    account = Account(each_image)
+    statistics = account.measure(blank, files, masks)
+    errors, caveats = files.errors, files.caveats
+    if masks is not None:
+        errors, caveats = errors + masks.errors, caveats + masks.caveats
+    return _Result(statistics, account, errors, caveats)
+
+
+@functools.lru_cache(maxsize=2)
+def _storage_of(run: str, role: str) -> Storage:
+    """So that a worker reads an archive's index once, and not once for each share."""
+    return Storage()
 
 
 def _connect(address: str) -> Any:

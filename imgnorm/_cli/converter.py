@@ -1,5 +1,6 @@
 """A normaliser at work on decoded files, whatever arrays and device it was saved for."""
 
+import hashlib
 from dataclasses import replace
 from functools import cache
 
@@ -8,7 +9,7 @@ import numpy as np
 from imgnorm._backends.backend import Backend
 from imgnorm._cli.tiff import Origin
 from imgnorm._core.dtypes import IMAGE_TYPES, INTEGER_RANGES, arithmetic_type, as_held_by
-from imgnorm._core.formula import Options
+from imgnorm._core.formula import Formula, Options
 from imgnorm._engine.plan import Plan
 from imgnorm._estimators.base import Transformer
 from imgnorm._sources.array import ArraySource
@@ -27,6 +28,7 @@ class Converter:
         self._formula = replace(
             formula, options=Options(nodata=saved.nodata, fill_value=fill_value)
         )
+        self.fingerprint = _fingerprint(formula)
         self.backend = Backend.checked("numpy", None, None)
         self._forward, self._inverse = cache(self._forward_plan), cache(self._inverse_plan)
 
@@ -60,3 +62,16 @@ class Converter:
         units = self._formula.units._replace(model_order=None, input_order=None)
         formula = replace(self._formula, units=units)
         return Plan(formula, self.backend, inverse=True, inverse_type=dtype)
+
+
+def _fingerprint(formula: Formula) -> str:
+    """The same for normalisers that give the same numbers, however they were saved."""
+    units, own = formula.units, formula.own_statistics
+    words = (units.max_value == "auto", units.model_order, own and own.method, formula.mirror)
+    numbers = [formula.mean, formula.std, formula.mean_image, formula.offset, formula.scale]
+    numbers += [*(formula.clip or ()), units.model_max_value, *(own.percentiles if own else ())]
+    numbers.append(None if units.max_value == "auto" else units.max_value)
+    digest = hashlib.sha256(repr(words).encode())
+    for each in numbers:
+        digest.update(b"-" if each is None else np.asarray(each, "<f8").tobytes())
+    return digest.hexdigest()[:16]

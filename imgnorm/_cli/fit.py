@@ -2,7 +2,7 @@
 
 import json
 import math
-from contextlib import closing
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,11 @@ import numpy as np
 
 from imgnorm import ImageFiles, ZNormalizer
 from imgnorm._cli import checks, cluster, normalizers, report
-from imgnorm._cli.messages import counted, wants_progress
+from imgnorm._cli.account import Account
+from imgnorm._cli.messages import counted, printable, progress_bar
 from imgnorm._cli.scales import scales_of
 from imgnorm._core.warnings import warn
-from imgnorm._formats.images import decode_files
+from imgnorm._formats.images import Inspection, masks_of
 
 
 def run(
@@ -27,6 +28,11 @@ def run(
     as_json: bool,
     plot: str | None,
     scheduler: str | None,
+    mask: str | None,
+    sample: int | None,
+    seed: int | None,
+    percentiles: list[float] | None,
+    **reading: Any,
 ) -> str:
     saved, picture = (Path(path).expanduser() if path else None for path in (output, plot))
     if saved:
@@ -38,70 +44,84 @@ def run(
         checks.check_writable(picture)
     if scheduler:
         checks.require_extra("dask", "distributed", "--scheduler")
-    files = ImageFiles(paths, max_bytes=max_bytes, on_error="skip" if skip_errors else "raise")
-    checks.check_spares_inputs(filter(None, (saved, picture)), files.paths)
+    on_error: Any = "skip" if skip_errors else "raise"
+    listed = ImageFiles(paths, max_bytes=max_bytes, on_error=on_error, **reading)
+    files = listed if sample is None else listed.sample(sample, seed or 0)
+    masks = None if mask is None else masks_of(files, mask)
+    inputs = chain(listed._every_file(), masks.paths if masks else ())
+    checks.check_spares_inputs(filter(None, (saved, picture)), inputs)
 
-    normalizer = ZNormalizer(max_value=max_value, nodata=nodata)
-    if scheduler:
-        cluster.fit(normalizer, files, scheduler)
-    else:
-        # Not fit, whose complaints of having found nothing are about arrays and weights.
-        normalizer.set_params(verbose=wants_progress()).partial_fit(files).set_params(verbose=False)
-    _check_found_pixels(normalizer, files)
+    clip = None if percentiles is None else (percentiles[0], percentiles[1])
+    normalizer = ZNormalizer(max_value=max_value, nodata=nodata, clip_percentiles=clip)
+    account, inspection = Account(each_image=sample is not None), Inspection(files)
+    with progress_bar("Fitting", len(files)) as bar:
+        if scheduler:
+            statistics = cluster.measure(normalizer, files, masks, account, bar.update, scheduler)
+            cluster.show_probes(inspection, files)
+        else:
+            statistics = account.measure(normalizer, files, masks, bar.update, inspection.see)
+    inspection.finish()
+    if not statistics.n_images:
+        raise ValueError(f"No image could be read: {len(files.skipped):,} skipped.")
+    normalizer._replace_fitted(normalizer._state_for(statistics))
+    _check_found_pixels(normalizer, masks is not None)
 
-    pixel_type = _pixel_type(normalizer, files)
-    scales = scales_of(normalizer, pixel_type)
+    errors = {} if sample is None else account.standard_errors(normalizer, len(listed))
+    scales = scales_of(normalizer, account.pixel_type)
     if saved:
         normalizers.save_normalizer(normalizer, saved)
     if picture:
         from imgnorm._cli.plot import draw
 
-        draw(normalizer, files, scales, picture)
+        draw(normalizer, files, masks, scales, picture)
     if as_json:
-        return json.dumps(_as_record(normalizer, files), allow_nan=False)
+        return json.dumps(_as_record(normalizer, files, account, errors), allow_nan=False)
     heading = (
-        f"{counted(normalizer.n_samples_seen_, 'image')}, "
-        f"{counted(normalizer.n_features_in_, 'channel')}, {pixel_type or 'mixed types'}"
+        counted(normalizer.n_samples_seen_, "image")
+        + ("" if sample is None else f" sampled from {len(listed):,}")
+        + f", {counted(normalizer.n_features_in_, 'channel')}, "
+        + (account.pixel_type or "mixed types")
         + (f"; {len(files.skipped):,} skipped" if skip_errors else "")
     )
-    return report.paragraphs(heading, *report.statistics(normalizer, scales))
+    read = "\n".join([heading, *account.lines(), *_left_out(files)])
+    return report.paragraphs(read, *report.statistics(normalizer, scales, errors))
 
 
-def _check_found_pixels(normalizer: ZNormalizer, files: ImageFiles) -> None:
-    if not hasattr(normalizer, "mean_"):
-        raise ValueError(f"No image could be read: {len(files.skipped):,} skipped.")
+def _check_found_pixels(normalizer: ZNormalizer, has_masks: bool) -> None:
     empty = np.flatnonzero(normalizer.n_pixels_seen_ == 0).tolist()
     if len(empty) == normalizer.n_features_in_:
-        raise ValueError("There is no valid pixel. Check --nodata, and the files' own nodata.")
+        flags = "--mask, --nodata" if has_masks else "--nodata"
+        raise ValueError(f"There is no valid pixel. Check {flags}, and the files' own nodata.")
     if empty:
         warn(f"Channel(s) {empty} had no valid pixel, so this normaliser cannot be applied.")
 
 
-def _pixel_type(normalizer: ZNormalizer, files: ImageFiles) -> str | None:
-    """The files' type, unless they have several. A normaliser keeps the depth but not the sign."""
-    if len(normalizer._statistics.depths) > 1:
-        return None
-    skipped = set(files.skipped)
-    first = next(path for path in files.paths if path not in skipped)
-    with closing(decode_files(files._subset([first]), 1, piecewise=True)) as decoded:
-        _, image = next(decoded)
-    if image is None or (image.dtype.kind == "u" and (normalizer.data_min_ < 0).any()):
-        return None
-    return image.dtype.name
+def _left_out(files: ImageFiles) -> list[str]:
+    if not files.left_out:
+        return []
+    example = printable(files.left_out[0])
+    return [f"  {counted(len(files.left_out), 'other file')} left out, such as {example}"]
 
 
-def _as_record(normalizer: ZNormalizer, files: ImageFiles) -> dict[str, Any]:
+def _as_record(
+    normalizer: ZNormalizer, files: ImageFiles, account: Account, errors: dict[str, np.ndarray]
+) -> dict[str, Any]:
     def numbers(values: np.ndarray) -> list[float | None]:
         return [value if math.isfinite(value) else None for value in values.tolist()]
 
+    bounds = ("low", "high") if normalizer.clip_percentiles else ()
     return {
         "images": normalizer.n_samples_seen_,
         "skipped": len(files.skipped),
         "max_value": normalizer.max_value,
         "mean": numbers(normalizer.mean_),
         "std": numbers(normalizer.std_),
+        **{f"{name}_error": numbers(values) for name, values in errors.items()},
+        **{name: numbers(getattr(normalizer, f"{name}_")) for name in bounds},
         "min": numbers(normalizer.data_min_),
         "max": numbers(normalizer.data_max_),
         "valid_pixels": numbers(normalizer.n_pixels_seen_),
         "skipped_paths": files.skipped,
+        "read": [{"files": count, **form._asdict()} for form, count in account.forms.most_common()],
+        "left_out": files.left_out,
     }

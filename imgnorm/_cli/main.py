@@ -1,25 +1,27 @@
 """Running a command, and turning however it ends into an exit status."""
 
 import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
 
-from imgnorm._cli import apply, fit, messages, show
+from imgnorm._cli import apply, fit, messages, show, stopping
 from imgnorm._cli.arguments import parse
 
 _COMMANDS: dict[str, Callable[..., str]] = {"fit": fit.run, "apply": apply.run, "show": show.run}
-# As a shell reports a command that SIGINT or SIGPIPE has ended.
-_INTERRUPTED, _PIPE_CLOSED = 130, 141
+_PIPE_CLOSED = 141  # As a shell reports a command that SIGPIPE has ended.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run ``imgnorm`` with these arguments, or else those of the process."""
     try:
+        stopping.unwind_from_now_on()
         status = _run(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
-    except KeyboardInterrupt:
-        messages.say("interrupted")
-        return _INTERRUPTED
+    except (KeyboardInterrupt, stopping.Terminated) as stop:
+        number = signal.SIGINT if isinstance(stop, KeyboardInterrupt) else signal.SIGTERM
+        messages.say(stopping.WORDS[number])
+        return 128 + number
     except BrokenPipeError:
         _discard_output()
         return _PIPE_CLOSED

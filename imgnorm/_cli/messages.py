@@ -14,9 +14,12 @@ from imgnorm._core.messages import message_of
 
 def say(text: str) -> None:
     """Write one line, above the progress bar if there is one."""
-    # A file's name may hold a newline, or a sequence that a terminal would obey.
-    printable = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    tqdm.write(f"imgnorm: {printable}", file=sys.stderr)
+    tqdm.write(f"imgnorm: {printable(text)}", file=sys.stderr)
+
+
+def printable(text: str) -> str:
+    """A file's name may hold a newline, or a sequence that a terminal would obey."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def report_error(error: Exception, command: str) -> None:

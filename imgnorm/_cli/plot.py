@@ -21,8 +21,10 @@ _MAX_LEGEND_ENTRIES = 10
 _SHOWN_STDS = 2.5
 
 
-def draw(normalizer: ZNormalizer, files: ImageFiles, scales: Scales, path: Path) -> None:
-    samples = list(take_samples(normalizer, files))
+def draw(
+    normalizer: ZNormalizer, files: ImageFiles, masks: ImageFiles | None, scales: Scales, path: Path
+) -> None:
+    samples = list(take_samples(normalizer, files, masks))
     # Not through pyplot, which would look for a display.
     figure = Figure(figsize=(12, 8.5), layout="constrained")
     figure.suptitle(

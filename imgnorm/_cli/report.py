@@ -17,10 +17,19 @@ def paragraphs(*texts: str | None) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def statistics(normalizer: Any, scales: Scales) -> list[str | None]:
-    """The paragraphs about a fitted ``ZNormalizer`` or ``MinMaxNormalizer``."""
+def statistics(
+    normalizer: Any, scales: Scales, errors: dict[str, np.ndarray] | None = None
+) -> list[str | None]:
+    """The paragraphs about a fitted ``ZNormalizer`` or ``MinMaxNormalizer``.
+
+    ``errors`` are the standard errors of its ``"mean"`` and its ``"std"``.
+    """
     notes = "\n".join(_notes(normalizer, scales))
-    return [table(_columns(normalizer, scales)), notes, _fitted_line(normalizer, scales)]
+    return [
+        table(_columns(normalizer, scales, errors or {})),
+        notes,
+        _fitted_line(normalizer, scales),
+    ]
 
 
 def table(columns: dict[str, list[str]]) -> str:
@@ -64,7 +73,9 @@ def is_code(paragraph: str | None) -> bool:
     return paragraph is not None and paragraph.startswith(_CODE_HEADING)
 
 
-def _columns(normalizer: Any, scales: Scales) -> dict[str, list[str]]:
+def _columns(
+    normalizer: Any, scales: Scales, errors: dict[str, np.ndarray]
+) -> dict[str, list[str]]:
     units = {"": scales.to_files, " 0..1": scales.to_unit_range}
     factors = {suffix: factor for suffix, factor in units.items() if factor is not None}
     span = normalizer.data_max_ - normalizer.data_min_
@@ -73,6 +84,10 @@ def _columns(normalizer: Any, scales: Scales) -> dict[str, list[str]]:
         for suffix, factor in factors.items():
             columns[f"mean{suffix}"] = numbers(normalizer.mean_ * factor, normalizer.std_ * factor)
             columns[f"std{suffix}"] = numbers(normalizer.std_ * factor)
+            for title, error in errors.items():
+                columns[f"{title} error{suffix}"] = [
+                    "-" if math.isnan(value) else f"{value:.3g}" for value in error * factor
+                ]
     suffix, factor = next(iter(factors.items()))
     for title in ("low", "high", "min", "max"):
         values = getattr(normalizer, f"{title}_", getattr(normalizer, f"data_{title}_", None))

@@ -24,15 +24,20 @@ class Sample(NamedTuple):
     step: int
 
 
-def take_samples(normalizer: ZNormalizer, files: ImageFiles) -> Iterator[Sample]:
+def take_samples(
+    normalizer: ZNormalizer, files: ImageFiles, masks: ImageFiles | None
+) -> Iterator[Sample]:
     """From files that are spread evenly through the list."""
     skipped = set(files.skipped)
-    readable = [path for path in files.paths if path not in skipped]
-    chosen = files._subset(spread_out(readable, _MAX_IMAGES))
-    with closing(decode_files(chosen, 1, piecewise=True)) as decoded:
-        for path, image in decoded:
-            if image is None:
+    readable = [index for index, path in enumerate(files.paths) if path not in skipped]
+    chosen = spread_out(readable, _MAX_IMAGES)
+    with closing(decode_files(files, 1, piecewise=masks is None, order=chosen)) as decoded:
+        for index, (path, image) in zip(chosen, decoded, strict=True):
+            valid = True if masks is None else masks[index]
+            if image is None or valid is None:
                 continue
+            if isinstance(image, np.ndarray) and isinstance(valid, np.ndarray):
+                image = np.ma.masked_where(np.broadcast_to(~valid, image.shape), image)
             step = math.ceil(math.sqrt(math.prod(image.shape) / _VALUES_PER_IMAGE))
             pieces: Iterable[np.ndarray] = image if isinstance(image, ImagePieces) else [image]
             yield Sample(path, [_as_floats(normalizer, p[:, ::step, ::step]) for p in pieces], step)

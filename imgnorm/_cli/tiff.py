@@ -3,7 +3,7 @@
 import json
 import struct
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import tifffile
@@ -28,36 +28,46 @@ class Origin(NamedTuple):
         return cls(image.dtype.name, len(image) == 1, _nodata_of(image))
 
 
-def write_normalised(path: Path, values: np.ndarray, origin: Origin) -> None:
-    _write(path, values, description=json.dumps({_SOFTWARE: origin._asdict()}))
+class Note(NamedTuple):
+    """What a file records. One from version 0.1.0 has neither source nor normaliser."""
+
+    origin: Origin | None = None  # Only if it is normalised.
+    source: str | None = None
+    normalizer: str | None = None  # A fingerprint.
+
+    @property
+    def text(self) -> str:
+        origin = self.origin and self.origin._asdict()
+        return json.dumps({_SOFTWARE: origin, "source": self.source, "normalizer": self.normalizer})
 
 
-def write_restored(path: Path, image: np.ndarray, nodata: float | None) -> None:
+def write_normalised(path: Path, values: np.ndarray, note: Note) -> None:
+    _write(path, values, description=note.text)
+
+
+def write_restored(path: Path, image: np.ndarray, nodata: float | None, note: Note) -> None:
     """Masked pixels are declared, by ``nodata`` if there is such a value, or else by a mask."""
     values, missing = np.ma.getdata(image), np.ma.getmaskarray(image)
     if nodata is not None:
         values[missing] = nodata
-        _write(path, values, extratags=[(_NODATA_TAG, "s", 0, repr(nodata))])
+        _write(path, values, description=note.text, extratags=[(_NODATA_TAG, "s", 0, repr(nodata))])
     else:
-        _write(path, values, valid=np.asarray(~missing.any(axis=0)) if missing.any() else None)
+        valid = np.asarray(~missing.any(axis=0)) if missing.any() else None
+        _write(path, values, valid, description=note.text)
 
 
-def read_origin(path: str) -> Origin:
-    description = _our_description(path)
-    return Origin(**json.loads(description)[_SOFTWARE]) if description else Origin()
-
-
-def is_ours(path: Path) -> bool:
-    return path.is_file() and _our_description(path) is not None
-
-
-def _our_description(path: str | Path) -> str | None:
+def read_note(file: Path | BinaryIO) -> Note | None:
+    """None unless ``apply`` wrote the file."""
     try:
-        with tifffile.TiffFile(path) as tiff:
+        with tifffile.TiffFile(file, name="image.tif") as tiff:
             page = tiff.pages.first
-            return page.description if page.software == _SOFTWARE else None
-    except (tifffile.TiffFileError, IndexError, struct.error):
+            if page.software != _SOFTWARE:
+                return None
+            fields = json.loads(page.description or "{}")
+    except (tifffile.TiffFileError, json.JSONDecodeError, IndexError, struct.error):
         return None
+    origin = fields.get(_SOFTWARE)
+    return Note(origin and Origin(**origin), fields.get("source"), fields.get("normalizer"))
 
 
 def _write(path: Path, values: np.ndarray, valid: np.ndarray | None = None, **tags: Any) -> None:

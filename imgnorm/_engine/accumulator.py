@@ -44,6 +44,7 @@ class Accumulator:
         self.wanted, self.options, self.backend, self.owner = wanted, options, backend, owner
         self.weights = None if sample_weight is None else Weights(sample_weight)
         self.on_progress: Callable[[int], object] | None = None
+        self.on_moments: Callable[[Moments, Kind], object] | None = None
         self._statistics, self._n_images = earlier, 0
         self._n_channels = None if earlier.grey else earlier.n_channels or None
         self._is_first = True
@@ -181,6 +182,10 @@ class Accumulator:
         return RangeCheck.of(kind.source, self.options.nodata, units, brightest, adaptable)
 
     def _keep(self, measured: Measurement, kind: Kind, name: str) -> None:
+        if self.on_moments is not None:
+            moments = Moments.concatenate(list(measured.moments))
+            self.on_moments(moments, kind)
+            measured = measured._replace(moments=[moments])
         # Pooled at once if it could fail to match the earlier data, so that the error names it.
         at_once = kind not in self._pools or self.wanted.pixel_sums
         if kind not in self._pools:

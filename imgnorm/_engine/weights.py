@@ -24,6 +24,11 @@ class Weights:
                 f"but runs from {self._values.min()} to {self._values.max()}."
             )
 
+    def reorder(self, order: list[int]) -> None:
+        """Hand out the next weights by these indices, as that is how their images will come."""
+        if self._values.ndim and self._used + len(order) <= len(self._values):
+            self._values[self._used : self._used + len(order)] = self._values[self._used :][order]
+
     def take(self, n_images: int) -> np.ndarray:
         if self._values.ndim == 0:
             return np.full(n_images, self._values)

@@ -37,6 +37,10 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             yield file
         _flush_to_disk(temporary)
         temporary.replace(target)
+    except OSError as error:  # A full disk names no file, and the temporary one means nothing.
+        if error.errno is None:
+            raise OSError(f"Cannot write {path}: {error}") from error
+        raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         temporary.unlink(missing_ok=True)
 

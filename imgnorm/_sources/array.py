@@ -14,7 +14,7 @@ from imgnorm._core.layout import axes_of
 from imgnorm._engine.accumulator import Accumulator
 from imgnorm._engine.batch import Batch
 from imgnorm._engine.plan import Plan
-from imgnorm._sources import masks, tiles
+from imgnorm._sources import kinds, masks, tiles
 from imgnorm._sources.source import Draw, Source
 
 
@@ -24,6 +24,8 @@ class ArraySource(Source):
     @staticmethod
     def accepts(X: Any) -> bool:
         if isinstance(X, np.ndarray):
+            if X.dtype.kind in "OSTU" and kinds.is_column_of_files(X):
+                return False
             return X.nbytes <= tiles.TILE_BYTES or not tiles.is_read_in_tiles(X)
         return is_tensor(X)
 

@@ -89,7 +89,7 @@ class StreamSource(ListSource):
         if isinstance(X, np.ndarray | list | tuple | Mapping | bytes | ImageFiles):
             return False
         indexable = hasattr(X, "__getitem__") and hasattr(X, "__len__")
-        is_whole = kinds.is_path(X) or kinds.is_array_like(X)
+        is_whole = kinds.is_file(X) or kinds.is_array_like(X)
         return (isinstance(X, Iterable) or indexable) and not is_whole
 
     @staticmethod

@@ -1,24 +1,37 @@
-"""Image files: a folder, a glob, paths or ``ImageFiles``."""
+"""Image files: a folder, an archive, a glob, paths, encoded images or ``ImageFiles``."""
 
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, suppress
 from typing import Any
+
+import numpy as np
 
 from imgnorm._backends.cpu.threads import default_thread_count
 from imgnorm._engine.accumulator import Accumulator
 from imgnorm._engine.batch import Batch
-from imgnorm._formats.images import ImageFiles, ImagePieces, SkippedFile, decode_files
+from imgnorm._formats.images import (
+    ImageFiles,
+    ImagePieces,
+    Inspection,
+    SkippedFile,
+    decode_files,
+    masks_of,
+    stored_order,
+)
 from imgnorm._sources import kinds, masks
 from imgnorm._sources.picture import PictureSource
 from imgnorm._sources.several import Several
+
+# Is shown each path with its image, before that is measured.
+Observer = Callable[[str, np.ndarray | ImagePieces], None]
 
 
 class FilesSource(Several):
     @staticmethod
     def accepts(X: Any) -> bool:
         if isinstance(X, list | tuple):
-            return bool(X) and all(map(kinds.is_path, X))
-        return isinstance(X, ImageFiles) or kinds.is_path(X)
+            return bool(X) and all(map(kinds.is_file, X))
+        return isinstance(X, ImageFiles) or kinds.is_file(X) or kinds.is_column_of_files(X)
 
     def __init__(self, X: Any, layout: str, name: str = "X", is_entry: bool = False) -> None:
         super().__init__(X if isinstance(X, ImageFiles) else ImageFiles(X), layout, name, is_entry)
@@ -27,28 +40,72 @@ class FilesSource(Several):
         return self.load()
 
     def load(self, n_threads: int | None = None) -> list[Any]:
-        decoded = decode_files(self.X, n_threads or default_thread_count(), piecewise=False)
-        return [
-            None if image is None else PictureSource(image, self.layout, path)
-            for path, image in decoded
-        ]
+        n_threads, order = n_threads or default_thread_count(), stored_order(self.X)
+        decoded = decode_files(self.X, n_threads, piecewise=False, order=order)
+        loaded: list[Any] = [None] * len(self.X)
+        for index, (path, image) in zip(order or range(len(self.X)), decoded, strict=True):
+            loaded[index] = None if image is None else PictureSource(image, self.layout, path)
+        return loaded
 
     def measure(self, accumulator: Accumulator, mask: Any) -> None:
-        in_tiles = mask is None and not accumulator.wanted.whole_images
-        n_threads = accumulator.backend.thread_count()
-        with closing(decode_files(self.X, n_threads, piecewise=in_tiles)) as decoded:
-            for (path, image), own_mask in masks.paired(decoded, mask):
-                if image is None:
-                    accumulator.skip()
-                elif isinstance(image, ImagePieces):
-                    with closing(iter(image)) as arrays, suppress(SkippedFile):
-                        tiles = (PictureSource(each, self.layout, path).batch() for each in arrays)
-                        accumulator.add_tiles(tiles, 1)
-                else:
-                    PictureSource(image, self.layout, path).measure(accumulator, own_mask)
+        if self.accepts(mask):
+            mask = masks_of(self.X, mask)
+        inspection = Inspection(self.X)
+        measure_files(self.X, mask, self.layout, accumulator, inspection.see)
+        inspection.finish()
 
     def peek(self) -> Iterator[Batch | None]:
         yield None
 
     def count(self) -> int:
         return len(self.X)
+
+
+def measure_files(
+    files: ImageFiles, mask: Any, layout: str, accumulator: Accumulator, observe: Observer
+) -> None:
+    """``mask`` is None, what ``masks_of`` gave for these files, or a list of arrays."""
+    in_tiles = mask is None and not accumulator.wanted.whole_images
+    n_threads, order = accumulator.backend.thread_count(), stored_order(files)
+    are_files = isinstance(mask, ImageFiles)
+    if mask is not None and order:
+        files._warn_if_sequential(files.paths[order[-1]])
+        order = order if are_files else None
+    elif are_files and mask:
+        mask._warn_if_sequential(mask.paths[0])
+    if order and accumulator.weights is not None:
+        accumulator.weights.reorder(order)
+
+    with ExitStack() as stack:
+        decoded = decode_files(files, n_threads, piecewise=in_tiles, order=order)
+        stack.enter_context(closing(decoded))
+        own_masks = mask
+        if are_files:
+            own_masks = decode_files(mask, n_threads, piecewise=False, order=order)
+            stack.enter_context(closing(own_masks))
+        for (path, image), own_mask in masks.paired(decoded, own_masks):
+            if image is None or (are_files and own_mask[1] is None):
+                accumulator.skip()
+            elif isinstance(image, ImagePieces):
+                with closing(iter(image)) as arrays, suppress(SkippedFile):
+                    tiles = (PictureSource(each, layout, path).batch() for each in arrays)
+                    accumulator.add_tiles(tiles, 1)
+                    observe(path, image)
+            else:
+                observe(path, image)
+                picture = PictureSource(image, layout, path)
+                if are_files:
+                    accumulator.add(_masked(picture, *own_mask))
+                else:
+                    picture.measure(accumulator, own_mask)
+
+
+def _masked(picture: PictureSource, mask_path: str, valid: np.ndarray) -> Batch:
+    shape = picture.X.shape
+    if valid.shape[1:] != shape[1:] or len(valid) not in (1, shape[0]):
+        raise ValueError(
+            f"The mask {mask_path} has shape {valid.shape}, but its image {picture.name} has "
+            f"{shape}. Resize the mask to the image, with nearest-neighbour sampling."
+        )
+    mask = PictureSource(np.broadcast_to(valid, shape), picture.layout, mask_path)
+    return picture.batch()._replace(valid=mask.batch().values)

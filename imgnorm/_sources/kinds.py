@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from imgnorm._core.arrays import is_instance
+from imgnorm._formats.images.encoded import is_file as is_file
 
 
 def is_pil(X: Any) -> bool:
@@ -15,6 +16,19 @@ def is_pil(X: Any) -> bool:
 
 def is_path(value: object) -> bool:
     return isinstance(value, str | os.PathLike)
+
+
+def is_column_of_files(X: Any) -> bool:
+    """Whether a Series, a frame of one column or a flat array holds files, going by its first."""
+    is_pandas = is_instance(X, "pandas", "Series") or is_instance(X, "pandas", "DataFrame")
+    if not (is_pandas or isinstance(X, np.ndarray)) or X.size == 0 or X.shape[1:] not in ((), (1,)):
+        return False
+    first = np.asarray(X.head(1) if is_pandas else X).flat[0]
+    try:
+        float(first)  # scikit-learn takes numbers that are written as text
+    except (TypeError, ValueError):
+        return is_file(first)
+    return False
 
 
 def is_dask_array(X: Any) -> bool:

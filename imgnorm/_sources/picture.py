@@ -8,7 +8,7 @@ from imgnorm._core.arrays import Array
 from imgnorm._core.layout import rearrange
 from imgnorm._engine.accumulator import Accumulator
 from imgnorm._engine.batch import Batch
-from imgnorm._formats.images import pil_to_array, read_image
+from imgnorm._formats.images import pil_to_array, read_named
 from imgnorm._sources import kinds
 from imgnorm._sources.array import ArraySource
 from imgnorm._sources.source import Source
@@ -45,10 +45,10 @@ class PictureSource(ArraySource):
 
 
 class FileSource(Source):
-    """A path among other entries, where it stands for one image."""
+    """A path or an encoded image among other entries, where it stands for one image."""
 
     def load(self, n_threads: int | None = None) -> PictureSource:
-        return PictureSource(read_image(self.X), self.layout, self.name)
+        return PictureSource(read_named(self.X, self.name), self.layout, self.name)
 
     def measure(self, accumulator: Accumulator, mask: Any) -> None:
         self.load().measure(accumulator, mask)

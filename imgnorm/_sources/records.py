@@ -78,7 +78,7 @@ def read_whole(value: Any, layout: str, name: str) -> Any:
 def _is_images(value: Any) -> bool:
     if kinds.is_array_like(value):
         return getattr(value, "ndim", None) != 0
-    return isinstance(value, Padded | ImageFiles) or kinds.is_path(value)
+    return isinstance(value, Padded | ImageFiles) or kinds.is_file(value)
 
 
 def is_array_of_numbers(value: Any) -> bool:

@@ -30,8 +30,8 @@ class Several(Source):
             return None
         if isinstance(images, list) and not kinds.is_numbers(images):
             return Several([self.open_entry(each, name) for each in images], self.layout, name)
-        if kinds.is_path(images):
-            return FileSource(images, self.layout, str(images))
+        if kinds.is_file(images):
+            return FileSource(images, self.layout, str(images) if kinds.is_path(images) else name)
         return _sources.open_source(images, self.layout, name, is_entry=True)
 
     def measure(self, accumulator: Accumulator, mask: Any) -> None:

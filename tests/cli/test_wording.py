@@ -59,8 +59,10 @@ def test_apply_suggests_no_flag(cli, awkward, path, cure):
     assert cli("apply", "imagenet", path, "-o", "out").error.endswith(cure)
 
 
-def test_a_warning_sends_the_user_to_python_where_there_is_no_flag(cli, awkward):
-    assert "read the files in Python with alpha='keep'. Other" in cli("fit", "infrared.tif").err
+def test_a_warning_names_its_flag(cli, awkward):
+    assert "pass --alpha keep. Other" in cli("fit", "infrared.tif").err
+    outcome = cli("fit", "infrared.tif", "--alpha", "keep", "--json")
+    assert (len(outcome.json["mean"]), outcome.err) == (4, "")
 
 
 def test_a_skipped_file_gets_no_advice_to_skip_it(cli, awkward):

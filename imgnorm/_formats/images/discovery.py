@@ -1,160 +1,200 @@
-"""Finding the image files in folders and globs."""
+"""Finding the images that paths, folders, archives, globs and URLs stand for."""
 
-# Paths are strings here: Path would respell the caller's names, and is slow by the million.
-# ruff: noqa: PTH110, PTH111, PTH112, PTH114, PTH118, PTH119
+# ruff: noqa: PTH112, PTH118 (Path would respell the caller's names, and is slow by the million)
 
 import errno
 import fnmatch
-import functools
 import os
 import re
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+from collections.abc import Sequence
 
-from imgnorm._core.warnings import warn
+from imgnorm._core.messages import Cure, ForPython, Message
+from imgnorm._core.warnings import DataWarning, warn
+from imgnorm._formats.images import folders, names, remote
 from imgnorm._formats.images.decoders import FORMAT_NAMES
-from imgnorm._formats.images.extensions import extension_of, is_image, is_unsupported_image
-
-# Told of each path that cannot be read. It raises, or lets the search go on.
-OnError = Callable[[str, OSError], None]
-
-_HIDDEN = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
-_WILDCARD = re.compile(r"[*?]|\[.+\]")
+from imgnorm._formats.images.extensions import Role, is_named_as_image, role_of
+from imgnorm._formats.images.folders import OnError
+from imgnorm._formats.images.names import WILDCARD, is_archive, is_url
+from imgnorm._formats.images.storage import Storage
 
 
-def find_images(source: object, on_error: OnError) -> list[str]:
-    """List the files that a path, a folder, a glob or an iterable of those stands for."""
-    if isinstance(source, str | bytes | os.PathLike) or not isinstance(source, Iterable):
-        return _expand(_as_path(source), on_error)
+class Search:
+    """One listing. ``root`` is the folder that its sources share."""
 
-    paths = []
-    for path in map(_as_path, source):
+    def __init__(
+        self,
+        storage: Storage,
+        exclude: str | Sequence[str] | None,
+        has_reader: bool,
+        on_error: OnError,
+    ) -> None:
+        self._storage, self._has_reader, self._on_error = storage, has_reader, on_error
+        self._exclude, self._excluded = exclude, _compile_exclusions(exclude)
+        self._unread_pixels: list[str] = []
+        self.root = ""
+        self.left_out: list[str] = []
+
+    def find(self, sources: list[str], is_list: bool) -> list[str]:
+        """List the images, and warn of the other files that may hold pixels."""
+        if not sources:
+            raise ValueError("No images found: the list of paths is empty. Pass a folder or files.")
+        self.root = names.common_folder([self._root_of(source) for source in sources])
+        paths = []
+        for source in sources:
+            try:
+                paths += self._images_in(source)
+            except FileNotFoundError as error:
+                if not is_list:
+                    raise
+                self._on_error(source, error)
+                paths.append(source)  # It keeps its place, so that the rest line up with labels.
+        if not paths:
+            cause = f"exclude={self._exclude!r} leaves none" if self._exclude else "none is intact"
+            raise ValueError(f"No images found in {sources[0]}: {cause}.")
+        if self._unread_pixels:
+            warn(_left_out_message(self._unread_pixels), DataWarning)
+        return paths
+
+    def among(self, paths: list[str], root: str) -> list[str]:
+        """Those of an earlier listing that are not excluded."""
+        self.root = root
+        return self._kept(paths)
+
+    def _kept(self, paths: list[str]) -> list[str]:
+        if (excluded := self._excluded) is None:
+            return paths
+        return [path for path in paths if not excluded.match(names.within(self.root, path))]
+
+    def _report(self, path: str, error: OSError) -> None:
+        if self._kept([path]):
+            self._on_error(path, error)
+
+    def _root_of(self, source: str) -> str:
+        """A folder or an archive itself, the folder of a file, or that before a wildcard."""
+        if os.path.isdir(source):
+            return os.path.join(source, "")
+        if not os.path.lexists(source) and (glob := WILDCARD.search(names.without_query(source))):
+            return names.folder_of(source[: glob.start()])
+        is_virtual = is_url(source) or self._storage.split(source)
+        if is_archive(source) or (is_virtual and not is_named_as_image(source)):
+            return source.rstrip("/") + "/"
+        return names.folder_of(source)
+
+    def _images_in(self, source: str) -> list[str]:
+        files = self._files_in(source)
+        if files is None:  # A file that is named is an image, whatever it is called.
+            return self._kept([source])
+        if files and all(map(is_archive, files)) and not os.path.isdir(source):
+            archives = self._kept(sorted(files))
+            intact = [found for each in archives if (found := self._members(each)) is not None]
+            if not intact:
+                return []
+            files = [file for found in intact for file in found]
+        kept = self._kept(files)
+        if files and not kept:
+            return []
+
+        by_role: dict[Role, list[str]] = {role: [] for role in Role}
+        for file in kept:  # In their stored order, for the sake of a compressed tar.
+            by_role[role_of(file, self._storage, self._has_reader)].append(file)
+        unread = sorted(by_role[Role.UNREAD_PIXELS])
+        if not by_role[Role.IMAGE]:
+            raise _no_images(source, len(kept), min(unread or kept, default=None))
+        self._unread_pixels += unread
+        self.left_out += sorted(unread + by_role[Role.OTHER])
+        return sorted(by_role[Role.IMAGE])
+
+    def _files_in(self, source: str) -> list[str] | None:
+        """All that are not hidden, or None if the source is one file and no archive."""
+        if source in self._storage.encoded:
+            return None
+        if os.path.isdir(source):
+            return folders.list_folder(source, self._report)
+        if member := self._storage.split(source):
+            return self._part_of_archive(source, *member)
+        if is_url(source):
+            is_glob = WILDCARD.search(names.without_query(source))
+            is_file = not is_glob and (is_archive(source) or is_named_as_image(source))
+            files = [source] if is_file else remote.list_url(source)
+        elif os.path.lexists(source):
+            files = [source]
+        else:
+            files = folders.glob(source, self._report) if WILDCARD.search(source) else []
+            if not files and "*" not in source and "?" not in source:
+                raise FileNotFoundError(errno.ENOENT, "No such file or folder", source)
+        return None if files == [source] and not is_archive(source) else files
+
+    def _members(self, archive: str) -> list[str] | None:
+        """None if the archive cannot be read, and is skipped."""
         try:
-            paths += _expand(path, on_error)
-        except FileNotFoundError as error:
-            on_error(path, error)
-            paths.append(path)  # It keeps its place, so that the rest line up with their labels.
-    if not paths:
-        raise ValueError("No images found: the list of paths is empty. Pass a folder or files.")
-    return paths
+            members = self._storage.archive(archive).names()
+        except FileNotFoundError:
+            raise
+        except OSError as error:
+            self._on_error(archive, error)
+            return None
+        return [f"{archive}/{name}" for name in members if not names.is_hidden(name)]
+
+    def _part_of_archive(self, source: str, archive: str, part: str) -> list[str] | None:
+        if self._storage.archive(archive).place(part):
+            return None
+        members, part = self._members(archive) or [], part.strip("/")
+        folder = f"{archive}/{part}".rstrip("/") + "/"
+        if found := [path for path in members if path.startswith(folder)]:
+            return found
+        if not WILDCARD.search(part):
+            raise FileNotFoundError(errno.ENOENT, "No such file or folder in the archive", source)
+        patterns, start = part.split("/"), len(archive) + 1
+        return [path for path in members if _matches(path[start:].split("/"), patterns)]
 
 
-def _as_path(entry: object) -> str:
-    if not isinstance(entry, str | bytes | os.PathLike):
-        raise TypeError(
-            "Expected a folder, a glob, a path or an iterable of those; "
-            f"got {type(entry).__name__}."
-        )
-    return os.path.expanduser(str(os.fsdecode(entry)))
+def _matches(parts: list[str], patterns: list[str]) -> bool:
+    """Whether a glob matches a path, or one of the folders that lead to it."""
+    if not patterns or not parts:
+        return not patterns
+    if patterns[0] == "**":
+        return _matches(parts, patterns[1:]) or _matches(parts[1:], patterns)
+    return fnmatch.fnmatchcase(parts[0], patterns[0]) and _matches(parts[1:], patterns[1:])
 
 
-def _expand(source: str, on_error: OnError) -> list[str]:
-    if os.path.isdir(source):
-        files = [file for _, files in _walk([source], on_error) for file in files]
-    elif os.path.lexists(source):
-        return [source]
-    else:
-        files = _glob(source, on_error) if _WILDCARD.search(source) else []
-        if not files and "*" not in source and "?" not in source:
-            raise FileNotFoundError(errno.ENOENT, "No such file or folder", source)
-
-    images = sorted(filter(is_image, set(files)))
-    unsupported = sorted(filter(is_unsupported_image, files))
-    if not images:
-        example = f", such as {(unsupported or sorted(files))[0]}" if files else ""
-        raise ValueError(
-            f"No images found in {source}, among {len(files)} files{example}. Check the path: it "
-            f"should hold {FORMAT_NAMES} files that are not hidden. In a glob, '**' searches "
-            "subfolders, and letter case matters."
-        )
-    if unsupported:
-        warn(
-            f"Left out {len(unsupported)} image file(s) in formats that cannot be read, such as "
-            f"{unsupported[0]}. Convert them to PNG or TIFF to use them.",
-            UserWarning,
-        )
-    return images
+def _compile_exclusions(exclude: object) -> re.Pattern[str] | None:
+    """A pattern may match a file or a folder, and may start in any folder."""
+    if exclude is None:
+        return None
+    patterns = [exclude] if isinstance(exclude, str | os.PathLike) else exclude
+    if not isinstance(patterns, list | tuple | set) or not all(
+        isinstance(pattern, str | os.PathLike) for pattern in patterns
+    ):
+        raise TypeError(f"exclude must be a glob pattern or a list of them; got {exclude!r}.")
+    plain = [
+        names.within("./", os.fspath(each)).removeprefix("**/").strip("/") for each in patterns
+    ]
+    forms = [form.format(each) for each in plain for form in ("{}", "{}/*", "*/{}", "*/{}/*")]
+    return re.compile("|".join(map(fnmatch.translate, forms))) if forms else None
 
 
-def _walk(roots: list[str], on_error: OnError) -> Iterator[tuple[str, list[str]]]:
-    """Yield each folder in or under ``roots``, with its files, once however many links it has."""
-    # A link to a folder above a root is a loop too, and would bring in the root's neighbours.
-    real_roots = {os.path.realpath(root) for root in roots}
-    seen = {str(parent) for root in real_roots for parent in Path(root).parents} - real_roots
-    pending = deque(roots)
-    while pending:
-        folder = pending.popleft()
-        real_path = os.path.realpath(folder)
-        if real_path in seen:
-            continue
-        seen.add(real_path)
-        folders, files = _list_folder(folder, on_error)
-        for subfolder in folders:  # Links come last, so that a folder is known by its own name.
-            if os.path.islink(subfolder):
-                pending.append(subfolder)
-            else:
-                pending.appendleft(subfolder)
-        yield folder, files
+def _no_images(source: str, n_files: int, example: str | None) -> ValueError:
+    found = f"No images found in {source}, among {n_files} files"
+    found += f", such as {example}." if example else "."
+    if example and is_archive(example):
+        return ValueError(f"{found} To read archives, name them, or give a glob of them alone.")
+    return ValueError(
+        f"{found} Check the path: it should hold {FORMAT_NAMES} files that are not hidden. In a "
+        "glob, '**' searches subfolders, and letter case matters."
+    )
 
 
-def _list_folder(folder: str, on_error: OnError) -> tuple[list[str], list[str]]:
-    """Return the folders and the files in ``folder`` that are not hidden."""
-    folders, files = [], []
-    try:
-        with os.scandir(folder or os.curdir) as entries:
-            for entry in entries:
-                if entry.name.startswith(_HIDDEN):
-                    continue
-                path = os.path.join(folder, entry.name)
-                if entry.is_symlink() and not os.path.exists(path):
-                    files.append(path)  # If it is named like an image, reading it is an error.
-                    if not extension_of(path) and not _is_loop(path):
-                        warn(f"Left out {path}, a link to something missing.", UserWarning)
-                elif entry.is_dir():
-                    folders.append(path)
-                elif entry.is_file():  # Opening a pipe or a device could block for ever.
-                    files.append(path)
-    except OSError as error:
-        on_error(folder, error)
-    return sorted(folders), files
-
-
-def _is_loop(link: str) -> bool:
-    return os.path.islink(os.path.realpath(link))
-
-
-def _glob(pattern: str, on_error: OnError) -> list[str]:
-    """Return the files that match, and those under the folders that match.
-
-    The standard ``glob`` follows link loops, hides unreadable folders, and takes the brackets in
-    the name of an existing folder for a pattern.
-    """
-    anchor = Path(pattern).anchor
-    start = anchor or ("./" if pattern.startswith("./") else "")
-    folders, files = [start], list[str]()
-    for part in Path(pattern).relative_to(anchor).parts:
-        parents, folders, files = folders, [], []
-        for parent in parents:
-            literal = os.path.join(parent, part)
-            if part == "**":
-                folders += [folder for folder, _ in _walk([parent], on_error)]
-            elif os.path.lexists(literal):
-                (folders if os.path.isdir(literal) else files).append(literal)
-            elif _WILDCARD.search(part):
-                subfolders, contents = _list_folder(parent, on_error)
-                folders += _matching(subfolders, part)
-                files += _matching(contents, part)
-
-    # Matches may lie inside one another, or be links to one another: each counts once.
-    real_path_of = functools.cache(os.path.realpath)
-    files += [file for _, contents in _walk(folders, on_error) for file in contents]
-    unique: dict[tuple[str, str], str] = {}
-    for file in sorted(files):
-        folder, name = os.path.split(file)
-        unique.setdefault((real_path_of(folder), name), file)
-    return list(unique.values())
-
-
-def _matching(paths: list[str], pattern: str) -> list[str]:
-    return [path for path in paths if fnmatch.fnmatch(os.path.basename(path), pattern)]
+def _left_out_message(paths: list[str]) -> Message:
+    extension = os.path.splitext(paths[0])[1]  # noqa: PTH122
+    pattern = f"*{extension}" if extension else paths[0].removeprefix(names.folder_of(paths[0]))
+    return Message(
+        f"Left out {len(paths)} image file(s), or others that may hold pixels, such as "
+        f"{paths[0]}. ",
+        "To use them, name the archive"
+        if is_archive(paths[0])
+        else Message("To use them, convert them to PNG or TIFF", ForPython(" or pass a reader")),
+        ". If they do not belong, ",
+        Cure("exclude", pattern),
+        ForPython(" to ImageFiles"),
+        ".",
+    )

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from io import FileIO
 
 from imgnorm._core.messages import Cure, ForPython, Message, message_of
+from imgnorm._formats.images.names import extension_of
 
 _REPLACE_OR_SKIP = Message(
     " Replace it. To leave it out, ", Cure("on_error", "skip"), ForPython(" to ImageFiles"), "."
 )
+_TABLES = {"csv": "read_csv", "tsv": "read_table", "parquet": "read_parquet"}
 
 
 class ImageReadError(OSError, ValueError):
@@ -48,17 +49,23 @@ class Damaged(BadFile):
 
 
 @contextmanager
-def open_naming_errors(path: str) -> Iterator[FileIO]:
-    """Open a file, and raise whatever goes wrong with it as an ``OSError`` that names it."""
-    with FileIO(path) as file:  # Unbuffered, which saves system calls.
-        try:
-            yield file
-        except MemoryError as error:  # Not the file's fault, so never a reason to skip it.
-            raise MemoryError(f"There is not enough memory to read {path}.") from error
-        except Refusal as refusal:
-            raise read_error(path, message_of(refusal), refusal.advice) from None
-        except (ImportError, Warning):  # Not the file's fault either.
-            raise
-        except Exception as error:  # The decoders raise nearly every type on a damaged file.
-            damage = Damaged(f"{type(error).__name__}: {error}")
-            raise read_error(path, str(damage), damage.advice) from error
+def naming_errors(path: str) -> Iterator[None]:
+    """Raise whatever goes wrong in reading a file as an ``OSError`` that names it."""
+    try:
+        yield
+    except MemoryError as error:  # Not the file's fault, so never a reason to skip it.
+        raise MemoryError(f"There is not enough memory to read {path}.") from error
+    except Refusal as refusal:
+        if table := _TABLES.get(extension_of(path)):
+            raise read_error(path, "it is a table, not an image.", _pass_column(table)) from None
+        raise read_error(path, message_of(refusal), refusal.advice) from refusal.__cause__
+    except (ImportError, Warning):  # Not the file's fault either.
+        raise
+    except Exception as error:  # The decoders raise nearly every type on a damaged file.
+        damage = Damaged(f"{type(error).__name__}: {error}")
+        raise read_error(path, str(damage), damage.advice) from error
+
+
+def _pass_column(function: str) -> Message:
+    example = ForPython(f", as in pandas.{function}(table)['image']")
+    return Message(" Pass the paths or the images in its column", example, ".")

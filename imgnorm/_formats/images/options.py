@@ -1,7 +1,9 @@
 """The caller's choices, and how they turn a decoded raster into an array."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +13,8 @@ from imgnorm._formats.images.colour import rgb_to_grey
 from imgnorm._formats.images.errors import Refusal
 from imgnorm._formats.images.orientation import turn_upright
 from imgnorm._formats.images.raster import Raster, in_any_channel
+
+Reader = Callable[[Any], Any]
 
 _ALPHA_MAY_BE_DATA = Message(
     "has a band marked as alpha that is not plain opacity, so it may be data such as infrared. "
@@ -28,12 +32,16 @@ class ReadOptions:
     mode: str | None
     alpha: str
     max_bytes: int
+    channels: tuple[int, ...] | None = None
+    reader: Reader | None = None
 
     def __post_init__(self) -> None:
         check_choice("mode", self.mode, (None, "RGB", "L"))
         check_choice("alpha", self.alpha, ("drop", "keep", "mask"))
         if not (isinstance(self.max_bytes, Real) and self.max_bytes > 0):
             raise ValueError(f"max_bytes must be a positive number; got {self.max_bytes!r}.")
+        if not (self.reader is None or callable(self.reader)):
+            raise TypeError(f"reader must be a function of a path; got {self.reader!r}.")
 
     def check_size(self, nbytes: int) -> None:
         if nbytes > self.max_bytes:
@@ -57,11 +65,11 @@ class ReadOptions:
             image = np.concatenate([image, raster.alpha])
 
         image = turn_upright(image, raster.orientation)
-        if missing is None:
-            return image
-        mask = np.empty_like(image, dtype=bool)
-        mask[...] = turn_upright(missing, raster.orientation)
-        return np.ma.MaskedArray(image, mask)
+        if missing is not None:
+            mask = np.empty_like(image, dtype=bool)
+            mask[...] = turn_upright(missing, raster.orientation)
+            image = np.ma.MaskedArray(image, mask)
+        return image if self.channels is None else _pick(image, self.channels)
 
     def caveat(self, raster: Raster) -> str | None:
         """Return what the caller should be warned of, worded to follow the file's name."""
@@ -75,10 +83,17 @@ class ReadOptions:
         if len(image) not in (1, 3):
             raise Refusal(
                 f"mode={self.mode!r} needs a grey or RGB image, but it has {len(image)} bands. "
-                "Use mode=None, and pick the bands that you want."
+                "Use mode=None, and pick those that you want with bands."
             )
         if self.mode == "RGB" and len(image) == 1:
             return image.repeat(3, axis=0), missing
         if self.mode == "L" and len(image) == 3:
             return rgb_to_grey(image), None if missing is None else in_any_channel(missing)
         return image, missing
+
+
+def _pick(image: np.ndarray, channels: tuple[int, ...]) -> np.ndarray:
+    if max(channels) >= len(image):
+        cause = f"it has no band {max(channels)}, as its {len(image)} are counted from 0. "
+        raise Refusal(Message(cause, "Leave it out, or ", Cure("bands"), " that it has."))
+    return image[list(channels)]

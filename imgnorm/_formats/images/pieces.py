@@ -7,7 +7,7 @@ import numpy as np
 
 from imgnorm._core.pixels import split
 from imgnorm._formats.images.decoders import open_image
-from imgnorm._formats.images.errors import Refusal, SkippedFile, open_naming_errors
+from imgnorm._formats.images.errors import Refusal, SkippedFile
 from imgnorm._formats.images.raster import WindowedImage
 from imgnorm._formats.images.sequence import ImageFiles
 from imgnorm._formats.images.threads import Reserve, ordered_map
@@ -52,7 +52,7 @@ class ImagePieces:
 
     def _decode_windows(self) -> Generator[tuple[np.ndarray, str | None], None, None]:
         options = self._options
-        with open_naming_errors(self.path) as file:
+        with self._files._storage.open(self.path, options.max_bytes) as file:
             image = open_image(file, options.check_size)
             if not isinstance(image, WindowedImage) or image.size != self.shape[1:]:
                 raise Refusal("it changed while it was being read. Try again.")

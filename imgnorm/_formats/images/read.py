@@ -1,23 +1,31 @@
 """Reading one image file."""
 
-import os
-from typing import Literal
+from collections.abc import Sequence
+from io import FileIO
+from typing import BinaryIO, Literal
 
 import numpy as np
 
-from imgnorm._core.warnings import warn
+from imgnorm._core.warnings import DataWarning, warn
+from imgnorm._formats.images.bands import parse_bands
 from imgnorm._formats.images.decoders import open_image
-from imgnorm._formats.images.errors import open_naming_errors
-from imgnorm._formats.images.options import ReadOptions
+from imgnorm._formats.images.encoded import File
+from imgnorm._formats.images.errors import BadFile, Refusal
+from imgnorm._formats.images.options import Reader, ReadOptions
 from imgnorm._formats.images.raster import Admit, Raster, WindowedImage
+from imgnorm._formats.images.storage import Storage
+
+_DEFAULTS = ReadOptions(None, "drop", 2**32)
 
 
 def read_image(
-    path: str | os.PathLike[str],
+    path: File,
     *,
     mode: Literal["RGB", "L"] | None = None,
     alpha: Literal["drop", "keep", "mask"] = "drop",
     max_bytes: int = 2**32,
+    bands: Sequence[int] | None = None,
+    reader: Reader | None = None,
 ) -> np.ndarray:
     """Read an image file, upright and at its own depth.
 
@@ -27,8 +35,10 @@ def read_image(
 
     Parameters
     ----------
-    path : str or path-like
-        The file. A ``.npy`` file must hold an array of shape (H, W) or (C, H, W).
+    path : str, path-like, bytes, binary file or dict
+        A path, a URL or a member of an archive, such as ``"photos.zip/a.jpg"``; or the encoded
+        image, also as ``{"bytes": ..., "path": ...}``.
+        A ``.npy`` file must hold an array of shape (H, W) or (C, H, W).
     mode : {"RGB", "L"}, default=None
         Convert a grey or RGB image to three channels, or to one, keeping its depth.
     alpha : {"drop", "keep", "mask"}, default="drop"
@@ -36,6 +46,10 @@ def read_image(
         last channel, or mask the pixels that are fully transparent.
     max_bytes : int, default=2**32
         Refuse, before decoding it, a file whose pixels would take more memory than this.
+    bands : sequence of int, default=None
+        The channels to give, in this order, counted from 0.
+    reader : callable, default=None
+        Decodes the file in imgnorm's place, as for :class:`ImageFiles`.
 
     Returns
     -------
@@ -51,7 +65,7 @@ def read_image(
 
     Warns
     -----
-    UserWarning
+    DataWarning
         If the file is animated, as only its first frame is read; or if a TIFF band that is marked
         as alpha but may be data, such as infrared, is dropped.
 
@@ -73,25 +87,64 @@ def read_image(
     >>> image[:, 0, 0]
     array([255, 128,   0], dtype=uint8)
     """
-    options = ReadOptions(mode, alpha, max_bytes)
-    path = os.path.expanduser(os.fsdecode(path))  # noqa: PTH111 (Path would respell the name)
-    image, caveat = decode_file(path, options, options.check_size)
+    channels, band_names = parse_bands(bands)
+    if band_names:
+        raise ValueError("Bands that are named are files of their own: pass them to ImageFiles.")
+    return read_named(
+        path, "the encoded image", ReadOptions(mode, alpha, max_bytes, channels, reader)
+    )
+
+
+def read_named(file: File, label: str, options: ReadOptions = _DEFAULTS) -> np.ndarray:
+    """Read one file. If it has no path, messages call it ``label``."""
+    storage = Storage()
+    name = storage.name_of(file, label)
+    image, caveat = decode_file(storage, name, options, options.check_size)
     if caveat:
-        warn(f"{path} {caveat}", UserWarning)
+        warn(f"{name} {caveat}", DataWarning)
     return image
 
 
-def decode_file(path: str, options: ReadOptions, admit: Admit) -> tuple[np.ndarray, str | None]:
+def decode_file(
+    storage: Storage, path: str, options: ReadOptions, admit: Admit
+) -> tuple[np.ndarray, str | None]:
     """Return the image, and any warning about it, which is for the caller's thread to give."""
-    with open_naming_errors(path) as file:
-        return decode_whole(open_image(file, admit), options, admit)
+    with storage.open(path, options.max_bytes) as file:
+        if options.reader is None:
+            return decode_whole(open_image(file, admit), options, admit)
+        raster = _call_reader(options.reader, path if isinstance(file, FileIO) else file)
+        admit(raster.colour.nbytes)
+        return options.render(raster), None
 
 
 def decode_whole(
     image: Raster | WindowedImage, options: ReadOptions, admit: Admit
 ) -> tuple[np.ndarray, str | None]:
     """Finish what ``open_image`` began."""
+    raster = whole_raster(image, admit)
+    return options.render(raster), options.caveat(raster)
+
+
+def whole_raster(image: Raster | WindowedImage, admit: Admit) -> Raster:
     if isinstance(image, WindowedImage):
         admit(max(image.nbytes, image.block_bytes))
         image = image.read(range(image.size[0]), range(image.size[1]))
-    return options.render(image), options.caveat(image)
+    return image
+
+
+def _call_reader(reader: Reader, source: str | BinaryIO) -> Raster:
+    try:
+        image = np.asanyarray(reader(source))
+    except (MemoryError, ImportError, Warning):
+        raise
+    except Exception as error:
+        given = "" if isinstance(source, str) else ", given an open binary file,"
+        raise BadFile(f"the reader{given} raised {type(error).__name__}: {error}.") from error
+    if image.ndim < 2 or image.dtype.kind not in "biuf":
+        raise Refusal(
+            f"the reader gave {image.dtype} of shape {image.shape}. Make it return an array of "
+            "real numbers, with the channels first."
+        )
+    image = image[None] if image.ndim == 2 else image
+    missing = np.ma.getmaskarray(image) if np.ma.isMaskedArray(image) else None
+    return Raster(np.ma.getdata(image), missing=missing)

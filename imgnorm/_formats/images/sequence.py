@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
-import copy
-import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal, overload
+from numbers import Integral
+from typing import Any, Literal, overload
 
 import numpy as np
 
 from imgnorm._core.messages import Message
 from imgnorm._core.parameters import check_choice
-from imgnorm._core.warnings import warn
-from imgnorm._formats.images.discovery import find_images
+from imgnorm._core.warnings import DataWarning, warn
+from imgnorm._formats.images.bands import group_bands, parse_bands, stack_bands
+from imgnorm._formats.images.discovery import Search
+from imgnorm._formats.images.encoded import File, is_file
 from imgnorm._formats.images.errors import ImageReadError
-from imgnorm._formats.images.options import ReadOptions
+from imgnorm._formats.images.options import Reader, ReadOptions
+from imgnorm._formats.images.pairing import Listing
+from imgnorm._formats.images.raster import Admit
 from imgnorm._formats.images.read import decode_file
+from imgnorm._formats.images.storage import Storage
+
+_SLOW_OUT_OF_ORDER = (
+    "is in a compressed tar, which is quick to read only in its stored order. For masks or "
+    "indexing, unpacking it is much faster."
+)
 
 
 class ImageFiles(Sequence[np.ndarray | None]):
-    """A lazy sequence of the images in a folder, a glob or a list of files.
+    """A lazy sequence of the images in a folder, an archive, a glob or a list of files.
 
     The files are listed at once, and each is read by :func:`read_image` whenever it is asked for.
     A slice is another ``ImageFiles``.
@@ -28,7 +37,8 @@ class ImageFiles(Sequence[np.ndarray | None]):
     ----------
     source : str, path-like, or iterable of those
         A folder, searched recursively; a glob, in which ``**`` stands for any number of folders;
-        or a file. Folders and globs give their images sorted by path, without hidden files or
+        a zip or tar archive, or a folder in one; an fsspec URL; a file; or an encoded image.
+        Folders, archives and globs give their images sorted by path, without hidden files or
         labels. Files that are listed keep their order and their repeats.
     mode : {"RGB", "L"}, default=None
         Convert grey and RGB images to three channels, or to one, keeping their depth.
@@ -40,11 +50,23 @@ class ImageFiles(Sequence[np.ndarray | None]):
     on_error : {"raise", "skip"}, default="raise"
         With ``"skip"``, a file that cannot be read gives a warning. Iteration leaves it out, and
         indexing it gives ``None``.
+    exclude : str or sequence of str, default=None
+        Glob patterns for what to leave out, matched against the path within the source. ``*``
+        crosses folders, and a folder's name excludes all that is under it.
+    bands : sequence of int or of str, default=None
+        Integers pick and order the channels, from 0. Strings, such as ``["B04", "B03"]``, stack
+        the files whose names differ only in those, and exclude all others.
+    reader : callable, default=None
+        A function from a path to a ``(C, ...)`` array, in place of imgnorm's decoders. It runs on
+        several threads, and gets an open binary file where there is none on disk. Every file that
+        is not hidden, excluded or a text label is then an image.
 
     Attributes
     ----------
     paths : list of str
-        All the files, including any that are skipped.
+        All the files, including any that are skipped. A stack of bands goes by its first.
+    left_out : list of str
+        The files that were found and are not images that can be read, labels and sidecars aside.
     skipped : list of str
         The files, and the folders, that have been found unreadable so far.
 
@@ -66,30 +88,74 @@ class ImageFiles(Sequence[np.ndarray | None]):
 
     def __init__(
         self,
-        source: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | ImageFiles,
+        source: File | Iterable[File] | ImageFiles,
         *,
         mode: Literal["RGB", "L"] | None = None,
         alpha: Literal["drop", "keep", "mask"] = "drop",
         max_bytes: int = 2**32,
         on_error: Literal["raise", "skip"] = "raise",
+        exclude: str | Sequence[str] | None = None,
+        bands: Sequence[int] | Sequence[str] | None = None,
+        reader: Reader | None = None,
     ) -> None:
         self.mode = mode
         self.alpha = alpha
         self.max_bytes = max_bytes
         self.on_error = on_error
+        self.exclude = exclude
+        self.bands = bands
+        self.reader = reader
         self._read_options()  # Checks them.
         check_choice("on_error", on_error, ("raise", "skip"))
 
         self.skipped: list[str] = []
         self._caveats_given: set[str] = set()
+        self._storage: Storage = source._storage if isinstance(source, ImageFiles) else Storage()
+        search = Search(self._storage, exclude, reader is not None, self._report_error)
         self.source: object
         self.paths: list[str]
+        self.left_out: list[str]
         if isinstance(source, ImageFiles):
-            self.source, self.paths = source.source, list(source.paths)
+            self.source, self.left_out = source.source, list(source.left_out)
+            self.paths = search.among(source._every_file(), source._listing.root)
         else:
-            # An iterator can be neither read again nor pickled.
-            self.source = list(source) if isinstance(source, Iterator) else source
-            self.paths = find_images(self.source, self._report_error)
+            is_list = isinstance(source, Iterable) and not is_file(source)
+            entries = enumerate(_rows_of(source) if is_list else [source])
+            names = [self._storage.name_of(each, f"<encoded image {n}>") for n, each in entries]
+            # An iterator or an open file can be neither read again nor pickled.
+            self.source = names if isinstance(source, Iterator) or self._storage.encoded else source
+            self.paths = search.find(names, is_list)
+            self.left_out = search.left_out
+
+        self._stacks: dict[str, list[str]] = {}  # The files of each image, if it has several.
+        if band_names := parse_bands(bands)[1]:
+            self._stacks = group_bands(self.paths, band_names, self._report_error)
+            self.paths = list(self._stacks)
+        self._listing: Listing = Listing(self.paths, search.root)
+        if isinstance(source, ImageFiles) and self.paths == source.paths:
+            self._listing = source._listing
+
+    def sample(self, n: int, random_state: Any = None) -> ImageFiles:
+        """Choose images at random, without repeats.
+
+        Parameters
+        ----------
+        n : int
+            How many. If there are fewer, all are taken.
+        random_state : int, Generator or RandomState, default=None
+            Pass an int to get the same sample each time.
+
+        Returns
+        -------
+        ImageFiles
+            With the same options, and the images in the order that they have here.
+        """
+        if isinstance(n, bool) or not isinstance(n, Integral) or n < 1:
+            raise ValueError(f"n must be a positive whole number of images; got {n!r}.")
+        is_legacy = isinstance(random_state, np.random.RandomState)
+        random = random_state if is_legacy else np.random.default_rng(random_state)
+        chosen = random.choice(len(self), min(n, len(self)), replace=False)
+        return self._subset([self.paths[index] for index in np.sort(chosen)])
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -103,11 +169,12 @@ class ImageFiles(Sequence[np.ndarray | None]):
             return self._subset(self.paths[index])
         path, options = self.paths[index], self._read_options()
         try:
-            image, caveat = decode_file(path, options, options.check_size)
+            image, caveat = self._decode(path, options, options.check_size)
         except OSError as error:
             self._report_error(path, error)
             return None
         self._report_caveat(path, caveat)
+        self._warn_if_sequential(path)
         return image
 
     def __iter__(self) -> Iterator[np.ndarray]:
@@ -120,8 +187,46 @@ class ImageFiles(Sequence[np.ndarray | None]):
         first = f", from {self.paths[0]!r}" if self.paths else ""
         return f"<ImageFiles: {len(self)} file{'' if len(self) == 1 else 's'}{first}>"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain values only, and only those of these files: a slice stays small."""
+        state = vars(self).copy()
+        encoded, listing = state.pop("_storage").encoded, state.pop("_listing")
+        return state | {
+            "_caveats_given": set(map(str, self._caveats_given)),
+            "_stacks": {path: self._stacks[path] for path in self.paths if path in self._stacks},
+            "_encoded": {path: encoded[path] for path in self._every_file() if path in encoded},
+            "_naming": (listing.root, listing.affixes),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle of version 0.1.0 has none of these.
+        self.exclude = self.bands = self.reader = None
+        self.left_out, self._stacks = [], {}
+        vars(self).update(state)
+        self._storage = Storage(vars(self).pop("_encoded", None))
+        self._listing = Listing(self.paths, *vars(self).pop("_naming", ()))
+
     def _read_options(self) -> ReadOptions:
-        return ReadOptions(self.mode, self.alpha, self.max_bytes)
+        channels = parse_bands(self.bands)[0]
+        return ReadOptions(self.mode, self.alpha, self.max_bytes, channels, self.reader)
+
+    def _files_of(self, path: str) -> list[str]:
+        return self._stacks.get(path, [path])
+
+    def _every_file(self) -> list[str]:
+        return [file for path in self.paths for file in self._files_of(path)]
+
+    def _decode(
+        self, path: str, options: ReadOptions, admit: Admit
+    ) -> tuple[np.ndarray, str | None]:
+        """The whole image and any warning about it. This may run on any thread."""
+        if path in self._stacks:
+            return stack_bands(
+                self._stacks[path],
+                lambda file, admit: decode_file(self._storage, file, options, admit),
+                admit,
+            )
+        return decode_file(self._storage, path, options, admit)
 
     def _report_error(self, path: str, error: OSError) -> None:
         """Raise ``error``, or skip ``path`` if that was asked for."""
@@ -130,19 +235,30 @@ class ImageFiles(Sequence[np.ndarray | None]):
         if path not in self.skipped:
             self.skipped.append(path)
         reason = error.reason if isinstance(error, ImageReadError) else error.strerror or str(error)
-        warn(Message(f"Skipped {path}: ", reason))
+        warn(Message(f"Skipped {path}: ", reason), DataWarning)
 
     def _report_caveat(self, path: str, caveat: str | None) -> None:
         """Warn of ``caveat``, for only the first of what may be thousands of such files."""
         if caveat and caveat not in self._caveats_given:
-            warn(Message(f"{path} ", caveat, " Other such files are not reported."))
+            warn(Message(f"{path} ", caveat, " Other such files are not reported."), DataWarning)
             self._caveats_given.add(caveat)
+
+    def _warn_if_sequential(self, path: str) -> None:
+        if self._storage.place_in_stream(path):
+            self._report_caveat(path, _SLOW_OUT_OF_ORDER)
 
     def _read_each(self, indices: Iterable[int]) -> Iterator[np.ndarray]:
         return (image for index in indices if (image := self[index]) is not None)
 
     def _subset(self, paths: list[str]) -> ImageFiles:
-        subset = copy.copy(self)
+        subset = object.__new__(type(self))  # Unlike a copy, it shares the open archives.
+        vars(subset).update(vars(self))
         subset.source = subset.paths = paths
         subset.skipped = sorted(set(self.skipped).intersection(paths), key=self.skipped.index)
         return subset
+
+
+def _rows_of(source: Any) -> Iterable[Any]:
+    """A data frame would iterate over the names of its columns."""
+    is_column = getattr(source, "shape", ())[1:] == (1,)
+    return np.asarray(source)[:, 0] if is_column else source

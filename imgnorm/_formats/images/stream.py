@@ -1,12 +1,12 @@
 """Decoding many files, in order, on threads."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import closing
 
 import numpy as np
 
 from imgnorm._formats.images.decoders import open_image
-from imgnorm._formats.images.errors import open_naming_errors
+from imgnorm._formats.images.names import MEMBER
 from imgnorm._formats.images.pieces import ImagePieces, is_read_in_pieces
 from imgnorm._formats.images.raster import WindowedImage
 from imgnorm._formats.images.read import decode_whole
@@ -17,14 +17,16 @@ _BYTES_AHEAD_PER_THREAD = 80 << 20  # One 24-megapixel photograph.
 
 
 def decode_files(
-    files: ImageFiles, n_threads: int, *, piecewise: bool
+    files: ImageFiles, n_threads: int, *, piecewise: bool, order: Sequence[int] | None = None
 ) -> Generator[tuple[str, np.ndarray | ImagePieces | None], None, None]:
     """Yield each path with its image, or with ``None`` if the file is skipped.
 
     With ``piecewise``, a large TIFF or ``.npy`` file comes as ``ImagePieces``. Warnings and errors
-    come from the caller's thread, in the order of the files.
+    come from the caller's thread, in the order of the files, or in that of the indices given.
     """
-    options = files._read_options()
+    options, storage = files._read_options(), files._storage
+    paths = files.paths if order is None else [files.paths[index] for index in order]
+    piecewise = piecewise and files.reader is None and not files._stacks
 
     def decode(
         path: str, reserve: Reserve
@@ -34,22 +36,24 @@ def decode_files(
             reserve(nbytes)
 
         try:
-            with open_naming_errors(path) as file:
+            if not piecewise:
+                return files._decode(path, options, admit)
+            with storage.open(path, options.max_bytes) as file:
                 image = open_image(file, admit)
-                if (
-                    piecewise
-                    and isinstance(image, WindowedImage)
-                    and is_read_in_pieces(image, options.max_bytes)
-                ):
+                if isinstance(image, WindowedImage) and is_read_in_pieces(image, options.max_bytes):
                     reserve(image.block_bytes)
                     return ImagePieces(files, path, image, n_threads), None
                 return decode_whole(image, options, admit)
         except OSError as error:
             return error
 
+    def fetch(path: str) -> None:
+        storage.fetch(files._files_of(path), options.max_bytes)
+
     budget = n_threads * _BYTES_AHEAD_PER_THREAD
-    with closing(ordered_map(decode, files.paths, n_threads, budget)) as outcomes:
-        for path, outcome in zip(files.paths, outcomes, strict=True):
+    outcomes = ordered_map(decode, paths, n_threads, budget, fetch if storage.has_stream else None)
+    with closing(outcomes):
+        for path, outcome in zip(paths, outcomes, strict=True):
             if isinstance(outcome, OSError):
                 files._report_error(path, outcome)
                 yield path, None
@@ -57,3 +61,11 @@ def decode_files(
                 image, caveat = outcome
                 files._report_caveat(path, caveat)
                 yield path, image
+
+
+def stored_order(files: ImageFiles) -> list[int] | None:
+    """The order in which to read the files, if some are in a compressed tar."""
+    if not any(map(MEMBER.search, files.paths)):
+        return None
+    places = [files._storage.place_in_stream(path) or ("", 0) for path in files.paths]
+    return sorted(range(len(files)), key=places.__getitem__) if files._storage.has_stream else None

@@ -25,11 +25,15 @@ def ordered_map(
     items: Sequence[Item],
     n_threads: int,
     budget: int,
+    fetch: Callable[[Item], None] | None = None,
 ) -> Generator[Result, None, None]:
     """Yield ``function(item, reserve)`` for each item, in order, working ahead on threads.
 
     ``function`` calls ``reserve(nbytes)`` before it allocates. The call waits until the results
     not yet yielded would fit in ``budget`` bytes, or until its own is the next one due.
+
+    ``fetch`` does ahead of ``function`` the part of its work that is quick only in the items'
+    order. It must not raise.
     """
     n_threads = min(n_threads, len(items))
     if n_threads <= 1:
@@ -40,9 +44,18 @@ def ordered_map(
     room, n_ahead = _Budget(budget), min(n_threads * _AHEAD_PER_THREAD, len(items))
     indices = SimpleQueue[int]()
     outcomes = [SimpleQueue[Any]() for _ in range(n_ahead)]  # Used in rotation.
+    turn = threading.Lock()
+
+    def next_index() -> int:
+        if fetch is None:
+            return indices.get()
+        with turn:
+            if (index := indices.get()) < len(items) and not room.is_stopped:
+                fetch(items[index])
+            return index
 
     def work() -> None:
-        while (index := indices.get()) < len(items) and not room.is_stopped:
+        while (index := next_index()) < len(items) and not room.is_stopped:
             deliver = outcomes[index % n_ahead].put
             try:
                 deliver((function(items[index], partial(room.reserve, index)), None))

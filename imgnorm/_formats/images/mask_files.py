@@ -1,0 +1,96 @@
+"""Files that say which pixels of an image count."""
+
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from imgnorm._core.warnings import DataWarning, warn
+from imgnorm._formats.images.decoders import SIGNATURE_BYTES, identify, open_image
+from imgnorm._formats.images.options import ReadOptions
+from imgnorm._formats.images.orientation import turn_upright
+from imgnorm._formats.images.pairing import pair_masks
+from imgnorm._formats.images.raster import Admit, in_any_channel
+from imgnorm._formats.images.read import decode_file, whole_raster
+from imgnorm._formats.images.sequence import ImageFiles
+
+_TIFF_PALETTE = 3
+
+
+class MaskFiles(ImageFiles):
+    """Each item is bool, with one channel unless it was stored as bool."""
+
+    def _decode(
+        self, path: str, options: ReadOptions, admit: Admit
+    ) -> tuple[np.ndarray, str | None]:
+        if options.reader is not None:
+            labels = decode_file(self._storage, path, options, admit)[0]
+            return _selected(np.ma.filled(labels, 0)), None
+        with self._storage.open(path, options.max_bytes) as file:
+            row = identify(file.read(SIGNATURE_BYTES))
+            file.seek(0)
+            raster = whole_raster(open_image(file, admit), admit)
+            labels = raster.colour
+            if row and row.name == "JPEG":  # It blurs an edge into values near 0.
+                labels = in_any_channel(labels > (127 if labels.itemsize == 1 else 2047))
+            elif row and len(labels) == 3:
+                labels = _palette_indices(file, row.name, labels)
+        if raster.missing is not None:
+            labels = np.where(in_any_channel(raster.missing), labels.dtype.type(0), labels)
+        return turn_upright(_selected(labels), raster.orientation), raster.caveat
+
+
+def masks_of(files: ImageFiles, source: Any) -> ImageFiles:
+    """The masks in ``source``, one for each of ``files`` and in their order."""
+    reader = source.reader if isinstance(source, ImageFiles) else None
+    max_bytes = max(files.max_bytes, getattr(source, "max_bytes", 2**32))
+    masks = MaskFiles(source, max_bytes=max_bytes, on_error=files.on_error, reader=reader)
+    masks.skipped, masks._caveats_given = files.skipped, files._caveats_given
+    if files._storage.encoded or masks._storage.encoded:
+        if len(masks) != len(files):
+            raise ValueError(
+                f"There are {len(masks)} masks for {len(files)} images. Encoded images have no "
+                "names to pair by, so give one mask for each, in the same order."
+            )
+        return masks
+    try:
+        masks.paths = pair_masks(files.paths, files._listing, masks.paths, masks._listing)
+    except ValueError:
+        if not _is_list_of_bool_arrays(source, len(files)):
+            raise
+        warn(
+            "The masks are not named after the images, so they are paired by position: "
+            f"{masks.paths[0]} with {files.paths[0]}. Name them alike to be sure.",
+            DataWarning,
+        )
+    return masks
+
+
+def _is_list_of_bool_arrays(source: Any, length: int) -> bool:
+    """Bool arrays pair by position, and an ``ImageFiles`` may be a sequence of those."""
+    if not isinstance(source, ImageFiles) or len(source) != length:
+        return False
+    return (first := source[0]) is not None and first.dtype == bool
+
+
+def _selected(labels: np.ndarray) -> np.ndarray:
+    return labels if labels.dtype == bool else in_any_channel((labels > 0) | (labels < 0))
+
+
+def _palette_indices(file: BinaryIO, format_name: str, colours: np.ndarray) -> np.ndarray:
+    """The stored indices of a file that has a palette, or else the ``colours`` as they are."""
+    import tifffile
+    from PIL import BmpImagePlugin, GifImagePlugin, PngImagePlugin
+
+    file.seek(0)
+    if format_name == "TIFF":
+        page = tifffile.TiffFile(file, name="mask.tif").pages.first
+        is_indexed = page.photometric == _TIFF_PALETTE and page.shape == colours.shape[1:]
+        return page.asarray().astype(np.uint16)[None] if is_indexed else colours
+    plugin: Any = {
+        "PNG": PngImagePlugin.PngImageFile,
+        "GIF": GifImagePlugin.GifImageFile,
+        "BMP": BmpImagePlugin.BmpImageFile,
+    }.get(format_name)
+    if plugin is not None and (image := plugin(file)).mode == "P":
+        return np.asarray(image)[None]
+    return colours

@@ -1,0 +1,53 @@
+"""What the name of a file says. That of an archive's member goes on from the archive's own."""
+
+import os
+import re
+
+HIDDEN = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
+WILDCARD = re.compile(r"[*?]|\[.+\]")
+
+_ARCHIVE = r"\.(?i:zip|tar|tgz|tbz2|txz|tar\.gz|tar\.bz2|tar\.xz)(?:\?[^/]*)?"
+_WHOLE_ARCHIVE = re.compile(_ARCHIVE + "$")
+MEMBER = re.compile(_ARCHIVE + r"(?=[/\\])")  # It ends where the archive's name does.
+
+_URL = re.compile(r"(?:\w+::)*[A-Za-z][\w+.-]+://")
+_EXTENSIONS = re.compile(r"(?i)(?:\.ome)?\.[^./\\]*(?:\.gz)?$")
+
+
+def is_url(path: str) -> bool:
+    return "://" in path and _URL.match(path) is not None
+
+
+def is_archive(path: str) -> bool:
+    return _WHOLE_ARCHIVE.search(path) is not None
+
+
+def is_hidden(relative_path: str) -> bool:
+    return any(part.startswith(HIDDEN) and part != ".." for part in relative_path.split("/"))
+
+
+def without_query(path: str) -> str:
+    """A web address may end in a signature, which is no part of the file's name."""
+    return re.sub(r"\?[^/]*", "", path) if path.startswith(("http://", "https://")) else path
+
+
+def extension_of(path: str) -> str:
+    return os.path.splitext(without_query(path))[1][1:].lower()  # noqa: PTH122 (Path is slow)
+
+
+def without_extension(path: str) -> str:
+    return _EXTENSIONS.sub("", path)
+
+
+def folder_of(path: str) -> str:
+    """All up to the last separator, and that too."""
+    return path[: max(path.rfind("/"), path.rfind(os.sep)) + 1]
+
+
+def common_folder(paths: list[str]) -> str:
+    return folder_of(os.path.commonprefix(paths))  # noqa: RUF071 (commonpath respells URLs)
+
+
+def within(root: str, path: str) -> str:
+    """The part of a path after ``root``, with forward slashes."""
+    return path.removeprefix(root).replace(os.sep, "/")
