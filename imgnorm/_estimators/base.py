@@ -19,7 +19,7 @@ from imgnorm._engine.plan import Plan
 from imgnorm._estimators import handing_on
 from imgnorm._estimators.plans import cached_plan
 from imgnorm._estimators.step import Step
-from imgnorm._sources import open_source
+from imgnorm._sources import kinds, open_source
 from imgnorm._sources.xarray import channel_labels
 
 if TYPE_CHECKING:
@@ -178,7 +178,7 @@ class Transformer(Step):
         return self._statistics
 
     def _check_columns(self, X: Any) -> None:
-        if hasattr(self, "feature_names_in_") and hasattr(X, "columns"):
+        if hasattr(self, "feature_names_in_") and _has_features(X):
             validate_data(self, X, reset=False, skip_check_array=True)
         if hasattr(self, "_channel_labels"):
             _check_labels(self._channel_labels, channel_labels(X, self.layout))
@@ -188,7 +188,7 @@ class Transformer(Step):
         source = self
         if resume:
             self._check_columns(X)
-        elif hasattr(X, "columns") and self.key is None:
+        elif _has_features(X) and self.key is None:
             source = copy.copy(self)._replace_fitted({})
             validate_data(source, X, skip_check_array=True)
         else:
@@ -358,3 +358,8 @@ def _check_same(name: str, normalizers: list[Any]) -> None:
         raise ValueError(
             f"Cannot merge normalisers fitted on different channels: {name} is {values}."
         )
+
+
+def _has_features(X: Any) -> bool:
+    """The columns of a data frame are channels, unless it is one column of paths."""
+    return hasattr(X, "columns") and not kinds.is_column_of_files(X)

@@ -18,7 +18,8 @@ def read_entries(images: Any, layout: str, plan: Plan | None) -> list[Batch | No
     check_layouts(layout)
     if "H" not in layout or "W" not in layout:
         raise ValueError(f"Padding needs a layout with H and W; got {layout!r}.")
-    if kinds.is_array_like(images) or kinds.is_numbers(images):
+    is_array = kinds.is_array_like(images) and not kinds.is_column_of_files(images)
+    if is_array or kinds.is_numbers(images):
         if "N" in layout[1:] and not isinstance(images, list | tuple):
             raise ValueError(f"Pass a list of images: a batch in layout={layout!r} is not one.")
         images = iter(images)

@@ -3,9 +3,12 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+import imgnorm
+from tests import processes
 from tests.cli.files import files_in
 
 COMMAND = [sys.executable, "-m", "imgnorm"]
@@ -27,6 +30,10 @@ def test_help_warns_of_joblib(cli, command):
         ("fit", "x", "--nodata"),
         ("fit", "x", "--max-value", "0"),
         ("fit", "x", "--max-bytes", "lots"),
+        ("fit", "x", "--sample", "0"),
+        ("fit", "x", "--seed", "1"),
+        ("fit", "x", "--percentiles", "99", "1"),
+        ("fit", "x", "--bands", "1,,2"),
         ("apply", "imagenet", "x"),
     ],
 )
@@ -76,3 +83,56 @@ def test_ctrl_c_stops_a_fit_that_is_waiting_for_a_file(cli, photos):
         output = process.communicate(timeout=60)
     assert (process.returncode, *output) == (130, b"", b"imgnorm: interrupted\n")
     assert all(name.startswith("photos/") for name in files_in("."))
+
+
+def run_with(code, *arguments):
+    """Run the command in a process that has run ``code`` first."""
+    Path("site").mkdir()
+    prelude = "import os, signal, sys\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    Path("site/sitecustomize.py").write_text(prelude + code)
+    path = os.pathsep.join(["site", str(Path(imgnorm.__file__).parents[1])])
+    done = subprocess.run(
+        [*COMMAND, *arguments],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"PYTHONPATH": path},
+    )
+    return done.returncode, done.stdout, done.stderr
+
+
+@posix_only
+def test_ctrl_c_during_start_up_takes_one_line(cli):
+    code = """
+def hook(event, arguments):
+    if event == "import" and arguments[0] == "numpy":
+        signal.raise_signal(signal.SIGINT)
+sys.addaudithook(hook)
+"""
+    assert run_with(code, "show", "clip") == (130, "", "imgnorm: interrupted\n")
+
+
+@posix_only
+def test_sigterm_leaves_no_temporary_file(cli, photos):
+    code = "os.fsync = lambda file: signal.raise_signal(signal.SIGTERM)"
+    outcome = run_with(code, "apply", "clip", "photos", "-o", "out")
+    assert outcome == (143, "", "imgnorm: terminated\n")
+    assert files_in("out") == []
+
+
+@pytest.mark.parametrize("error", [OSError(28, "No space left on device"), OSError("0 written")])
+@pytest.mark.parametrize("command", ["apply clip photos -o out", "fit photos -o out/a.json"])
+def test_a_failed_write_names_its_file(cli, photos, monkeypatch, command, error):
+    Path("out").mkdir()
+    monkeypatch.setattr(os, "fsync", mock.Mock(side_effect=error))
+    assert "out/a." in cli(*command.split()).error
+    assert files_in("out") == []
+
+
+def test_importing_the_package_leaves_signals_alone():
+    script = """
+        import signal
+        before = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
+        import imgnorm
+        print(before == (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)))
+    """
+    assert processes.run(script) == "True"

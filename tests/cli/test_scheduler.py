@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from tests.cli.files import pixels_of, write_png
+from tests.formats.images.datasets import blob, photo, serving, write_archive
 
 distributed = pytest.importorskip("distributed")
 
@@ -51,3 +52,18 @@ def test_an_unreachable_scheduler(cli, photos, monkeypatch):
         address = f"tcp://127.0.0.1:{reserved.getsockname()[1]}"
         error = cli("fit", "photos", "--scheduler", address).error
     assert f"Cannot reach a Dask scheduler at {address}" in error
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar", "tar.gz"])
+def test_archives_urls_bands_masks_and_samples(cli, rng, address, kind):
+    X, labels = [photo(rng, 2) for _ in range(6)], [blob(rng) for _ in range(6)]
+    write_archive(f"x.{kind}", {f"{n}_B{c}.png": X[n][[c]] for n in range(6) for c in (0, 1)})
+    write_archive("y.zip", {f"{n}_mask.png": labels[n] for n in range(6)})
+    pixels = pixels_of(X)[:, pixels_of(labels)[0] > 0]
+    with serving(Path.cwd()) as url:
+        for root in ("", f"{url}/"):
+            fit = ("fit", f"{root}x.{kind}", "--bands", "B0,B1", "--mask", f"{root}y.zip", "--json")
+            assert_allclose(cli(*fit, "--scheduler", address).json["std"], pixels.std(1))
+    fit = ("fit", f"x.{kind}", "--sample", 5, "--percentiles", 1, 99)
+    assert "--bands" in cli(*fit).err
+    assert cli(*fit, "--scheduler", address) == cli(*fit)

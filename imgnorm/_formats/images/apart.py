@@ -15,7 +15,7 @@ from imgnorm._core.warnings import DataWarning, warn
 from imgnorm._formats.images.names import extension_of, folder_of, within, without_extension
 from imgnorm._formats.images.sequence import ImageFiles
 
-_N_PROBES = 64
+_MIN_PROBES, _MAX_PROBES, _FILES_PER_PROBE = 16, 64, 64
 _N_ROWS = 16  # Of an image, to judge it by.
 _MAX_LABELS = 24
 _MAX_SUSPECTS = 8  # Their partners have to be decoded again.
@@ -33,7 +33,8 @@ class Inspection:
 
     def __init__(self, files: ImageFiles) -> None:
         self._files = files
-        self.probes = set(random.Random(0).sample(files.paths, min(len(files), _N_PROBES)))
+        n_probes = min(max(len(files) // _FILES_PER_PROBE, _MIN_PROBES), _MAX_PROBES, len(files))
+        self.probes = set(random.Random(0).sample(files.paths, n_probes))
         self._suspects: dict[str, tuple[int, ...]] = {}  # Their sizes.
         self._may_be_bands = files.bands is None
 

@@ -71,12 +71,14 @@ class Search:
 
     def _root_of(self, source: str) -> str:
         """A folder or an archive itself, the folder of a file, or that before a wildcard."""
+        plain = names.without_query(source)
+        if is_named_as_image(source) and not WILDCARD.search(plain):  # Quick, for a long list.
+            return names.folder_of(source)
         if os.path.isdir(source):
             return os.path.join(source, "")
-        if not os.path.lexists(source) and (glob := WILDCARD.search(names.without_query(source))):
+        if not os.path.lexists(source) and (glob := WILDCARD.search(plain)):
             return names.folder_of(source[: glob.start()])
-        is_virtual = is_url(source) or self._storage.split(source)
-        if is_archive(source) or (is_virtual and not is_named_as_image(source)):
+        if is_archive(source) or is_url(source) or self._storage.split(source):
             return source.rstrip("/") + "/"
         return names.folder_of(source)
 

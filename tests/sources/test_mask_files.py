@@ -1,0 +1,138 @@
+"""Masks that are files: paired by name, and read as stored."""
+
+import pickle
+
+import numpy as np
+import pytest
+import tifffile
+
+from imgnorm import DataWarning, ImageFiles, ZNormalizer
+from tests.formats.images.datasets import blob, encode, opened, photo, write_archive, write_tree
+from tests.oracle import assert_exact_statistics
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+NUMBERS = (1, 10, 11)
+
+
+@pytest.fixture
+def X(rng):
+    return np.stack([photo(rng) for _ in NUMBERS])
+
+
+@pytest.fixture
+def labels(rng):
+    return np.stack([blob(rng, 1) for _ in NUMBERS])
+
+
+@pytest.fixture(autouse=True)
+def images(tmp_path, monkeypatch, X):
+    monkeypatch.chdir(tmp_path)
+    write_tree("images", named("{}.png", X))
+
+
+def named(form, arrays):
+    return {form.format(number): array for number, array in zip(NUMBERS, arrays, strict=True)}
+
+
+def assert_selects(norm, X, labels):
+    assert_exact_statistics(norm, np.where(labels != 0, X, np.nan))
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("{}.png", "{}.bmp"),
+        ("{}.png", "{}_mask.png"),
+        ("{}.png", "{}.png.png"),
+        ("img{}.png", "seg{}.png"),
+        ("case_{}_0000.png", "case_{}.tif"),
+        ("{}/image.png", "{}/label.png"),
+        ("{0}/{0}_sat.png", "{0}/{0}_mask.png"),
+    ],
+)
+def test_masks_pair_by_name_and_not_by_position(X, labels, image, mask):
+    write_tree("x", named(image, X))
+    write_tree("y", named(mask, labels) | {mask.format(25): labels[0]})
+    assert_selects(ZNormalizer().fit("x", mask="y"), X, labels)
+    files = ImageFiles("x")
+    index = files.paths.index("x/" + image.format(11))
+    for part in (files[index : index + 1], pickle.loads(pickle.dumps(files[index : index + 1]))):
+        assert_selects(ZNormalizer().fit(part, mask="y"), X[2:], labels[2:])
+
+
+def test_masks_may_be_any_source(X, labels):
+    masks = named("{}_mask.png", labels)
+    write_tree("images", masks)
+    write_archive("a.zip", named("x/{}.png", X) | named("y/{}.png", labels))
+    files, paths = ImageFiles("images", exclude="*_mask.*", alpha="keep"), ImageFiles("images/*k.*")
+    for mask in ("images/*_mask.png", paths, paths.paths[::-1], "a.zip/y", [*map(encode, labels)]):
+        assert_selects(ZNormalizer().fit(files, mask=mask), X, labels)
+    norm = ZNormalizer(layout="NHWC").fit("a.zip/x", mask="a.zip/y", sample_weight=[1, 0, 1])
+    assert_selects(norm, X[::2], labels[::2])
+    with pytest.raises(ValueError, match="both the images and the masks.*exclude"):
+        ZNormalizer().fit("images", mask=paths)
+
+
+def test_names_pair_after_bands_are_stacked(X, labels):
+    for band in range(3):
+        write_tree("x", named(f"case_{{}}_000{band}.png", X[:, [band]]))
+    files = ImageFiles("x", bands=["_0000", "_0001", "_0002"])
+    norm = ZNormalizer().fit(files, mask=write_tree("y", named("case_{}.png", labels)))
+    assert_selects(norm, X, labels)
+
+
+@pytest.mark.parametrize("extension", ["png", "gif", "bmp", "tif"])
+@pytest.mark.parametrize("palette", [[0, 0, 0, 128, 0, 0], [68, 1, 84, 0, 0, 0]])
+def test_a_palette_mask_is_its_indices(X, labels, extension, palette):
+    write_tree("y", named(f"{{}}.{extension}", labels), palette)
+    assert_selects(ZNormalizer().fit("images", mask="y"), X, labels)
+
+
+def test_any_colour_selects_and_alpha_does_not(X, labels):
+    rgba = np.concatenate([labels * 0, labels, labels * 0, labels * 0 + 255], 1)
+    files = ImageFiles("images", bands=[2])
+    norm = ZNormalizer().fit(files, mask=write_tree("y", named("{}.png", rgba)))
+    assert_selects(norm, X[:, 2:], labels)
+
+
+def test_a_jpeg_mask_is_cut_at_half_brightness(X, labels):
+    write_tree("y", named("{}.jpg", labels * 255))
+    assert (opened("y/1.jpg") > 0).sum() > labels[0].sum()
+    assert_selects(ZNormalizer().fit("images", mask="y"), X, labels)
+
+
+def test_missing_labels_select_nothing(X, labels, tmp_path):
+    (tmp_path / "y").mkdir()
+    for name, mask in named("y/{}.tif", np.where(labels, -0.5, np.nan)).items():
+        mask[:, -1] = 9
+        tifffile.imwrite(name, mask[0], extratags=[(42113, "s", 0, "9")])
+    assert_selects(ZNormalizer().fit("images", mask="y"), X, labels)
+
+
+def test_a_bad_mask_is_named_and_nothing_is_learned(X, labels, tmp_path):
+    write_tree("y", named("{}.png", labels))
+    norm = ZNormalizer().fit(X[:1])
+    for files, message in (
+        ({"11.png": labels[2, :, :5]}, r"y/11.png has shape \(1, 5, 32\).*images/11.png.*Resize"),
+        ({"11.png": b""}, "y/11.png.*empty"),
+        ({"11.bmp": labels[2]}, "images/11.png has 2 masks"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            norm.partial_fit("images", mask=write_tree("y", files))
+    with pytest.raises(ValueError, match="no mask for images/10.png.*exclude"):
+        norm.partial_fit("images", mask=["y/1.png", "y/11.bmp"])
+    with pytest.raises(ValueError, match="no mask for images/1.png"):
+        norm.partial_fit("images/1.png", mask="y/10.png")
+    assert_exact_statistics(norm, X[:1])
+
+    files = ImageFiles("images", on_error="skip")
+    with pytest.warns(DataWarning, match="Skipped y/11.png"):
+        assert_selects(norm.fit(files, mask="y/*.png"), X[:2], labels[:2])
+    assert files.skipped == ["y/11.png"]
+
+
+def test_files_of_bool_arrays_still_pair_by_position(X, tmp_path):
+    for name, image in zip("abc", X, strict=True):
+        np.save(f"{name}.npy", image > 99)
+    with pytest.warns(DataWarning, match="by position"):
+        assert_selects(ZNormalizer().fit("images", mask=ImageFiles("*.npy")), X, X > 99)
