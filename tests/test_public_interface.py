@@ -96,7 +96,7 @@ def describe_parser(parser, name):
         if isinstance(action, argparse._SubParsersAction):
             commands = action.choices
             continue
-        words = [*action.option_strings, *([str(action.metavar)] if action.metavar else [])]
+        words = [*action.option_strings, *np.ravel(action.metavar or [])]
         if action.nargs:
             words.append(f"nargs={action.nargs}")
         if action.option_strings and action.required:

@@ -64,7 +64,7 @@ class FilesSource(Several):
 def measure_files(
     files: ImageFiles, mask: Any, layout: str, accumulator: Accumulator, observe: Observer
 ) -> None:
-    """``mask`` is None, what ``masks_of`` gave for these files, or a list of arrays."""
+    """``mask`` is None, what ``masks_of`` gave for these files, or arrays."""
     in_tiles = mask is None and not accumulator.wanted.whole_images
     n_threads, order = accumulator.backend.thread_count(), stored_order(files)
     are_files = isinstance(mask, ImageFiles)
@@ -83,7 +83,7 @@ def measure_files(
         if are_files:
             own_masks = decode_files(mask, n_threads, piecewise=False, order=order)
             stack.enter_context(closing(own_masks))
-        for (path, image), own_mask in masks.paired(decoded, own_masks):
+        for (path, image), own_mask in masks.paired(decoded, own_masks, layout):
             if image is None or (are_files and own_mask[1] is None):
                 accumulator.skip()
             elif isinstance(image, ImagePieces):

@@ -9,6 +9,7 @@ from imgnorm import _sources
 from imgnorm._core.arrays import Array, is_tensor
 from imgnorm._engine.accumulator import Accumulator
 from imgnorm._engine.plan import Plan
+from imgnorm._formats.images.mask_files import read_mask
 from imgnorm._sources import kinds, records
 from imgnorm._sources.several import Several
 from imgnorm._sources.source import Draw, Source
@@ -74,6 +75,8 @@ def _nonzero(labels: Any) -> Array | list[Any] | None:
     if kinds.is_pil(labels):  # a palette gives its indices
         colours = np.atleast_3d(labels)[..., [band != "A" for band in labels.getbands()]]
         return colours.any(-1)
+    if kinds.is_file(labels):
+        return read_mask(labels)
     if labels is None:
         return None
     return (labels if is_tensor(labels) or kinds.is_dask_array(labels) else np.asarray(labels)) != 0

@@ -73,6 +73,11 @@ def test_masks_may_be_any_source(X, labels):
         ZNormalizer().fit("images", mask=paths)
 
 
+def test_a_record_may_hold_its_mask_as_a_file(X, labels):
+    records = [{"jpg": encode(x), "seg": encode(y)} for x, y in zip(X, labels, strict=True)]
+    assert_selects(ZNormalizer(key="jpg").fit(iter(records), mask="seg"), X, labels)
+
+
 def test_names_pair_after_bands_are_stacked(X, labels):
     for band in range(3):
         write_tree("x", named(f"case_{{}}_000{band}.png", X[:, [band]]))

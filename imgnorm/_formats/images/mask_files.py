@@ -6,6 +6,7 @@ import numpy as np
 
 from imgnorm._core.warnings import DataWarning, warn
 from imgnorm._formats.images.decoders import SIGNATURE_BYTES, identify, open_image
+from imgnorm._formats.images.encoded import File
 from imgnorm._formats.images.options import ReadOptions
 from imgnorm._formats.images.orientation import turn_upright
 from imgnorm._formats.images.pairing import pair_masks
@@ -37,6 +38,12 @@ class MaskFiles(ImageFiles):
         if raster.missing is not None:
             labels = np.where(in_any_channel(raster.missing), labels.dtype.type(0), labels)
         return turn_upright(_selected(labels), raster.orientation), raster.caveat
+
+
+def read_mask(file: File) -> np.ndarray:
+    """The pixels that one file selects, without an axis for channels."""
+    (mask,) = MaskFiles([file])
+    return in_any_channel(np.asarray(mask))[0]
 
 
 def masks_of(files: ImageFiles, source: Any) -> ImageFiles:
