@@ -14,6 +14,7 @@ from imgnorm._formats.images.sequence import ImageFiles
 from imgnorm._formats.images.threads import Reserve, ordered_map
 
 _BYTES_AHEAD_PER_THREAD = 80 << 20  # One 24-megapixel photograph.
+_REUSED_BYTES = 8 << 20
 
 
 def decode_files(
@@ -50,6 +51,9 @@ def decode_files(
     def fetch(path: str) -> None:
         storage.fetch(files._files_of(path), options.max_bytes)
 
+    # glibc keeps freed memory for reuse up to twice the largest block that it has seen freed.
+    # Without this untouched one, it gives back and faults in the pages of most images.
+    np.empty(_REUSED_BYTES, np.uint8)
     budget = n_threads * _BYTES_AHEAD_PER_THREAD
     outcomes = ordered_map(decode, paths, n_threads, budget, fetch if storage.has_stream else None)
     with closing(outcomes):
