@@ -15,6 +15,7 @@ import numpy, sklearn.base
 X = numpy.zeros((2, 3, 224, 224), "uint8")
 start = time.perf_counter()
 import imgnorm
+imgnorm.ZNormalizer  # the first use imports the rest
 imported = time.perf_counter()
 imgnorm.{call}(X)
 print(imported - start, time.perf_counter() - imported)

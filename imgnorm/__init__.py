@@ -1,62 +1,25 @@
 """Exact, streaming, invertible image normalisers as scikit-learn transformers."""
 
 import importlib as _importlib
-from typing import Any as _Any
+import typing as _typing
 
-from imgnorm._cli import stopping as _stopping  # noqa: F401 (first, as the rest take seconds)
-from imgnorm._core.padded import Padded
-from imgnorm._core.warnings import DataWarning, LayoutWarning, RangeWarning
-from imgnorm._estimators.fixed import FixedNormalizer
-from imgnorm._estimators.jitter import JitterNormalizer
-from imgnorm._estimators.mean_image import MeanImageSubtractor
-from imgnorm._estimators.min_max import MinMaxNormalizer
-from imgnorm._estimators.per_image import ImageStatistics, PerImageNormalizer
-from imgnorm._estimators.pretrained import ImageNetNormalizer, VGG16MeanSubtractor
-from imgnorm._estimators.reshape import Flatten, Unflatten
-from imgnorm._estimators.z import ZNormalizer
-from imgnorm._formats.images import ImageFiles, read_image
-from imgnorm._formats.mean_image import read_mean_image, write_mean_image
-from imgnorm._padding.functions import pad_images, unpad_images, valid_mask
-from imgnorm._padding.padder import ImagePadder
-from imgnorm._persistence import load, save
+if _typing.TYPE_CHECKING:
+    from imgnorm._public import *  # noqa: F403
 
-__version__ = "0.1.0"
-
-__all__ = [
-    "DataWarning",
-    "FixedNormalizer",
-    "Flatten",
-    "ImageFiles",
-    "ImageNetNormalizer",
-    "ImagePadder",
-    "ImageStatistics",
-    "JitterNormalizer",
-    "LayoutWarning",
-    "MeanImageSubtractor",
-    "MinMaxNormalizer",
-    "Padded",
-    "PerImageNormalizer",
-    "RangeWarning",
-    "Unflatten",
-    "VGG16MeanSubtractor",
-    "ZNormalizer",
-    "load",
-    "pad_images",
-    "read_image",
-    "read_mean_image",
-    "save",
-    "unpad_images",
-    "valid_mask",
-    "write_mean_image",
-]
-
-# Pickles name the public path, so that the private modules are free to move.
-for _name in __all__:
-    globals()[_name].__module__ = __name__
+__version__ = "0.2.0"
 
 
-def __getattr__(name: str) -> _Any:
-    """These import torch, so they load on first use."""
-    if name in ("nn", "distributed"):
+def __getattr__(name: str) -> _typing.Any:
+    """Everything loads on first use, so that the command line can answer at once."""
+    if name in ("nn", "distributed"):  # these import torch
         return _importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name == "__all__" or not name.startswith("_"):
+        public = _importlib.import_module(f"{__name__}._public")
+        globals().update({each: getattr(public, each) for each in ["__all__", *public.__all__]})
+    if name not in globals():
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*__getattr__("__all__"), *globals()})

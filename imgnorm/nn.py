@@ -9,12 +9,9 @@ import numpy as np
 
 from imgnorm._backends.host import view_as_tensor
 from imgnorm._core import parameters
-from imgnorm._core.padded import Padded
-from imgnorm._estimators.pretrained import ImageNetNormalizer
-from imgnorm._estimators.z import ZNormalizer
 from imgnorm._modules.normalize import Normalize
 from imgnorm._padding.entries import check_pad_value
-from imgnorm._padding.functions import pad_images
+from imgnorm._public import ImageNetNormalizer, Padded, ZNormalizer, pad_images
 from imgnorm._sources import records
 
 __all__ = ["Normalize", "PadCollate", "make_imagenet_normalizer", "make_z_normalizer"]

@@ -1,21 +1,20 @@
 """Running a command, and turning however it ends into an exit status."""
 
+import importlib
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from imgnorm._cli import apply, fit, messages, show, stopping
+from imgnorm._cli import messages, stopping
 from imgnorm._cli.arguments import parse
 
-_COMMANDS: dict[str, Callable[..., str]] = {"fit": fit.run, "apply": apply.run, "show": show.run}
 _PIPE_CLOSED = 141  # As a shell reports a command that SIGPIPE has ended.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run ``imgnorm`` with these arguments, or else those of the process."""
     try:
-        stopping.unwind_from_now_on()
         status = _run(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
     except (KeyboardInterrupt, stopping.Terminated) as stop:
@@ -39,8 +38,13 @@ def _run(argv: Sequence[str]) -> int:
         return int(stop.code or 0)
     command = options.pop("command")
     try:
-        with messages.warnings_as_lines(command):
-            result = _COMMANDS[command](**options)
+        with stopping.handling(stopping.exit_at_once, *stopping.WORDS):  # The imports take seconds.
+            run = importlib.import_module(f"imgnorm._cli.{command}").run
+        with (
+            stopping.handling(stopping.terminate, signal.SIGTERM),
+            messages.warnings_as_lines(command),
+        ):
+            result = run(**options)
     except Exception as error:
         messages.report_error(error, command)
         return 1

@@ -63,13 +63,20 @@ class Statistics(NamedTuple):
                 f"{other.pixel_sums.size} and {self.source} is {self.pixel_sums.size}. "
                 "Resize or crop them first."
             )
-        spreads = self.image_spreads  # under one recipe, the two have the same parts
+        # A large batch gives its moments in several parts, and the rest with the first of them.
+        pairs: list[Any] = [
+            (self.image_means, other.image_means),
+            (self.image_spreads, other.image_spreads),
+            (self.histogram, other.histogram),
+            (self.pixel_sums, other.pixel_sums),
+        ]
+        means, spreads, histogram, sums = [a.merge(b) if a and b else a or b for a, b in pairs]
         return Statistics(
             self.pixels.merge(other.pixels),
-            self.image_means and other.image_means and self.image_means.merge(other.image_means),
-            spreads and other.image_spreads and spreads.merge(other.image_spreads),
-            self.histogram and other.histogram and self.histogram.merge(other.histogram),
-            self.pixel_sums and other.pixel_sums and self.pixel_sums.merge(other.pixel_sums),
+            means,
+            spreads,
+            histogram,
+            sums,
             self.n_images + other.n_images,
             self.recipe,
             self.grey and other.grey,

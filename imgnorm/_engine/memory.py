@@ -40,7 +40,7 @@ def large_array(nbytes: int) -> np.ndarray:
 
 
 def _take_idle(nbytes: int) -> mmap.mmap | None:
-    """If none fits, all are freed, so that ever new sizes hold no more memory than they need."""
+    """If none fits, all but the newest are freed, so that ever new sizes do not pile up."""
     others: list[mmap.mmap] = []
     with contextlib.suppress(IndexError):
         while True:
@@ -49,6 +49,7 @@ def _take_idle(nbytes: int) -> mmap.mmap | None:
                 _idle.extend(others)
                 return block
             others.append(block)
+    _idle.extend(others[:1])
     return None
 
 

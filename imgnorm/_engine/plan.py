@@ -1,7 +1,7 @@
 """Transforming one batch: from a ``Formula`` to a call of the back end."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,6 +72,7 @@ class Plan:
 
     formula: Formula
     backend: Backend
+    _: KW_ONLY
     copy: bool = True
     inverse: bool = False
     inverse_type: str | None = None
@@ -79,8 +80,8 @@ class Plan:
     _affines: dict[Any, Affine] = field(default_factory=dict, init=False, repr=False)
     _launches: dict[Any, _Launch] = field(default_factory=dict, init=False, repr=False)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Plan, (self.formula, self.backend, self.copy, self.inverse, self.inverse_type)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_affines": {}, "_launches": {}}
 
     def __post_init__(self) -> None:
         options = self.formula.options

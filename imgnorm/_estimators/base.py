@@ -276,7 +276,7 @@ class Normalizer(Transformer):
         formula = self._formula(self._options())
         n_channels = formula.n_channels or getattr(self, "n_features_in_", None)
         formula = replace(formula, n_channels=n_channels, owner=type(self).__name__)
-        return Plan(formula, self._backend(), bool(self.copy))
+        return Plan(formula, self._backend(), copy=bool(self.copy))
 
     def fit(self: Self, X: Any, y: Any = None) -> Self:
         """Check the parameters and record the number of channels. There is nothing to learn.

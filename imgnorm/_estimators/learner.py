@@ -1,6 +1,7 @@
 """The base of the normalisers that learn from data."""
 
 from dataclasses import KW_ONLY, dataclass
+from operator import attrgetter
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -81,7 +82,7 @@ class Learner(Normalizer):
 
     def _accumulator(self, earlier: Statistics = NOTHING, sample_weight: Any = None) -> Accumulator:
         """Making one checks every parameter."""
-        values = tuple(map(vars(self).get, self.__dataclass_fields__))
+        values = attrgetter(*self.__dataclass_fields__)(self)
         key = (type(self), values, tuple(map(type, values)))
         is_plain = IMMUTABLE_TYPES.issuperset(key[2])
         settings = _checked.get(key) if is_plain else None

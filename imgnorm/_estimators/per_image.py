@@ -162,7 +162,9 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
         (offset, scale), plan = pair, self._plan()
         plain = OwnStatistics("z", (0, 100), True, False)
         formula = replace(plan.formula, own_statistics=plain, n_channels=offset.shape[1])
-        plan = Plan(formula, plan.backend, True, True, parse_dtype(dtype, INVERSE_TYPES))
+        plan = Plan(
+            formula, plan.backend, inverse=True, inverse_type=parse_dtype(dtype, INVERSE_TYPES)
+        )
         rows = _Rows(Measured(offset, np.zeros_like(offset), scale, offset, offset))
         restored = open_source(Y, plan.source_layout).apply(plan, None, rows.take)
         if rows.n_taken < len(offset):

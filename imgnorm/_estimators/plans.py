@@ -77,4 +77,4 @@ def _by_value(value: Any) -> Any:
     if hasattr(value, "__array__"):
         array = np.asarray(value)
         return array.shape, array.dtype, array.tobytes()
-    return value
+    return id(value)  # which the snapshot holds on to

@@ -152,7 +152,9 @@ class Normalize(StatefulModule):
         return open_source(x, plan.source_layout).apply(plan, draw=draw)
 
     def _run_tracked(self, x: torch.Tensor, inverse: bool, dtype: str | None, jitters: bool) -> Any:
-        plan = Plan(self._formula(), Backend(), True, inverse, dtype, keeps_affines=False)
+        plan = Plan(
+            self._formula(), Backend(), inverse=inverse, inverse_type=dtype, keeps_affines=False
+        )
         batch = Batch(x, axes_of(x.shape, plan.source_layout, table=True, single=True))
         return plan.tracked(batch, self._draw(batch.length("N"), True) if jitters else None)
 

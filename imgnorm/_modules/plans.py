@@ -55,10 +55,17 @@ def make_plan(
     inverse: bool,
     dtype: str | None,
 ) -> Plan:
-    settings = (read_formula(), backend, True, inverse, dtype)
+    formula = read_formula()
     if all(buffer is None or buffer.is_cpu for buffer in buffers):
-        return Plan(*settings)
-    return DevicePlan(*settings, read_formula=read_formula, buffers=buffers)
+        return Plan(formula, backend, inverse=inverse, inverse_type=dtype)
+    return DevicePlan(
+        formula,
+        backend,
+        inverse=inverse,
+        inverse_type=dtype,
+        read_formula=read_formula,
+        buffers=buffers,
+    )
 
 
 @dataclass(eq=False, kw_only=True)
@@ -88,7 +95,7 @@ class DevicePlan(Plan):
         beside_buffers = isinstance(x, torch.Tensor) and x.device == self._kernel_device
         if draws is not None or not beside_buffers or is_tracked(x) or not runs_on(x.device):
             formula = self.read_formula()
-            plan = Plan(formula, self.backend, True, self.inverse, keeps_affines=False)
+            plan = Plan(formula, self.backend, inverse=self.inverse, keeps_affines=False)
             return plan.affine(pixels, source, target, colour, draws, fused)
 
         affine = super().affine(pixels, source, target, colour, draws)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -118,22 +119,25 @@ class StreamSource(ListSource):
 
 
 def _one_epoch(X: Any) -> Iterator[Any]:
-    """A loader with a length may go round for ever, as Keras's do."""
+    """A loader that has a length and is its own iterator may go round for ever, as Keras's do."""
     if not isinstance(X, Iterable):  # a map-style Dataset need not raise IndexError at its end
         yield from (X[i] for i in range(len(X)))
         return
     # The length of torch's own may be an estimate, and tqdm's is whatever it was told.
     libraries = {cls.__module__.partition(".")[0] for cls in type(X).__mro__}
-    length = 0 if libraries & {"torch", "tqdm"} else _length_of(X)
+    length = None if libraries & {"torch", "tqdm"} else _length_of(X) or None
     items = iter(X)
-    yield from itertools.islice(items, length or None)
-    is_endless = hasattr(X, "__getitem__") or items is X
-    if length and not is_endless and next(items, None) is not None:
+    yield from itertools.islice(items, length)
+    if length is None or items is X or any("keras" in name for name in libraries):
+        return
+    for item in itertools.islice(items, 1):  # its length may count files, and its items be tiles
         warn(
-            f"This {type(X).__name__} goes on beyond its length, so only one epoch of {length} "
-            "items was read. If it does end, pass iter(X) to read all of it.",
+            f"This {type(X).__name__} goes on beyond its length of {length}, and is being read to "
+            "its end. If it has none, pass itertools.islice(X, len(X)); otherwise, iter(X).",
             DataWarning,
         )
+        yield item
+    yield from items
 
 
 def _length_of(X: Any) -> int | None:
@@ -144,8 +148,9 @@ def _length_of(X: Any) -> int | None:
 
 
 def _are_planes(item: Any) -> bool:
-    if not isinstance(item, list | tuple) or not all(
-        kinds.is_array_like(each) or isinstance(each, list | tuple) for each in item
+    parts = (list, tuple, Number, type(None))
+    if not isinstance(item, list | tuple | range) or not all(
+        kinds.is_array_like(each) or isinstance(each, parts) for each in item
     ):
         return False
     try:

@@ -68,9 +68,10 @@ def measure_files(
     in_tiles = mask is None and not accumulator.wanted.whole_images
     n_threads, order = accumulator.backend.thread_count(), stored_order(files)
     are_files = isinstance(mask, ImageFiles)
-    if mask is not None and order:
+    keeps_rows = accumulator.wanted.own_statistics is not None  # which go by position
+    if order and (mask is not None or keeps_rows):
         files._warn_if_sequential(files.paths[order[-1]])
-        order = order if are_files else None
+        order = order if are_files and not keeps_rows else None
     elif are_files and mask:
         mask._warn_if_sequential(mask.paths[0])
     if order and accumulator.weights is not None:

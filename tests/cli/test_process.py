@@ -136,3 +136,13 @@ def test_importing_the_package_leaves_signals_alone():
         print(before == (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)))
     """
     assert processes.run(script) == "True"
+
+
+def test_help_imports_nothing_slow():
+    script = """
+        import sys
+        from imgnorm._cli.main import main
+        main(["fit", "--help"])
+        print({"numpy", "numba", "sklearn"} & sys.modules.keys())
+    """
+    assert processes.run(script).endswith("set()")

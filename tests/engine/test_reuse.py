@@ -67,7 +67,7 @@ def test_idle_memory_is_bounded(monkeypatch):
     result(0)
     assert len(memory._idle) == 2
     held = result(0, (12, *SHAPE[1:]))
-    assert not memory._idle
+    assert len(memory._idle) == 1
     assert held.shape[0] == 12
 
 

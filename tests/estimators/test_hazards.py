@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import scipy.sparse
 import torch
 from sklearn.pipeline import make_pipeline
 
@@ -70,6 +71,36 @@ def test_an_infinite_nodata_matches_both_infinities(backend, rng, nodata, dtype)
     assert_close(tracked.detach().numpy(), standardised(finite))
     own = PerImageNormalizer(nodata=nodata, dtype="float32", **backend.params)
     assert_close(backend.get(own.transform(backend.put(X[:1]))), standardised(finite[:1]))
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_means_and_percentiles_of_more_images_than_are_measured_at_once(rng, weighted):
+    X = rng.integers(0, 256, (12_000, 3, 2, 2), dtype=np.uint8)
+    weights = rng.integers(1, 3, len(X)) if weighted else None
+    counted = X.repeat(weights if weighted else 1, 0)
+    norm = imgnorm.MeanImageSubtractor().fit(X, sample_weight=weights)
+    assert_close(norm.mean_image_, counted.mean(0), 1e-10)
+    norm = MinMaxNormalizer(percentiles=(2, 98)).fit(X, sample_weight=weights)
+    assert_close(norm.high_, np.percentile(counted, 98, (0, 2, 3)), 1e-10)
+
+
+def test_a_subclass_may_compute_a_parameter_and_hold_anything():
+    class WithoutBackground(ZNormalizer):
+        def __init__(self, background=0):
+            self.background, self.graph = background, scipy.sparse.eye(3)
+
+        nodata = property(lambda self: self.background)
+
+    X = np.arange(4.0).reshape(1, 1, 2, 2)
+    for background in (0, 3):
+        norm = WithoutBackground(background).fit(X)
+        for _ in range(2):
+            assert_close(norm.transform(X), standardised(np.where(background == X, np.nan, X)))
+
+
+def test_flatten_takes_plain_rows_with_gaps():
+    rows = imgnorm.Flatten().fit_transform([[None, 1.0], range(2, 4)])
+    assert_close(rows, [[np.nan, 1], [2, 3]])
 
 
 def test_a_pipeline_names_its_features():

@@ -125,23 +125,35 @@ def test_one_mask_of_the_pixels_serves_a_whole_list():
     assert_fitted_inside(ZNormalizer().fit(list(X), mask=LABELS[0] > 0), LABELS[0])
 
 
-class Endless:
+class KerasFlow:
+    def __init__(self):
+        self.batches = itertools.cycle(np.split(X, 2))
+
     def __len__(self):
         return 2
 
     def __iter__(self):
-        return itertools.cycle(np.split(X, 2))
+        return self
+
+    def __next__(self):
+        return next(self.batches)
 
 
-class KerasFlow(Endless):
-    def __getitem__(self, index):
-        return np.split(X, 2)[index]
+class Tiles:
+    def __len__(self):
+        return 2
+
+    def __iter__(self):
+        return iter(X)
 
 
 def test_a_loader_that_never_ends_gives_one_epoch():
     assert_exact_statistics(ZNormalizer().fit(KerasFlow()), X)
-    with pytest.warns(DataWarning, match="one epoch"):
-        assert ZNormalizer().fit(Endless()).n_samples_seen_ == 4
+
+
+def test_a_dataset_that_is_longer_than_it_says_is_read_whole():
+    with pytest.warns(DataWarning, match="beyond its length"):
+        assert_exact_statistics(ZNormalizer().fit(Tiles()), X)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 """Counting the values of host arrays, for percentiles over a whole data set."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 
 import numpy as np
@@ -13,11 +13,11 @@ from imgnorm._backends.cpu.compiler import array_type, compile_kernel
 from imgnorm._backends.cpu.elements import decode, is_valid, pointer, reinterpret
 from imgnorm._backends.cpu.reduce_kernels import Variant, kernel_call
 from imgnorm._backends.cpu.threads import run_tasks
-from imgnorm._core.dtypes import INTEGER_RANGES, type_name
 from imgnorm._core.histogram import MAX_KEYS, Counts, Histogram
 from imgnorm._core.pixels import Pixels, as_rows, split
 
-_MAX_SLOTS = 4 * MAX_KEYS  # of which half may fill
+_MAX_SLOTS = 4 * MAX_KEYS
+_MAX_USED = MAX_KEYS + MAX_KEYS // 4  # a few too many are cheaper to merge than to count again
 _SAMPLE_SIZE = 4 * MAX_KEYS
 _BLOCKS_A_MERGE = 8
 _MAX_THREADS = 4  # each holds a table of 3 MB
@@ -37,18 +37,22 @@ def histogram(
     # alone, so that the number of threads cannot change a result.
     limit = min(max(pixels.values.size // 4, 1 << 21), 1 << 24)
     limit = limit if blocks.is_readable(pixels) else 2 * blocks.CONVERTED_SIZE
-    work = (
-        (c, Pixels(*views).select(index), factors[index[0]])
-        for c in range(n_channels)
-        for views in as_rows(pixels.select((slice(None), slice(c, c + 1))))
-        for index in split(views[0].shape, limit)
-    )
+
+    def blocks_of_work() -> Iterator[tuple[int, Pixels, np.ndarray, int]]:
+        for c in range(n_channels):
+            for views in as_rows(pixels.select((slice(None), slice(c, c + 1)))):
+                rows = Pixels(*views)
+                least = _least_shift(rows, nodata, factors)
+                for index in split(rows.values.shape, limit):
+                    yield c, rows.select(index), factors[index[0]], max(least, tables[c].shift)
+
+    work = blocks_of_work()
     n_threads = min(blocks.thread_count(n_threads, 4 * pixels.values.size), _MAX_THREADS)
     counted: dict[int, Counts] = {}
 
-    def count(task: tuple[int, tuple[int, Pixels, np.ndarray]]) -> None:
-        number, (c, block, own) = task
-        counted[number] = _count(block, nodata, own, tables[c].shift)
+    def count(task: tuple[int, tuple[int, Pixels, np.ndarray, int]]) -> None:
+        number, (_, block, own, shift) = task
+        counted[number] = _count(block, nodata, own, shift)
 
     while some := list(enumerate(itertools.islice(work, _BLOCKS_A_MERGE))):
         run_tasks(count, some, n_threads)
@@ -57,15 +61,18 @@ def histogram(
     return Histogram(tuple(tables))
 
 
+def _least_shift(rows: Pixels, nodata: float | None, weights: np.ndarray) -> int:
+    """What a sample needs, which is never more than the whole does."""
+    step = rows.values.size // _SAMPLE_SIZE
+    if step < 2 or step > rows.values.shape[3] or rows.values.itemsize <= 2:
+        return 0
+    sample = blocks.as_floats(rows.select(np.s_[:, :, :, ::step]), nodata)[weights > 0]
+    return Counts.of_values(sample[~np.isnan(sample)]).shift
+
+
 def _count(block: Pixels, nodata: float | None, weights: np.ndarray, shift: int) -> Counts:
     """A table that has lost at least ``shift`` bits, and no more than the final one must."""
-    size, name = block.values.size, type_name(block.values)
-    if name in INTEGER_RANGES and block.values.itemsize <= 2:
-        size = min(size, 256**block.values.itemsize)
-    elif shift == 0 and size > 2 * _SAMPLE_SIZE:  # a part never needs more than the whole does
-        every = (slice(None),) * 3 + (slice(None, None, size // _SAMPLE_SIZE),)
-        sample = blocks.as_floats(block.select(every), nodata)[weights > 0]
-        shift = Counts.of_values(sample[~np.isnan(sample)]).shift
+    size = min(block.values.size, 256**block.values.itemsize)
     n_slots = min(4 << size.bit_length(), _MAX_SLOTS)
     variant, arguments = kernel_call(block, nodata, any_step=True)
     while True:
@@ -80,13 +87,13 @@ def _count(block: Pixels, nodata: float | None, weights: np.ndarray, shift: int)
 
 @cache
 def _kernel(variant: Variant) -> Callable[..., bool]:
-    """Adds weights to a hash table of one channel's keys. Gives up when half its slots are used."""
+    """Adds weights to a hash table of one channel's keys. Gives up if there are too many."""
     source, masked = variant.source, variant.mask_step is not None
 
     def count(x, masks, valid_flag, nodata, weights, shift, keys, totals):
         n_images, _, n_rows, width = x.shape
         step, mask_step = x.strides[3] // x.itemsize, masks.strides[3] if masked else 0
-        last, n_free = len(keys) - 1, len(keys) // 2
+        last, n_free = len(keys) - 1, min(len(keys) // 2, _MAX_USED)
         slot_keys, slot_totals = pointer(keys, (0,)), pointer(totals, (0,))
         for n in range(n_images):
             weight = weights[n]

@@ -15,7 +15,14 @@ import pytest
 import tifffile
 from numpy.testing import assert_array_equal
 
-from imgnorm import DataWarning, FixedNormalizer, ImageFiles, ZNormalizer, read_image
+from imgnorm import (
+    DataWarning,
+    FixedNormalizer,
+    ImageFiles,
+    PerImageNormalizer,
+    ZNormalizer,
+    read_image,
+)
 from imgnorm._formats.images import pieces, remote
 from tests.formats.images.datasets import encode, photo, serving, write_archive, write_tree
 from tests.oracle import assert_exact_statistics
@@ -106,6 +113,13 @@ def test_a_compressed_tar_is_fitted_without_going_back(tmp_path, rng, monkeypatc
     assert_exact_statistics(ZNormalizer(n_threads=4).fit(files), np.stack([*images.values()]))
     assert len(offsets) == 60
     assert offsets == sorted(offsets)
+
+
+def test_each_image_in_a_compressed_tar_gets_its_own_statistics(tmp_path, X, contents):
+    archive = write_archive(tmp_path / "a.tgz", dict(reversed(contents.items())))
+    with pytest.warns(DataWarning, match="unpacking"):
+        offset, _ = PerImageNormalizer().statistics(archive)
+    np.testing.assert_allclose(offset, X.mean((2, 3)))
 
 
 def test_indexing_and_masks_warn_in_a_compressed_tar(tmp_path, X, contents):
