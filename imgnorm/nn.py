@@ -119,9 +119,8 @@ class PadCollate:
 
         first, keys = samples[0], self.key
         is_mapping = isinstance(first, Mapping)
-        batch: dict[Any, Any] = {
-            key: column(key) for key in (first if is_mapping else range(len(first)))
-        }
+        names = [key for each in samples for key in (each if is_mapping else range(len(each)))]
+        batch: dict[Any, Any] = {key: column(key) for key in dict.fromkeys(names)}
         for key in keys if isinstance(keys, list | tuple) else [keys]:
             if not (is_mapping or isinstance(key, Integral)):
                 raise TypeError(f"The samples are tuples, so key must be an index; got {key!r}.")

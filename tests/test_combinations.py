@@ -143,7 +143,23 @@ def by_everything(sample, backend, folder):
     return copy.deepcopy(module)
 
 
+def by_blank_module(sample, backend, folder):
+    blank = imgnorm.nn.Normalize().eval()
+    blank.load_state_dict(sample.fit(backend).to_torch().state_dict())
+    return blank
+
+
+def by_records(sample, backend, folder):
+    norm = sample.recipe.make(**sample.setting.params, key="scan")
+    halves = [{"id": 7, "scan": sample.X[part], "label": None} for part in (FIRST, REST)]
+    if sample.mask is not None:
+        halves[0]["label"], halves[1]["label"] = sample.mask[FIRST] * 2, sample.mask[REST] * 5
+    norm.fit(halves, **({"mask": "label"} if sample.recipe.learns else {}))
+    return lambda X: norm.transform({"id": 7, "scan": X})
+
+
 ROUTES = [by_fit, by_merge, by_joblib, by_json, by_module, by_everything]
+ROUTES += [by_blank_module, by_records]
 
 
 CASES = [

@@ -44,19 +44,20 @@ class Collector(Accumulator):
         if 0 in pixels.values.shape:
             self._parts += [None] * n_images
             return
-        valid = pixels.valid
-        if isinstance(valid, np.ndarray) and not valid.any(tuple(range(1, valid.ndim))).all():
-            self._warn_of_empty_mask(batch.name)
         nodata = as_held_by(type_name(pixels.values), self.options.nodata)
         pixels = pixels.without_infinities(nodata)
-        self._parts.append(self.backend.own_statistics(pixels, nodata, wanted))
+        own = self.backend.own_statistics(pixels, nodata, wanted)
+        on_host = not is_tensor(own.std) or own.std.is_cpu  # or looking would mean waiting
+        if pixels.valid is not None and on_host and ((own.std == 0) & (own.mean == 0)).all(1).any():
+            self._warn_of_empty_mask(batch.name)
+        self._parts.append(own)
 
     def _warn_of_empty_mask(self, name: str) -> None:
         if not self._has_warned:
             self._has_warned = True
             warn(
-                f"The mask selects no pixel of an image in {name}, which is left as it is. "
-                "Leave that image out, or give it a mask that covers all of it.",
+                f"The mask selects nothing, or only zeros, of an image in {name}, which is left as "
+                "it is. Leave that image out, or give it a mask that covers all of it.",
                 DataWarning,
             )
 

@@ -30,6 +30,7 @@ from imgnorm._core.layout import (
     rearranged_shape,
     to_canonical,
 )
+from imgnorm._core.parameters import Key
 from imgnorm._core.pixels import Pixels
 from imgnorm._engine import outputs
 from imgnorm._engine.batch import Batch
@@ -87,6 +88,12 @@ class Plan:
         options = self.formula.options
         layouts = (options.layout, options.output_layout or options.layout)
         self.source_layout, self.target_layout = layouts[::-1] if self.inverse else layouts
+
+    @property
+    def key(self) -> Key:
+        """Where the images of its input's records are. Results are records only for several."""
+        key = self.formula.options.key
+        return key if isinstance(key, tuple) or not self.inverse else None
 
     def __call__(self, batch: Batch, out: Any = None, draws: PerImage | None = None) -> Array:
         return self.prepare(batch, out, draws)()

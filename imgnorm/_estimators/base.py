@@ -104,7 +104,7 @@ class Transformer(Step):
         """
         plan = self._plan()
         self._check_columns(X)
-        return open_source(X, plan.source_layout, key=plan.formula.options.key).apply(plan, out)
+        return open_source(X, plan.source_layout, key=plan.key).apply(plan, out)
 
     def inverse_transform(self, Y: Any, *, dtype: Any = None) -> Any:
         """Find the input that would give Y, in the input's layout and channel order.
@@ -125,7 +125,7 @@ class Transformer(Step):
         plan = cached_plan(
             self, ("inverse", name), lambda: replace(self._plan(), inverse=True, inverse_type=name)
         )
-        return open_source(Y, plan.source_layout).apply(plan)
+        return open_source(Y, plan.source_layout, key=plan.key).apply(plan)
 
     def to_torch(self) -> "Normalize":
         """Make a torch module that does what ``transform`` does now.
@@ -181,7 +181,7 @@ class Transformer(Step):
         if hasattr(self, "feature_names_in_") and _has_features(X):
             validate_data(self, X, reset=False, skip_check_array=True)
         if hasattr(self, "_channel_labels"):
-            _check_labels(self._channel_labels, channel_labels(X, self.layout))
+            _check_labels([self._channel_labels, *channel_labels(X, self.layout)])
 
     def _columns_of(self, X: Any, resume: bool) -> dict[str, Any]:
         """What the channels are called, if a data frame or a ``DataArray`` has said."""
@@ -192,8 +192,9 @@ class Transformer(Step):
             source = copy.copy(self)._replace_fitted({})
             validate_data(source, X, skip_check_array=True)
         else:
-            labels = channel_labels(X, self.layout) if hasattr(X, "coords") else None
-            return {} if labels is None else {"_channel_labels": labels}
+            labels = channel_labels(X, self.layout)
+            _check_labels(labels)
+            return {"_channel_labels": labels[0]} if labels else {}
         names = vars(source).keys() & {"feature_names_in_", "_channel_labels"}
         return {name: getattr(source, name) for name in names} if names else {}
 
@@ -220,8 +221,10 @@ class Transformer(Step):
         }
 
 
-def _check_labels(fitted: list[str], given: list[str] | None) -> None:
-    if given is not None and given != fitted:
+def _check_labels(labels: list[list[str]]) -> None:
+    """The first are those that are fitted."""
+    if others := [each for each in labels if each != labels[0]]:
+        fitted, given = labels[0], others[0]
         cure = "Select them in that order" if set(given) >= set(fitted) else "Fit on these"
         warn(
             f"The channels are labelled {given!r:.200}, but those that were fitted were "
@@ -322,9 +325,7 @@ class Normalizer(Transformer):
         self._check_alike(others)
         fitted = [each for each in (self, *others) if hasattr(each, "n_features_in_")]
         _check_same("feature_names_in_", fitted)
-        labels = [each._channel_labels for each in fitted if hasattr(each, "_channel_labels")]
-        for other in labels[1:]:
-            _check_labels(labels[0], other)
+        _check_labels([each._channel_labels for each in fitted if hasattr(each, "_channel_labels")])
         return copy.copy(self)._replace_fitted(self._merged_state(fitted))
 
     def _merged_state(self, fitted: list[Any]) -> dict[str, Any]:
@@ -339,7 +340,7 @@ def no_data() -> ValueError:
 def _count_channels(X: Any, plan: Plan, may_be_empty: bool) -> int | None:
     """Those of X's first batch. Streams and files stay unread."""
     layout, expected = plan.source_layout, plan.formula.n_channels
-    for batch in open_source(X, layout, key=plan.formula.options.key).peek():
+    for batch in open_source(X, layout, key=plan.key).peek():
         if batch is None or batch.colour is not None:  # a grey picture may count as RGB
             return expected
         batch.check_channels(layout, expected, plan.formula.owner)

@@ -88,6 +88,8 @@ def to_display(plan: Plan, statistics: Statistics, Y: Any) -> Any:
     def as_bytes(x: Any) -> Any:
         if x is None or isinstance(x, list):
             return x and [as_bytes(each) for each in x]
+        if isinstance(x, dict):
+            return {key: as_bytes(each) for key, each in x.items()}
         x = x.images if isinstance(x, Padded) else x
         x = to_numpy(x) if is_tensor(x) else np.asarray(x)
         axes = axes_of(x.shape, layout, False, True)
@@ -101,7 +103,7 @@ def to_display(plan: Plan, statistics: Statistics, Y: Any) -> Any:
         levels = np.nan_to_num((x - low) * (255 / (high - low or 1))).clip(0, 255)
         return np.ascontiguousarray(np.rint(levels), np.uint8)
 
-    return as_bytes(open_source(Y, inverse.source_layout).apply(inverse))
+    return as_bytes(open_source(Y, inverse.source_layout, key=inverse.key).apply(inverse))
 
 
 def _model_order(formula: Formula) -> str:

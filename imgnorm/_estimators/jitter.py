@@ -133,9 +133,7 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
             return jitter.from_uniform(drawn[-1])
 
         try:
-            Y = open_source(X, plan.source_layout, key=plan.formula.options.key).apply(
-                plan, draw=draw
-            )
+            Y = open_source(X, plan.source_layout, key=plan.key).apply(plan, draw=draw)
         except BaseException:
             with _counting:  # a call that fails uses up no draws
                 if self._n_draws == call:  # no later call has started

@@ -104,13 +104,7 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
         images
         """
         if mask is None:
-            if self._fitted_with_mask:
-                warn(
-                    "This PerImageNormalizer was fitted with a mask, but transform has none, so "
-                    "every pixel counts. Pass mask; in a Pipeline, turn on metadata routing and "
-                    "call set_transform_request(mask=True).",
-                    DataWarning,
-                )
+            self._warn_if_mask_is_due("transform")
             return super().transform(X, out=out)
         refuse_stream(X)
         plan, source, measured = self._measure(X, mask)
@@ -129,6 +123,8 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
         offset, scale : ndarray of shape (n_images, n_channels)
             A named tuple. Before any clipping, ``transform`` is ``(x - offset) / scale``.
         """
+        if mask is None:
+            self._warn_if_mask_is_due("statistics")
         plan, _, measured = self._measure(X, mask)
         own = plan.formula.measured(Measured(*map(to_numpy, measured)))
         return ImageStatistics(own.mean - own.offset * own.std, own.std)
@@ -166,16 +162,33 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
             formula, plan.backend, inverse=True, inverse_type=parse_dtype(dtype, INVERSE_TYPES)
         )
         rows = _Rows(Measured(offset, np.zeros_like(offset), scale, offset, offset))
-        restored = open_source(Y, plan.source_layout).apply(plan, None, rows.take)
+        restored = open_source(Y, plan.source_layout, key=plan.key).apply(plan, None, rows.take)
         if rows.n_taken < len(offset):
             raise rows.mismatch("only")
         return restored
+
+    def to_torch(self) -> Any:
+        """Make a torch module that does what ``transform`` does without a mask."""
+        self._warn_if_mask_is_due("a module")
+        return super().to_torch()
+
+    def _warn_if_mask_is_due(self, user: str) -> None:
+        if self._fitted_with_mask:
+            warn(
+                f"This PerImageNormalizer was fitted with a mask, but {user} has none, so every "
+                "pixel counts. Pass mask, or fit again without one. In a Pipeline, turn on "
+                "metadata routing and call set_transform_request(mask=True).",
+                DataWarning,
+            )
+
+    def _recorded(self, X: Any, resume: bool) -> dict[str, Any]:
+        return (self._fitted_state() if resume else {}) | super()._recorded(X, resume)
 
     def _measure(self, X: Any, mask: Any) -> tuple[Plan, Source, Measured]:
         plan = self._plan()
         self._check_columns(X)
         source, collector = (
-            open_source(X, self.layout, key=plan.formula.options.key),
+            open_source(X, self.layout, key=plan.key),
             Collector(plan),
         )
         source.measure(collector, mask)

@@ -13,6 +13,7 @@ import torch
 
 from imgnorm._core import parameters
 from imgnorm._core.arrays import to_numpy
+from imgnorm._core.dtypes import IMAGE_TYPES
 from imgnorm._core.saved import FORMAT_VERSION, check_format_version
 from imgnorm._modules.settings import check_settings
 
@@ -78,7 +79,7 @@ def check_arrays(arrays: dict[str, Any]) -> int | None:
 
 
 def differences(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
-    """The settings that would make two modules with the same buffers give other numbers."""
+    """The settings that would make two modules with the same buffers differ in evaluation."""
     mine, other = _meaning(ours), _meaning(theirs)
     return [
         f"{name} is {other[name]!r} there and {value!r} here"
@@ -88,7 +89,7 @@ def differences(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
 
 
 def _meaning(content: dict[str, Any]) -> dict[str, Any]:
-    settings, jitter = content["settings"], content["jitter"]
+    settings = content["settings"]
     units, options, own = settings["units"], settings["form"], settings["own_statistics"]
     model_order = units["model_order"] or units["input_order"] or "RGB"
     return {
@@ -99,7 +100,8 @@ def _meaning(content: dict[str, Any]) -> dict[str, Any]:
         # NaN is what both stand for when they are None.
         **{k: options[k] if options[k] == options[k] else None for k in ("nodata", "fill_value")},
         "the per-image method": own and json.dumps(own, sort_keys=True),
+        "an integer dtype": options["dtype"] if options["dtype"] in IMAGE_TYPES else None,
+        "the list of buffers": content["buffers"],
         "scale": settings["scale"],
         "mirror": settings["mirror"],
-        "the jitter": jitter if jitter and any(jitter.values()) else None,
     }

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from imgnorm._backends.backend import Backend
-from imgnorm._backends.host import is_capturing, is_tracked
+from imgnorm._backends.host import is_capturing, is_plain_subclass, is_tracked, like_subclass
 from imgnorm._core.dtypes import INVERSE_TYPES, parse_dtype
 from imgnorm._core.formula import (
     Draws,
@@ -143,7 +143,8 @@ class Normalize(StatefulModule):
         if isinstance(x, torch.Tensor):
             if x.ndim > 4 and self._takes_leading_axes(x, inverse):
                 y = self._run(x.flatten(0, -4), inverse, dtype, jitters)
-                return y.unflatten(0, x.shape[:-3])
+                y = y.unflatten(0, x.shape[:-3])
+                return like_subclass(y, x) if is_plain_subclass(x) else y
             # The buffers are tracked under a tracer too, which constants made from them belong to.
             if is_tracked(self.mean, self.std):
                 return self._run_tracked(x, inverse, dtype, jitters)

@@ -31,19 +31,32 @@ def map_images(
             "and use torchvision's RandomHorizontalFlip."
         )
     chosen = [leaf for leaf in leaves if _is_declared_image(leaf)]
-    if key is not None and records.is_record(sample):
-        return _map_at(function, sample, key if isinstance(key, tuple) else (key,))
+    keys = key if isinstance(key, tuple) else (key,)
+    if key is not None and _is_record(sample, keys):
+        return _map_at(function, sample, keys)
     if not chosen and any(map(_could_be_image, leaves)):
         without_targets = [0 if _is_target(leaf) else leaf for leaf in leaves]
         chosen = _undeclared_images(tree_unflatten(without_targets, structure), layout)
     if not chosen and not has_targets:
         raise TypeError(f"Expected a tensor or a PIL image, but got {records.describe(sample)}.")
 
-    results = []
+    results, others, images = [], [], list(chosen)
     for leaf in leaves:
         is_next = bool(chosen) and leaf is chosen[0]
         results.append(_rewrapped(function, chosen.pop(0)) if is_next else leaf)
+        if not is_next and _could_be_image(leaf):
+            others.append(leaf)
+    if images and others:
+        _warn_of_other_images(sample, images, others, layout)
     return tree_unflatten(results, structure)
+
+
+def _is_record(sample: Any, keys: tuple[Any, ...]) -> bool:
+    """A list of plain images is none, unless it is indexed."""
+    if not records.is_record(sample):
+        return False
+    parts = [sample] if isinstance(sample, Mapping) else sample
+    return isinstance(keys[0], int) or any(isinstance(part, Mapping) for part in parts)
 
 
 def _map_at(function: Callable[[Any], Any], record: Any, keys: tuple[Any, ...]) -> Any:
@@ -56,9 +69,9 @@ def _map_at(function: Callable[[Any], Any], record: Any, keys: tuple[Any, ...]) 
             results = [None if leaf is None else _rewrapped(function, leaf) for leaf in leaves]
             entries[key] = tree_unflatten(results, structure)
     else:
-        holders = records.mappings_with(record, keys[0], "The sample")
+        records.entry_of(record, keys[0], "The sample")  # which some mapping in it must have
         entries = [
-            _map_at(function, each, keys) if any(each is holder for holder in holders) else each
+            _map_at(function, each, keys) if records.holds(each, keys[0]) else each
             for each in record
         ]
     if is_mapping:
@@ -109,23 +122,39 @@ def _undeclared_images(sample: Any, layout: str) -> list[Any]:
 
 
 def _first_entry(sample: dict[Any, Any], layout: str) -> list[Any]:
-    """torchvision's rule, but a list of like images is taken whole, and what is left is told."""
-    found = {
-        key: list(filter(_could_be_image, _flatten(value)[0])) for key, value in sample.items()
-    }
-    first, candidates = next((key, leaves) for key, leaves in found.items() if leaves)
-    is_list = isinstance(sample[first], list | tuple)
-    are_alike = len({records.signature(each, layout) for each in candidates}) == 1
-    chosen = candidates if is_list and are_alike else candidates[:1]
-    found[first] = candidates[len(chosen) :]
-    rank = len(layout.replace("N", ""))
-    if left := [key for key, rest in found.items() if any(_has_pixels(x, rank) for x in rest)]:
-        warn(
-            f"The sample's first entry, {first!r}, was taken for its image, but {left} could hold "
-            f"others. Say where they are, such as with key={left[0]!r}, or a list of keys.",
-            DataWarning,
-        )
-    return chosen
+    """torchvision's rule, but a list of like images is taken whole."""
+    for value in sample.values():
+        if candidates := list(filter(_could_be_image, _flatten(value)[0])):
+            are_alike = len({records.signature(each, layout) for each in candidates}) == 1
+            return candidates if isinstance(value, list | tuple) and are_alike else candidates[:1]
+    return []
+
+
+def _warn_of_other_images(sample: Any, images: list[Any], others: list[Any], layout: str) -> None:
+    """Of what is like the images; or of any pixels at all, if only their place chose them."""
+    is_guess = isinstance(sample, dict) and not (
+        sample.keys() & set(records.IMAGE_KEYS) or _is_declared_image(images[0])
+    )
+    signatures, rank = {records.signature(x, layout) for x in images}, len(layout.replace("N", ""))
+    left = [
+        x
+        for x in others
+        if _has_pixels(x, rank) and (is_guess or records.signature(x, layout) in signatures)
+    ]
+    if not left:
+        return
+    entries = list(sample.items() if isinstance(sample, dict) else enumerate(sample))
+
+    def keys_of(leaves: list[Any]) -> list[Any]:
+        ids = set(map(id, leaves))
+        return [key for key, value in entries if not ids.isdisjoint(map(id, _flatten(value)[0]))]
+
+    taken, raw = keys_of(images)[0], keys_of(left)[-1]
+    warn(
+        f"The sample's entry {taken!r} was taken for its image, but {raw!r} could be one too, and "
+        f"was left as it is. Say which are, with key={taken!r}, key={raw!r} or a list of keys.",
+        DataWarning,
+    )
 
 
 def _has_pixels(value: Any, rank: int) -> bool:

@@ -23,7 +23,7 @@ def read_entries(images: Any, layout: str, plan: Plan | None) -> list[Batch | No
         if "N" in layout[1:] and not isinstance(images, list | tuple):
             raise ValueError(f"Pass a list of images: a batch in layout={layout!r} is not one.")
         images = iter(images)
-    key = None if plan is None else plan.formula.options.key
+    key = None if plan is None else plan.key
     found = open_source(images, layout, "images", key=key).images()
     entries = [
         None if each is None else _as_one_image(each, layout, plan is None) for each in found

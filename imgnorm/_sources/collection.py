@@ -128,14 +128,19 @@ def _one_epoch(X: Any) -> Iterator[Any]:
     length = None if libraries & {"torch", "tqdm"} else _length_of(X) or None
     items = iter(X)
     yield from itertools.islice(items, length)
-    if length is None or items is X or any("keras" in name for name in libraries):
+    is_keras = any("keras" in name for name in libraries) or (
+        items is X and hasattr(X, "__getitem__")
+    )
+    if length is None or is_keras:
         return
-    for item in itertools.islice(items, 1):  # its length may count files, and its items be tiles
-        warn(
-            f"This {type(X).__name__} goes on beyond its length of {length}, and is being read to "
-            "its end. If it has none, pass itertools.islice(X, len(X)); otherwise, iter(X).",
-            DataWarning,
-        )
+    for item in itertools.islice(items, 1):
+        beyond = f"This {type(X).__name__} goes on beyond its length of {length}"
+        if items is X:
+            cure = "If it does end, pass (item for item in X) to read all of it."
+            warn(f"{beyond}, so only one epoch was read. {cure}", DataWarning)
+            return
+        cure = "If it has none, pass itertools.islice(X, len(X)); otherwise, iter(X)."
+        warn(f"{beyond}, and is being read to its end. {cure}", DataWarning)
         yield item
     yield from items
 

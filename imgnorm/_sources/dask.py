@@ -124,6 +124,8 @@ class DaskBagSource(_ShowsDasksProgress, StreamSource):
         return is_instance(X, "dask.bag", "Bag")
 
     def measure(self, accumulator: Accumulator, mask: Any) -> None:
+        if accumulator.wanted.own_statistics is not None:
+            raise ValueError("A Dask bag's images come in no order. Use bag.map(norm.statistics).")
         if accumulator.weights is not None or not (mask is None or names_an_entry(mask)):
             raise ValueError(
                 "A Dask bag takes no sample_weight or mask. Use a Dask array for them."

@@ -16,6 +16,11 @@ from imgnorm._sources import kinds
 
 def checked(mask: Any, batch: Batch) -> Array:
     """The mask, unread, if it has the batch's axes, those without C, or the pixel axes alone."""
+    if kinds.is_path(mask):
+        raise ValueError(
+            f"mask={mask!r} names files or a record's entry, but {batch.name} is an array. "
+            "Pass the mask as an array too."
+        )
     if kinds.is_xarray(mask):
         mask = mask.data
     if not (is_tensor(mask) or is_store(mask) or kinds.is_dask_array(mask)):

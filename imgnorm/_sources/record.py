@@ -1,6 +1,7 @@
 """A record whose images, or whose mask, the user has named."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,8 @@ class RecordSource(Several):
 
     def measure(self, accumulator: Accumulator, mask: Any) -> None:
         """Every key's images have the same mask."""
-        if names_an_entry(mask) and (self.is_entry or mask in getattr(self.X, "columns", self.X)):
+        keys = getattr(self.X, "columns", self.X)
+        if names_an_entry(mask) and (self.is_entry or mask in keys or not _may_be_files(mask)):
             mask = _nonzero(self._entry(mask))
         for entry in self.entries():
             if entry is None:
@@ -69,14 +71,22 @@ def names_an_entry(mask: Any) -> bool:
     return isinstance(mask, str | int) and not isinstance(mask, bool)
 
 
+def _may_be_files(mask: str | int) -> bool:
+    return isinstance(mask, str) and (Path(mask).exists() or not mask.isidentifier())
+
+
 def _nonzero(labels: Any) -> Array | list[Any] | None:
     if isinstance(labels, list | tuple) and not kinds.is_numbers(labels):
         return [_nonzero(each) for each in labels]
     if kinds.is_pil(labels):  # a palette gives its indices
         colours = np.atleast_3d(labels)[..., [band != "A" for band in labels.getbands()]]
-        return colours.any(-1)
+        return (colours > (127 if labels.format == "JPEG" else 0)).any(-1)
     if kinds.is_file(labels):
         return read_mask(labels)
     if labels is None:
         return None
-    return (labels if is_tensor(labels) or kinds.is_dask_array(labels) else np.asarray(labels)) != 0
+    if np.ma.isMaskedArray(labels):
+        labels = labels.filled(0)
+    if not (is_tensor(labels) or kinds.is_dask_array(labels) or kinds.is_xarray(labels)):
+        labels = np.asarray(labels)
+    return (labels != 0) & (labels == labels)  # NaN selects nothing

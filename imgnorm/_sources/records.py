@@ -40,8 +40,9 @@ def images_in(item: Any, layout: str, name: str) -> Any:
 
 
 def is_record(item: Any) -> bool:
-    is_container = isinstance(item, Mapping | list | tuple)
-    return is_container and not (_is_images(item) or is_array_of_numbers(item))
+    if isinstance(item, Mapping):
+        return not kinds.is_file(item)
+    return isinstance(item, list | tuple) and not (_is_images(item) or is_array_of_numbers(item))
 
 
 def entry_of(record: Any, key: Any, name: str) -> Any:
@@ -54,18 +55,20 @@ def entry_of(record: Any, key: Any, name: str) -> Any:
         if not -len(record) <= key < len(record):
             raise ValueError(f"{name} is {describe(record)}, which has no index {key}.")
         return record[key]
-    found = [each[key] for each in mappings_with(record, key, name)]
-    return found if len(found) == len(record) else found[0]
-
-
-def mappings_with(record: Any, key: Any, name: str) -> list[Any]:
-    """In a list of mappings, all of them; beside other things, as in (sample, meta), the first."""
-    found = [each for each in record if isinstance(each, Mapping) and key in each]
-    if not found:
+    # A list of records, or one beside other things, as in (sample, meta).
+    found = [each and each[key] for each in record if each is None or holds(each, key)]
+    if all(each is None for each in found):
         raise ValueError(
             f"{name} is {describe(record)}, which has no {key!r}. Name a key, or an index."
         )
-    return found if len(found) == len(record) else found[:1]
+    if len(found) == len(record):
+        return found
+    present = [each for each in found if each is not None]
+    return present if len(present) > 1 else present[0]
+
+
+def holds(value: Any, key: Any) -> bool:
+    return isinstance(value, Mapping) and key in value
 
 
 def read_whole(value: Any, layout: str, name: str) -> Any:

@@ -59,17 +59,21 @@ class DataArraySource(Source):
         return self._data().progress_bar(accumulator)
 
 
-def channel_labels(X: Any, layout: str) -> list[str] | None:
-    """The channel coordinate, if X is a ``DataArray`` that has one."""
+def channel_labels(X: Any, layout: str) -> list[list[str]]:
+    """The channel coordinate of a ``DataArray``, or of each in a list, where there is one."""
+    if isinstance(X, list | tuple) and X and kinds.is_xarray(X[0]):
+        return [labels for each in X for labels in channel_labels(each, layout)]
     if not kinds.is_xarray(X) or "C" not in layout:
-        return None
+        return []
     axes = layout if X.ndim == len(layout) else layout.replace("N", "")
     dimension = X.dims[axes.index("C")] if X.ndim == len(axes) else None
     if dimension not in X.coords:
-        return None
+        return []
     labels = X[dimension].values
-    # 500 and 500.0 are one level.
-    return [f"{label:.7g}" if labels.dtype.kind in "iuf" else str(label) for label in labels]
+    if labels.dtype.kind != "f":
+        return [list(map(str, labels))]
+    # 500 and 500.0 are one level, and so are a float32 and the float64 that it was rounded from.
+    return [[str(int(x)) if x.is_integer() else f"{x:.6g}" for x in labels.tolist()]]
 
 
 def _with_fill_masked(X: Any) -> Array:

@@ -62,8 +62,11 @@ def test_a_mask_is_expected_again_even_after_saving(tmp_path):
     imgnorm.save(norm, tmp_path / "norm.json")
     with pytest.warns(DataWarning, match="fitted with a mask"):
         imgnorm.load(tmp_path / "norm.json").transform(X)
+    for use in (norm.partial_fit(X).statistics, lambda _: norm.to_torch()):
+        with pytest.warns(DataWarning, match="fitted with a mask"):
+            use(X)
     assert abs(norm.fit(X).transform(X).mean()) < 1e-6
-    with pytest.warns(DataWarning, match="selects no pixel"):
+    with pytest.warns(DataWarning, match="selects nothing"):
         norm.transform(X, mask=MASK & (np.arange(4) > 0)[:, None, None])
 
 

@@ -93,6 +93,7 @@ def test_a_blank_module_built_on_the_meta_device_loads(assign):
         (PerImageNormalizer(), "per-image"),
         (ZNormalizer(max_value="auto"), "max_value"),
         (ZNormalizer(nodata=3), "nodata"),
+        (ZNormalizer(dtype="uint8"), "integer dtype"),
     ],
 )
 def test_a_module_with_other_settings_keeps_them_and_warns(norm, setting):

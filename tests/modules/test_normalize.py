@@ -183,6 +183,7 @@ def test_workers_after_a_large_transform_in_the_parent(rng, start):
         lambda a, b, y: [a, b],
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*'original' could be one too")
 def test_every_image_of_a_sample_and_nothing_else(X, x, wrap):
     sample = wrap(x[0], x[1, :, :4], torch.ones(3, 2, 2))
     before, after = tree_leaves(sample), tree_leaves(make_imagenet_normalizer()(sample))

@@ -23,8 +23,10 @@ def place(backend, monkeypatch):
     """Puts a module on the back end. With torch on the CPU, that stands in for a device."""
 
     def device_plan(read_formula, buffers, _, inverse, dtype):
-        settings = (read_formula(), Backend("torch"), True, inverse, dtype)
-        return plans.DevicePlan(*settings, read_formula=read_formula, buffers=buffers)
+        own = {"read_formula": read_formula, "buffers": buffers}
+        return plans.DevicePlan(
+            read_formula(), Backend("torch"), inverse=inverse, inverse_type=dtype, **own
+        )
 
     if backend.name in ("plain", "interpreter"):
         monkeypatch.setattr(normalize, "make_plan", device_plan)

@@ -50,12 +50,26 @@ def test_a_list_under_an_unknown_key_is_taken_whole():
 
 @pytest.mark.parametrize("first", [x.long()[:, 0], x, torch.ones(3, 3, 3)])
 def test_an_image_that_is_left_raw_is_named_and_key_chooses(first):
-    sample = {"first": first, "second": x}
+    sample = {"first": first.clone(), "second": x}
     with pytest.warns(DataWarning, match="key='second'"):
         Normalize(0, 2)(sample)
     result = ImageNetNormalizer(key="second").to_torch()(sample)
-    assert result["first"] is first
+    assert result["first"] is sample["first"]
     assert_close(result["second"].numpy(), imagenet(X))
+
+
+@pytest.mark.parametrize("sample", [{"image": x, "image2": x + 1}, (x, x + 1, 3)])
+def test_a_twin_of_the_image_is_named_whatever_rule_chose_it(sample):
+    with pytest.warns(DataWarning, match="could be one too"):
+        Normalize(0, 2)(sample)
+
+
+def test_every_record_in_a_list_with_gaps_and_a_video_keeps_its_class():
+    first, gap, last = Normalize(0, 2, key="a")([{"a": x}, None, {"a": x}])
+    assert gap is None
+    assert_close(torch.stack([first["a"], last["a"]]).numpy(), np.stack([X, X]) / 2)
+    assert_close(torch.stack(Normalize(0, 2, key="a")(list(x))).numpy(), X / 2)
+    assert type(Normalize(0, 2)(tv_tensors.Video(x[None]))) is tv_tensors.Video
 
 
 def test_several_keys_indices_and_input_that_is_no_record():

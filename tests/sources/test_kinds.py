@@ -1,10 +1,13 @@
 """Every kind of X against every operation: it gives NumPy's result, or is refused."""
 
+import io
+import shutil
 from pathlib import Path
 
 import dask.array
 import dask.bag
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import xarray
@@ -18,6 +21,7 @@ from imgnorm import (
     ImagePadder,
     JitterNormalizer,
     Padded,
+    PerImageNormalizer,
     ZNormalizer,
     pad_images,
 )
@@ -42,6 +46,10 @@ def paths():
     return sorted(Path(folder()).iterdir())
 
 
+def encoded():
+    return [path.read_bytes() for path in paths()]
+
+
 def dataset():
     return TensorDataset(torch.from_numpy(PIXELS), torch.arange(4))
 
@@ -62,6 +70,16 @@ KINDS = {
     "glob": lambda put: folder() + "/*.png",
     "ImageFiles": lambda put: ImageFiles(folder()),
     "paths": lambda put: paths(),
+    "zip": lambda put: shutil.make_archive("all", "zip", folder()),
+    "tar": lambda put: shutil.make_archive("all", "tar", folder()),
+    "URL": lambda put: Path(folder()).resolve().as_uri(),
+    "sample": lambda put: ImageFiles(folder()).sample(9),
+    "bytes": lambda put: encoded(),
+    "file objects": lambda put: list(map(io.BytesIO, encoded())),
+    "bytes with paths": lambda put: [{"bytes": data, "path": None} for data in encoded()],
+    "column of paths": lambda put: pd.Series(paths()),
+    "frame of paths": lambda put: pd.DataFrame({"path": list(map(str, paths()))}),
+    "array of paths": lambda put: np.array(list(map(str, paths()))),
     "list of a folder": lambda put: [folder()],
     "list of ImageFiles": lambda put: [ImageFiles(folder())],
     "list of arrays": lambda put: list(PIXELS),
@@ -114,6 +132,17 @@ def augment(X):
     return stacked(Y), NORMALISED * drawn["contrast"].reshape(4, 1, 1, 1)
 
 
+def own_statistics(X):
+    return np.array(PerImageNormalizer().statistics(X)), [PIXELS.mean((2, 3)), PIXELS.std((2, 3))]
+
+
+def transform_inside_a_mask(X):
+    mask = np.tri(5, 6, dtype=bool)
+    inside = PIXELS[..., mask][..., None]
+    expected = (PIXELS - inside.mean(2, keepdims=True)) / inside.std(2, keepdims=True)
+    return stacked(PerImageNormalizer().transform(X, mask=mask)), expected
+
+
 def pad(X):
     return stacked(pad_images(X)), PIXELS
 
@@ -140,6 +169,8 @@ REFUSED = {
     transform: {"mapping", *STREAMS},
     inverse: {"mapping", *STREAMS},
     augment: {"mapping", *STREAMS},
+    own_statistics: {"mapping", "dask bag"},
+    transform_inside_a_mask: {"mapping", *STREAMS},
     pad: {"padded", "masked array", *NOT_PADDED},
     normalise_and_pad: {"padded", *NOT_PADDED},
     padder: {"masked array", *NOT_PADDED},

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import xarray as xr
 from PIL import Image
 from torch.utils.data import DataLoader
 
@@ -63,6 +64,8 @@ def test_transform_gives_the_images_or_a_dict_of_them():
     assert [list(each) for each in results] == [["png", "image"]] * 4
     assert_close(np.stack([each[key] for key in both.key for each in results]), expected)
     assert_close(both.transform({"png": X, "image": 255 - X})["image"], expected[4:])
+    assert_close(both.inverse_transform(results)[1]["png"], X[1], 1e-4)
+    np.testing.assert_array_equal(both.to_display(results)[1]["png"], X[1].transpose(1, 2, 0))
 
 
 def test_an_index_settles_a_pair_and_is_ignored_for_an_array(tmp_path):
@@ -73,6 +76,21 @@ def test_an_index_settles_a_pair_and_is_ignored_for_an_array(tmp_path):
     assert_exact_statistics(loaded.merge(ZNormalizer().fit(X[3:])), X)
     jitter = JitterNormalizer(ZNormalizer(), key="png").fit(RECORDS)
     assert_close(np.stack(jitter.augment(RECORDS)), standardised(X))
+
+
+def test_a_records_mask_keeps_its_names_and_its_gaps_select_nothing():
+    image = xr.DataArray(X[0, :, :, :5], dims=("c", "y", "x"))
+    labels = np.tri(5)
+    gaps = np.ma.masked_equal(labels + 1, 1), np.where(labels, 2, np.nan)
+    for mask in (xr.DataArray(labels.T, dims=("x", "y")), *gaps):
+        norm = ZNormalizer().fit([{"image": image, "m": mask}], mask="m")
+        assert_exact_statistics(norm, np.where(labels, image.values, np.nan)[None])
+
+
+def test_a_list_of_records_with_gaps_and_a_dataset_of_variables():
+    batch = [RECORDS[0], None, *RECORDS[1:]]
+    assert_exact_statistics(ZNormalizer(key="png").fit(iter([batch])), X)
+    assert_exact_statistics(ZNormalizer(key="a").fit(xr.Dataset({"a": (list("nchw"), X)})), X)
 
 
 def test_a_palette_mask_selects_by_index_without_a_key():
@@ -90,6 +108,8 @@ def test_a_palette_mask_selects_by_index_without_a_key():
     [
         (ZNormalizer(key="jpg"), RECORDS, None, r"X\[0\] has no 'jpg'.*'png'"),
         (ZNormalizer(key="png"), RECORDS, "seg", r"X\[0\] has no 'seg'.*'label'"),
+        (ZNormalizer(key="png"), pd.DataFrame(RECORDS), "seg", "no 'seg'.*'label'"),
+        (ZNormalizer(), X, "labels", "names files or a record"),
         (ZNormalizer(key=2), [(X, X)], None, "no index 2"),
         (ZNormalizer(key=1.5), RECORDS, None, "key must be"),
         (ZNormalizer(), list(X), "label", r"names an entry.*X\[0\]"),
@@ -125,7 +145,7 @@ def test_one_mask_of_the_pixels_serves_a_whole_list():
     assert_fitted_inside(ZNormalizer().fit(list(X), mask=LABELS[0] > 0), LABELS[0])
 
 
-class KerasFlow:
+class Endless:
     def __init__(self):
         self.batches = itertools.cycle(np.split(X, 2))
 
@@ -139,6 +159,11 @@ class KerasFlow:
         return next(self.batches)
 
 
+class KerasFlow(Endless):
+    def __getitem__(self, index):
+        return np.split(X, 2)[index]
+
+
 class Tiles:
     def __len__(self):
         return 2
@@ -149,6 +174,8 @@ class Tiles:
 
 def test_a_loader_that_never_ends_gives_one_epoch():
     assert_exact_statistics(ZNormalizer().fit(KerasFlow()), X)
+    with pytest.warns(DataWarning, match="one epoch"):
+        assert ZNormalizer().fit(Endless()).n_samples_seen_ == 4
 
 
 def test_a_dataset_that_is_longer_than_it_says_is_read_whole():

@@ -108,3 +108,6 @@ def test_channel_labels_are_learned_saved_and_compared(rng, tmp_path):
     for use in (norm.transform, norm.partial_fit, lambda X: norm.merge(ZNormalizer().fit(X))):
         with pytest.warns(imgnorm.DataWarning, match=r"\['850', '500'\].*that order"):
             use(given.isel(level=[1, 0]))
+    dated = given.assign_coords(level=[20240101.0, 20240102.0])
+    with pytest.warns(imgnorm.DataWarning, match="20240102"):
+        ZNormalizer().fit([dated, dated.isel(level=[1, 0])])

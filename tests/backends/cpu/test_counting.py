@@ -11,8 +11,8 @@ def table_by_sorting(values):
     """The keys, counts and shift that the documented rule gives."""
     bits = (values.astype(np.float32).ravel() + np.float32(0)).view(np.int32).astype(np.int64)
     keys = np.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
-    distinct = np.unique(keys)
-    shift = next(s for s in range(17) if len(np.unique(distinct >> s)) <= 65536)
+    keys.sort()
+    shift = next(s for s in range(17) if np.count_nonzero(np.diff(keys >> s)) < 65536)
     return *np.unique(keys >> shift, return_counts=True), shift
 
 
