@@ -14,7 +14,7 @@ from imgnorm._backends.cpu.streaming import bytes_to_line, fence, stream
 
 # Elements of all channels in one run, which stays in the first-level cache.
 _RUN = 3072
-_STREAMED_RUN = 768
+_STREAMED_RUN = 1536
 
 
 class Variant(NamedTuple):
