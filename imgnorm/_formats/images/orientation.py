@@ -30,11 +30,11 @@ def exif_orientation(block: bytes) -> int:
 
 
 def turn_upright(image: np.ndarray, orientation: int) -> np.ndarray:
-    """Undo ``orientation`` on a (C, H, W) array."""
+    """Undo ``orientation`` on the last two axes."""
     if orientation not in _TURNS:
         return image
     swap, row_step, column_step = _TURNS[orientation]
     if swap:
-        image = image.swapaxes(1, 2)
+        image = image.swapaxes(-2, -1)
     # A copy, because torch.from_numpy refuses negative strides.
-    return image[:, ::row_step, ::column_step].copy(order="C")
+    return image[..., ::row_step, ::column_step].copy(order="C")

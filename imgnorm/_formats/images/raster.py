@@ -1,8 +1,9 @@
 """What a decoder gives: pixels, and what the file says about them."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,8 +13,17 @@ Admit = Callable[[int], None]
 ANIMATED = "is animated, and only its first frame is read. Save the frames as files to use all."
 
 
+class Declared(NamedTuple):
+    """What a file says of the units of its values, and of where they lie."""
+
+    scales: tuple[tuple[float, float], ...] | None = None  # Each channel's scale and offset.
+    is_physical: bool = False  # In the scanner's units, whatever type stores them.
+    geotags: tuple[tuple[Any, ...], ...] = ()  # A GeoTIFF's position, as tifffile's extratags.
+    nifti_header: Any = None
+
+
 class Raster(NamedTuple):
-    """Decoded pixels. Every array is (C, H, W), as stored: not yet turned upright."""
+    """Decoded pixels, not yet turned upright. Arrays are (C, H, W), or a volume's (C, D, H, W)."""
 
     colour: np.ndarray  # Grey, RGB or any number of bands.
     alpha: np.ndarray | None = None
@@ -21,6 +31,7 @@ class Raster(NamedTuple):
     orientation: int = 1  # As in EXIF.
     caveat: str | None = None  # A warning, worded to follow the file's name.
     alpha_may_be_data: bool = False
+    declared: Declared = Declared()
 
 
 def channels_first(pixels: np.ndarray) -> np.ndarray:
@@ -28,26 +39,32 @@ def channels_first(pixels: np.ndarray) -> np.ndarray:
     return pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
 
 
+def with_alpha_last(pixels: np.ndarray) -> Raster:
+    """Take (H, W) or (H, W, C) for grey or RGB, followed by alpha if there is one channel more."""
+    channels = channels_first(pixels)
+    return Raster(channels[:-1], channels[-1:]) if len(channels) in (2, 4) else Raster(channels)
+
+
 def in_any_channel(mask: np.ndarray) -> np.ndarray:
-    """Reduce a (C, H, W) mask to (1, H, W)."""
+    """Reduce a (C, ...) mask to (1, ...)."""
     return np.logical_or.reduce(mask, axis=0, keepdims=True)
 
 
 class WindowedImage(ABC):
-    """An open file of which any rectangle can be decoded alone, from any thread."""
+    """An open file of which any rectangle, or box, can be decoded alone, from any thread."""
 
-    size: tuple[int, int]  # Height and width.
-    block: tuple[int, int]  # The smallest rectangle that is worth decoding: a tile, strip or row.
+    size: tuple[int, ...]  # Height and width, after the depth if it is a volume.
+    block: tuple[int, ...]  # The smallest part that is worth decoding: a tile, strip or row.
     pixel_bytes: int  # Decoded, over all channels.
 
     @abstractmethod
-    def read(self, rows: range, columns: range) -> Raster:
-        """Decode one rectangle."""
+    def read(self, *window: range) -> Raster:
+        """Decode the pixels in a range of each axis of ``size``."""
 
     @property
     def nbytes(self) -> int:
-        return self.size[0] * self.size[1] * self.pixel_bytes
+        return math.prod(self.size) * self.pixel_bytes
 
     @property
     def block_bytes(self) -> int:
-        return self.block[0] * self.block[1] * self.pixel_bytes
+        return math.prod(self.block) * self.pixel_bytes

@@ -128,7 +128,7 @@ def decode_whole(
 def whole_raster(image: Raster | WindowedImage, admit: Admit) -> Raster:
     if isinstance(image, WindowedImage):
         admit(max(image.nbytes, image.block_bytes))
-        image = image.read(range(image.size[0]), range(image.size[1]))
+        image = image.read(*map(range, image.size))
     return image
 
 

@@ -116,9 +116,7 @@ def test_overview_is_ignored_and_mask_page_is_applied(path):
     assert_same(read_image(path), np.ma.masked_less_equal(grey[None], 50))
 
 
-@pytest.mark.parametrize(
-    "settings", [{}, {"metadata": None}, {"truncate": True}, {"imagej": True, "truncate": True}]
-)
+@pytest.mark.parametrize("settings", [{}, {"metadata": None}, {"truncate": True}])
 def test_three_grey_pages_are_not_rgb(path, settings):
     tifffile.imwrite(path, noise(3, 5, 7), photometric="minisblack", **settings)
     with pytest.raises(ImageReadError, match="scene.tif.*3 pages.*tifffile.imread"):

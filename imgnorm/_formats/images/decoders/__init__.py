@@ -1,17 +1,23 @@
 """The table of image formats. A file's first bytes choose its decoder."""
 
+import importlib
 import re
 from collections.abc import Callable
 from typing import BinaryIO, NamedTuple
 
+from imgnorm._formats.images.decoders.dicom import DICOM, decode_dicom, dicom_holds_image
+from imgnorm._formats.images.decoders.heif import AVIF, HEIC, decode_avif, decode_heic
 from imgnorm._formats.images.decoders.jpeg import decode_jpeg
+from imgnorm._formats.images.decoders.jpeg2000 import JPEG_2000, decode_jpeg2000
+from imgnorm._formats.images.decoders.jpegxl import JPEG_XL, decode_jpegxl
+from imgnorm._formats.images.decoders.nifti import NIFTI, decode_nifti, nifti_holds_image
 from imgnorm._formats.images.decoders.npy import NpyImage, npy_holds_image
 from imgnorm._formats.images.decoders.pillow import decode_bmp, decode_gif
 from imgnorm._formats.images.decoders.png import decode_png
 from imgnorm._formats.images.decoders.pnm import decode_pnm
-from imgnorm._formats.images.decoders.tiff import TiffImage
+from imgnorm._formats.images.decoders.tiff import open_tiff
 from imgnorm._formats.images.decoders.webp import decode_webp
-from imgnorm._formats.images.errors import BadFile, Damaged
+from imgnorm._formats.images.errors import BadFile, Damaged, Refusal
 from imgnorm._formats.images.raster import Admit, Raster, WindowedImage
 
 SIGNATURE_BYTES = 512
@@ -25,16 +31,37 @@ class Format(NamedTuple):
     signature: bytes  # A regular expression for the first bytes.
     decode: Callable[[BinaryIO, bytes, Admit], Raster | WindowedImage]
     holds_image: Callable[[BinaryIO, bytes], bool] | None = None  # If not all of its files do.
+    needs: tuple[str, str] | None = None  # A module, and the extra that installs it.
+
+    def missing_extra(self) -> str | None:
+        """Say what to install, if the format cannot be read without it."""
+        if self.needs is not None:
+            module, extra = self.needs
+            try:
+                importlib.import_module(module)
+            except ImportError:
+                return (
+                    f"{self.name} needs {module}, from the {extra} extra. In a clone of imgnorm, "
+                    f'run: pip install ".[{extra}]"'
+                )
+        return None
 
 
 FORMATS = (
     Format("JPEG", ".jpg .jpeg .jpe .jfif", rb"\xff\xd8\xff", decode_jpeg),
     Format("PNG", ".png", rb"\x89PNG\r\n\x1a\n", decode_png),
-    Format("TIFF", ".tif .tiff", rb"II[*+]\0|MM\0[*+]", TiffImage),
+    # Before TIFF, which its preamble may imitate.
+    Format("DICOM", ".dcm .dicom", DICOM, decode_dicom, dicom_holds_image, ("pydicom", "medical")),
+    Format("TIFF", ".tif .tiff", rb"II[*+]\0|MM\0[*+]", open_tiff),
     Format("BMP", ".bmp", rb"BM.{13}\0\0\0", decode_bmp),
     Format("WebP", ".webp", rb"RIFF.{4}WEBP", decode_webp),
     Format("GIF", ".gif", rb"GIF8[79]a", decode_gif),
     Format("PNM", ".pbm .pgm .pnm .ppm", rb"P[1-6]\s+(#|\d+\s+[#\d])", decode_pnm),
+    Format("AVIF", ".avif", AVIF, decode_avif),
+    Format("HEIC", ".heic .heif .hif", HEIC, decode_heic, needs=("pi_heif", "heif")),
+    Format("JPEG 2000", ".jp2 .j2k .j2c .jpc .jpf .jpx", JPEG_2000, decode_jpeg2000),
+    Format("JPEG XL", ".jxl", JPEG_XL, decode_jpegxl),
+    Format("NIfTI", ".nii .nii.gz", NIFTI, decode_nifti, nifti_holds_image, ("nibabel", "medical")),
     Format(".npy", ".npy", rb"\x93NUMPY", NpyImage, npy_holds_image),
 )
 FORMAT_NAMES = f"{', '.join(row.name for row in FORMATS[:-1])} or {FORMATS[-1].name}"
@@ -56,4 +83,6 @@ def open_image(file: BinaryIO, admit: Admit) -> Raster | WindowedImage:
         raise Damaged("the file is empty")
     if (row := identify(head)) is None:
         raise BadFile(f"it is not a {FORMAT_NAMES} image; it starts with {head[:12]!r}.")
+    if advice := row.missing_extra():
+        raise Refusal(advice)
     return row.decode(file, head, admit)

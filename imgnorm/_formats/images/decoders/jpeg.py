@@ -1,7 +1,8 @@
 """JPEG, through libjpeg-turbo in imagecodecs, which fills in a truncated file without a word."""
 
 import struct
-from typing import BinaryIO, NamedTuple
+from functools import partial
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -27,25 +28,31 @@ class _Header(NamedTuple):
 
 
 def decode_jpeg(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
+    pixels, header = decode_whole_jpeg(head + file.read(), admit)
+    colour = channels_first(pixels)
+    if len(colour) == 4:  # Stored inverted, as Photoshop does and all readers assume.
+        full = (1 << header.bits) - 1
+        colour = cmyk_to_rgb(full - colour, full)
+    return Raster(colour, orientation=header.orientation)
+
+
+def decode_whole_jpeg(data: bytes, admit: Admit, **options: Any) -> tuple[np.ndarray, _Header]:
+    """Decode with these ``options`` of imagecodecs, and refuse a stream that is cut short."""
     import imagecodecs
 
-    data = head + file.read()
     header = _read_header(data)
     admit(header.nbytes)
     # Phones append videos and depth maps, so the end marker need not be last.
     if not data.endswith(_END_OF_IMAGE) and data.find(_END_OF_IMAGE, header.scan_start) < 0:
         raise Damaged("the JPEG has no end marker")
 
-    pixels = imagecodecs.jpeg8_decode(data)
+    decode = partial(imagecodecs.jpeg8_decode, **options)
+    pixels = decode(data)
     ends_in_grey = pixels.item(-1) == 1 << (header.bits - 1)
-    if ends_in_grey and header.frame in _HUFFMAN_FRAMES and _was_filled_in(pixels, data, header):
+    may_be_cut = ends_in_grey and header.frame in _HUFFMAN_FRAMES
+    if may_be_cut and not np.array_equal(pixels, decode(_padded(data, header))):
         raise Damaged("the JPEG ends before its last pixel")
-
-    colour = channels_first(pixels)
-    if len(colour) == 4:  # Stored inverted, as Photoshop does and all readers assume.
-        full = (1 << header.bits) - 1
-        colour = cmyk_to_rgb(full - colour, full)
-    return Raster(colour, orientation=header.orientation)
+    return pixels, header
 
 
 def _read_header(data: bytes) -> _Header:
@@ -69,13 +76,10 @@ def _read_header(data: bytes) -> _Header:
     raise Damaged("the JPEG ends in its header")
 
 
-def _was_filled_in(pixels: np.ndarray, data: bytes, header: _Header) -> bool:
-    """Tell a cut file that was given an end marker from a picture that really ends in grey.
+def _padded(data: bytes, header: _Header) -> bytes:
+    """Tells a cut file that was given an end marker from a picture that really ends in grey.
 
     Bytes added before the marker change the picture only if the decoder ran out of data.
     """
-    import imagecodecs
-
     end = data.find(_END_OF_IMAGE, header.scan_start)
-    padded = data[:end] + bytes(range(1, 255)) + _END_OF_IMAGE
-    return not np.array_equal(pixels, imagecodecs.jpeg8_decode(padded))
+    return data[:end] + bytes(range(1, 255)) + _END_OF_IMAGE

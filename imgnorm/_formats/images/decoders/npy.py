@@ -30,20 +30,21 @@ class NpyImage(WindowedImage):
         self.block = (height, 1) if self._is_fortran else (1, width)
         self.pixel_bytes = self._n_channels * self._dtype.itemsize
 
-    def read(self, rows: range, columns: range) -> Raster:
+    def read(self, *window: range) -> Raster:
+        rows, columns = window
         if self._n_stored < self.nbytes:
             raise Damaged(f"it holds {self._n_stored:,} of {self.nbytes:,} bytes")
         height, width = self.size
         if self._is_fortran:  # Stored as (W, H, C).
             stored = np.empty((len(columns), height, self._n_channels), self._dtype)
             self._fill(stored, columns.start * height * self._n_channels)
-            window = stored.T[:, rows.start : rows.stop]
+            values = stored.T[:, rows.start : rows.stop]
         else:
             stored = np.empty((self._n_channels, len(rows), width), self._dtype)
             for channel, plane in enumerate(stored):
                 self._fill(plane, (channel * height + rows.start) * width)
-            window = stored[:, :, columns.start : columns.stop]
-        return Raster(window.astype(self._dtype.newbyteorder("="), copy=False))
+            values = stored[:, :, columns.start : columns.stop]
+        return Raster(values.astype(self._dtype.newbyteorder("="), copy=False))
 
     def _fill(self, target: np.ndarray, first_value: int) -> None:
         unread = target.reshape(-1).view(np.uint8)

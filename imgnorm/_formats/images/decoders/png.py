@@ -7,7 +7,7 @@ from typing import BinaryIO
 from imgnorm._formats.images.decoders.quiet import ignoring_log
 from imgnorm._formats.images.errors import Damaged
 from imgnorm._formats.images.orientation import exif_orientation
-from imgnorm._formats.images.raster import ANIMATED, Admit, Raster, channels_first
+from imgnorm._formats.images.raster import ANIMATED, Admit, Raster, with_alpha_last
 
 _CHANNELS_OF_COLOUR_TYPE = {0: 1, 2: 3, 3: 3, 4: 2, 6: 4}
 _PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT")
@@ -26,13 +26,10 @@ def decode_png(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
     chunks = _find_chunks(data)
     # libpng expands palettes, shallow grey, and a transparent colour into an alpha channel.
     with ignoring_log("imagecodecs", _HARMLESS_WARNING):
-        pixels = channels_first(imagecodecs.png_decode(data))
+        raster = with_alpha_last(imagecodecs.png_decode(data))
 
-    has_alpha = len(pixels) in (2, 4)
     is_animated = b"acTL" in chunks and int.from_bytes(data[chunks[b"acTL"]][:4], "big") > 1
-    return Raster(
-        colour=pixels[:-1] if has_alpha else pixels,
-        alpha=pixels[-1:] if has_alpha else None,
+    return raster._replace(
         orientation=exif_orientation(data[chunks[b"eXIf"]]) if b"eXIf" in chunks else 1,
         caveat=ANIMATED if is_animated else None,
     )

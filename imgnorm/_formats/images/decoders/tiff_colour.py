@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from imgnorm._formats.images.colour import cmyk_to_rgb, stretch_to_bytes
+from imgnorm._formats.images.colour import cmyk_to_rgb, stretch_to_bytes, unpremultiply
 from imgnorm._formats.images.errors import Damaged, Refusal
 from imgnorm._formats.images.raster import Raster, channels_first, in_any_channel
 
@@ -22,7 +22,8 @@ _N_COLOUR_SAMPLES = {
     _INKS: 4,
     _YCBCR: 3,
 }
-_ALPHA_KINDS = (1, 2)  # Premultiplied or not. Any other extra sample is a band like the rest.
+_PREMULTIPLIED = 1
+_ALPHA_KINDS = (_PREMULTIPLIED, 2)  # Any other extra sample is a band like the rest.
 _JPEG_COMPRESSIONS = (6, 7, 33007, 34892)
 _PHOTOMETRIC_TAG, _INK_SET_TAG, _LUMA_WEIGHTS_TAG, _BLACK_AND_WHITE_TAG = 262, 332, 529, 532
 
@@ -42,7 +43,8 @@ class TiffColour:
             for index, kind in enumerate(page.extrasamples, first_extra)
             if kind in _ALPHA_KINDS and index >= self._n_colour
         ]
-        self._bands = [index for index in range(n_samples) if index not in self._alphas]
+        self._is_premultiplied = page.extrasamples == (_PREMULTIPLIED,)
+        self.bands = [index for index in range(n_samples) if index not in self._alphas]
         # Tuples of bit depths, as in RGB565, come from tifffile already scaled to bytes.
         bits = page.bitspersample if isinstance(page.bitspersample, int) else 8
         self._full = (1 << bits) - 1
@@ -51,7 +53,7 @@ class TiffColour:
 
         needs_converting = self._space not in (_BLACK_IS_ZERO, _RGB)
         if needs_converting and (
-            page.dtype.kind not in "bu" or bits > 32 or len(self._bands) != self._n_colour
+            page.dtype.kind not in "bu" or bits > 32 or len(self.bands) != self._n_colour
         ):
             raise _unsupported(page)
 
@@ -67,11 +69,13 @@ class TiffColour:
         if not self._alphas:
             return Raster(colour, missing=missing)
         alpha = self._at_least_8_bits(samples[self._alphas])
+        if self._is_premultiplied and colour.dtype.kind in "uf":
+            colour = unpremultiply(colour, alpha, max(self._full, 255))
         return Raster(colour, alpha, missing, alpha_may_be_data=not self._is_plain_opacity(alpha))
 
     def _without_alpha(self, samples: np.ndarray) -> np.ndarray:
-        alpha_is_last = self._bands[-1] == len(self._bands) - 1
-        return samples[: len(self._bands)] if alpha_is_last else samples[self._bands]
+        alpha_is_last = self.bands[-1] == len(self.bands) - 1
+        return samples[: len(self.bands)] if alpha_is_last else samples[self.bands]
 
     def _to_grey_or_rgb(self, samples: np.ndarray) -> np.ndarray:
         if self._palette is not None:
@@ -98,6 +102,8 @@ def _colour_space(page: TiffPage) -> int:
     """Return the colour space of the samples as tifffile gives them."""
     space = page.photometric
     if _PHOTOMETRIC_TAG not in page.tags and page.bitspersample != 1:
+        return _BLACK_IS_ZERO
+    if space in (_PALETTE, _WHITE_IS_ZERO) and page.parent.is_imagej:  # Only a display table.
         return _BLACK_IS_ZERO
     if space == _INKS and page.tags.valueof(_INK_SET_TAG, 1) != 1:  # Not CMYK, so just bands.
         return _BLACK_IS_ZERO

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,17 +16,23 @@ if TYPE_CHECKING:
 
     from tifffile import TiffPage
 
+_JPEG, _LERC = 7, 34887
+_BLACK_IS_ZERO, _RGB = 1, 2
+
 
 class TiffSamples:
-    """Reads one page. ``lock`` guards the file, and ``fill`` stands for a sparse file's gaps."""
+    """Reads one page, or the plane that lies ``shift`` bytes behind it.
 
-    def __init__(self, page: TiffPage, lock: Lock, fill: np.generic | int) -> None:
+    ``lock`` guards the file, and ``fill`` stands for a sparse file's gaps.
+    """
+
+    def __init__(self, page: TiffPage, lock: Lock, fill: np.generic | int, shift: int = 0) -> None:
         from tifffile import TIFF
 
         if page.compression not in TIFF.DECOMPRESSORS:
             name = getattr(page.compression, "name", page.compression)
             raise Refusal(f"its compression, {name}, is not supported. Save it with Deflate.")
-        self._page, self._lock, self._fill = page, lock, fill
+        self._page, self._lock, self._fill, self._shift = page, lock, fill, shift
         self._decode = page.decode  # Made on first use, which must not be on several threads.
         self._jpeg = {"jpegtables": page.jpegtables, "jpegheader": page.jpegheader}
         self._n_planes, _, height, width, self._n_interleaved = page.shaped
@@ -78,12 +85,40 @@ class TiffSamples:
         return np.frombuffer(data, dtype).reshape(-1, *row_shape)
 
     def _decode_segment(self, index: int) -> np.ndarray:
-        data = self._read_bytes(self._page.dataoffsets[index], self._page.databytecounts[index])
+        """Return (h, w, samples). tifffile gets LERC's masks, and JPEG's bands, wrong."""
+        import imagecodecs
+
+        page = self._page
+        data = self._read_bytes(page.dataoffsets[index], page.databytecounts[index])
+        if page.compression == _LERC and (segment := self._masked_lerc(data)) is not None:
+            return segment
+        if page.compression == _JPEG and page.photometric in (_BLACK_IS_ZERO, _RGB):
+            decode = partial(imagecodecs.jpeg_decode, data, tables=page.jpegtables)
+            if self._n_interleaved == 1:
+                return decode()[..., None]
+            if self._n_interleaved == 3 and page.photometric == _BLACK_IS_ZERO:
+                return decode(colorspace="RGB", outcolorspace="RGB")  # As stored: not YCbCr.
         segment, _, _ = self._decode(data, index, **self._jpeg)
         return segment[0]
 
+    def _masked_lerc(self, data: bytes) -> np.ndarray | None:
+        """libtiff moves NaN, and an alpha of only 0 and 255, into LERC's own mask."""
+        import imagecodecs
+
+        is_float = self._page.dtype.kind == "f"
+        if not is_float and self._page.extrasamples[-1:] != (2,):
+            return None
+        values, valid = imagecodecs.lerc_decode(data, masks=True)
+        if valid is not None and valid.ndim == 3:  # The bands differ in it, and come one by one.
+            values, valid = np.moveaxis(values, 0, -1), np.moveaxis(valid, 0, -1)
+        values = np.atleast_3d(values)
+        valid = np.broadcast_to(True if valid is None else np.atleast_3d(valid), values.shape)
+        if values.shape[2] < self._n_interleaved:
+            return np.dstack([values, valid[..., 0] * np.uint8(255)])
+        return np.where(valid, values, np.nan) if is_float else values
+
     def _read_bytes(self, offset: int, count: int) -> bytes:
-        file = self._page.parent.filehandle
+        file, offset = self._page.parent.filehandle, offset + self._shift
         data = b""
         if offset + count <= file.size:
             with self._lock:
