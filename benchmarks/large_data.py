@@ -27,6 +27,7 @@ from sklearn.datasets import load_sample_images
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
+from benchmarks import volumes
 from benchmarks.timing import (
     N_THREADS,
     at_least,
@@ -52,14 +53,14 @@ def peak():
 path, imports = sys.argv[1], peak()
 ZNormalizer().fit(numpy.zeros((2, 3, 8, 8), "uint8"))
 start = time.perf_counter()
-norm = ZNormalizer().fit({source})
+norm = ZNormalizer({options}).fit({source})
 print(time.perf_counter() - start, peak() - imports, peak(), norm.n_samples_seen_)
 """
 
 
-def fit_in_a_new_process(name: str, source: str, path: Path) -> list[object]:
+def fit_in_a_new_process(name: str, source: str, path: Path, options: str = "") -> list[object]:
     """Twice: the first time may wait for the storage."""
-    command = [sys.executable, "-c", FIT.format(source=source), str(path)]
+    command = [sys.executable, "-c", FIT.format(source=source, options=options), str(path)]
     first, again = (list(map(float, subprocess.check_output(command).split())) for _ in range(2))
     seconds, n_images = again[0], again[3]
     above, peak = np.maximum(first, again)[1:3]
@@ -193,6 +194,8 @@ def memory_rows(root: Path, paths: list[Path]) -> Iterator[list[object]]:
     yield fit_in_a_new_process("A tiled TIFF of 3.9 GB", "path", path)
     path.unlink()
 
+    yield from volume_rows(root)
+
     block = rng.integers(0, 256, (64, 3, 224, 224), "uint8")
     for kind in ("Memory map", "HDF5", "zarr"):
         for gigabytes in (1, 10):
@@ -200,6 +203,17 @@ def memory_rows(root: Path, paths: list[Path]) -> Iterator[list[object]]:
                 path = Path(folder) / "store"
                 source = write_store(kind, path, block, round(gigabytes * 1e9 / block.nbytes))
                 yield fit_in_a_new_process(f"{kind}, {gigabytes} GB", source, path)
+
+
+def volume_rows(root: Path) -> Iterator[list[object]]:
+    options = "layout='NCDHW', clip_percentiles=(0.5, 99.5)"
+    for n_cases in (20, 200):
+        path = volumes.write_cases(root / f"{n_cases} cases", n_cases)
+        source = "path + '/imagesTr', mask=path + '/labelsTr'"
+        yield fit_in_a_new_process(f"{n_cases} CTs with masks", source, path, options)
+    path = volumes.write_stack(root / "stack.ome.tif")
+    yield fit_in_a_new_process("A stack of pages of 3 GB", "path", path, "layout='NCDHW'")
+    path.unlink()
 
 
 def write_store(kind: str, path: Path, block: np.ndarray, n_blocks: int) -> str:
@@ -237,12 +251,13 @@ def dask_row(dtype: str) -> list[object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", help="where to put the temporary files")
-    print(describe_machine("imagecodecs", "pillow", "tifffile", "h5py", "zarr", "dask"))
+    print(describe_machine("imagecodecs", "pillow", "tifffile", "nibabel", "h5py", "zarr", "dask"))
     with tempfile.TemporaryDirectory(dir=parser.parse_args().folder) as folder:
         root = Path(folder)
         paths = write_jpegs(root / "jpegs")
         jpeg_speeds(root / "jpegs", paths)
         archive_speeds(root, paths)
+        volumes.nifti_speed(volumes.write_cases(root / "cases", 20))
         header = ["Source", "Seconds", "Seconds again", "Images a second, again"]
         header += ["Peak MB above the imports", "Peak MB"]
         print_table("`fit` in a new process", header, memory_rows(root, paths))

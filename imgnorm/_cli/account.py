@@ -12,6 +12,7 @@ from imgnorm._core.dtypes import type_name
 from imgnorm._core.moments import Moments
 from imgnorm._core.statistics import Statistics
 from imgnorm._engine.pool import Kind
+from imgnorm._formats.images import Declared
 from imgnorm._sources.files import Observer, measure_files
 
 
@@ -27,6 +28,7 @@ class Account:
     def __init__(self, each_image: bool) -> None:
         self.each_image = each_image
         self.forms = Counter[Form]()
+        self.has_volumes = False
         self._moments: list[Moments] = []
 
     def measure(
@@ -39,11 +41,12 @@ class Account:
     ) -> Statistics:
         accumulator = normalizer._accumulator()
 
-        def count(path: str, image: Any) -> None:
+        def count(path: str, image: Any, declared: Declared) -> None:
+            self.has_volumes |= len(image.shape) > 3
             size = 1 << (max(image.shape[1:]) - 1).bit_length()
             self.forms[Form(size, image.shape[0], type_name(image))] += 1
             if observe is not None:
-                observe(path, image)
+                observe(path, image, declared)
 
         def keep(moments: Moments, kind: Kind) -> None:
             self._moments.append(moments.divided(accumulator.wanted.units.divisor(kind.source)))
@@ -55,6 +58,7 @@ class Account:
 
     def add(self, other: "Account") -> None:
         self.forms += other.forms
+        self.has_volumes |= other.has_volumes
         self._moments += other._moments
 
     @property

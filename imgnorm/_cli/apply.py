@@ -1,5 +1,6 @@
 """``imgnorm apply``."""
 
+import math
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -7,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from imgnorm import ImageFiles
-from imgnorm._cli import provenance, tiff
+from imgnorm._cli import nifti, position, provenance, tiff
 from imgnorm._cli.converter import Converter
 from imgnorm._cli.destinations import plan_destinations
 from imgnorm._cli.messages import counted, progress_bar
 from imgnorm._cli.normalizers import open_normalizer
+from imgnorm._cli.notes import Note, Origin
 from imgnorm._core.messages import Message, message_of
-from imgnorm._formats.images import decode_files, stored_order
+from imgnorm._formats.images import Declared, decode_files, stored_order
 
 
 def run(*, source: str, paths: list[str], output: str, inverse: bool, **reading: Any) -> str:
@@ -21,22 +23,31 @@ def run(*, source: str, paths: list[str], output: str, inverse: bool, **reading:
     if inverse and not hasattr(normalizer, "inverse_transform"):
         raise ValueError(f"{source} is a {type(normalizer).__name__}, which has no inverse.")
     converter = Converter(normalizer)
-    convert = _restore if inverse else _normalise
     files = ImageFiles(paths, **reading)
     destinations = plan_destinations(paths, files, Path(output).expanduser())
     files = files._subset(list(destinations))
     notes = provenance.notes_in(files)
     provenance.warn_of_mistakes(notes, destinations, converter.fingerprint, inverse)
+    positioned = position.positioned_among(files.paths)
 
     n_threads, order = converter.backend.thread_count(), stored_order(files)
     with (
         closing(decode_files(files, n_threads, piecewise=False, order=order)) as decoded,
         progress_bar("Writing", len(files)) as bar,
     ):
-        for path, image in decoded:
+        for path, image, declared in decoded:
             assert isinstance(image, np.ndarray)  # Nothing is skipped, or read in pieces.
+            if path in positioned and not declared.geotags:
+                declared = declared._replace(geotags=position.geotags_by_gdal(path))
+            note = Note(None, provenance.address_of(path), converter.fingerprint)
             try:
-                convert(converter, path, image, notes.get(path, tiff.Note()), destinations[path])
+                if inverse:
+                    origin = notes.get(path, Note()).origin or Origin()
+                    result, nodata = converter.restore(image, declared, origin, path), origin.nodata
+                else:
+                    note = note._replace(origin=Origin.of(image, declared))
+                    result, nodata = _normalise(converter, image, declared, path)
+                _write(destinations[path], result, nodata, note, declared)
             except ValueError as error:
                 if path in str(error):
                     raise
@@ -46,15 +57,23 @@ def run(*, source: str, paths: list[str], output: str, inverse: bool, **reading:
 
 
 def _normalise(
-    converter: Converter, path: str, image: np.ndarray, earlier: tiff.Note, destination: Path
-) -> None:
-    note = tiff.Note(tiff.Origin.of(image), provenance.address_of(path), converter.fingerprint)
-    tiff.write_normalised(destination, converter.normalise(image, path), note)
+    converter: Converter, image: np.ndarray, declared: Declared, path: str
+) -> tuple[np.ndarray, float | None]:
+    """The result, and its nodata value. GDAL counts a scene's NaN unless it is declared."""
+    values = converter.normalise(image, declared, path)
+    missing = np.isnan(values)
+    is_marked = np.ma.isMaskedArray(image) or bool(declared.geotags and missing.any())
+    if converter.fill_value is None:
+        return values, math.nan if is_marked else None
+    values[missing] = converter.fill_value
+    return np.ma.MaskedArray(values, missing & bool(declared.geotags)), None
 
 
-def _restore(
-    converter: Converter, path: str, values: np.ndarray, earlier: tiff.Note, destination: Path
+def _write(
+    path: Path, image: np.ndarray, nodata: float | None, note: Note, declared: Declared
 ) -> None:
-    origin = earlier.origin or tiff.Origin()
-    note = tiff.Note(None, provenance.address_of(path), converter.fingerprint)
-    tiff.write_restored(destination, converter.restore(values, origin, path), origin.nodata, note)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if declared.nifti_header is not None and path.name.lower().endswith(nifti.SUFFIXES):
+        nifti.write(path, image, note, declared.nifti_header)
+    else:
+        tiff.write(path, image, nodata, note, declared.geotags)

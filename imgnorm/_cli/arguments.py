@@ -34,7 +34,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary, add_arguments in (
         ("fit", "measure each channel's exact mean and std", _add_fit),
-        ("apply", "write normalised images as float TIFF files", _add_apply),
+        ("apply", "write normalised images as float TIFF or NIfTI files", _add_apply),
         ("show", "print a normaliser's parameters and statistics", _add_normalizer),
     ):
         description = f"{summary[0].upper()}{summary[1:]}."
@@ -175,6 +175,13 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
         help="leave transparency out (the default), keep it as a channel, or leave out the "
         "transparent pixels",
     )
+    add(
+        "--pages",
+        choices=("channels", "depth"),
+        metavar="channels|depth",
+        help="what the pages of a TIFF are, where it has several and does not say",
+    )
+    add("--rescale", action="store_true", help="apply the scale and offset that GeoTIFFs declare")
 
 
 def _add_normalizer(parser: argparse.ArgumentParser) -> None:

@@ -94,8 +94,9 @@ def measure(
 def show_probes(inspection: Inspection, files: ImageFiles) -> None:
     """The images were decoded elsewhere, so the few that are looked at are read again."""
     probes = _Share(files, sorted(inspection.probes))
-    for path, image in decode_files(probes, 1, piecewise=True, order=stored_order(probes)):
-        inspection.see(path, image)
+    for decoded in decode_files(probes, 1, piecewise=True, order=stored_order(probes)):
+        if decoded[1] is not None:
+            inspection.see(*decoded)
 
 
 def _parts(files: ImageFiles) -> list[list[int]]:

@@ -6,9 +6,9 @@ from collections import Counter
 from pathlib import Path
 
 from imgnorm import ImageFiles
+from imgnorm._cli import nifti
 from imgnorm._cli.checks import check_spares_inputs, check_writable
-from imgnorm._cli.provenance import address_of
-from imgnorm._cli.tiff import read_note
+from imgnorm._cli.provenance import address_of, note_at
 from imgnorm._formats.images.names import is_archive, is_url
 
 _SUFFIX = ".tif"
@@ -30,16 +30,16 @@ def plan_destinations(sources: list[str], files: ImageFiles, output: Path) -> di
             )
 
     # a.jpg gives a.tif, but beside a.png it gives a.jpg.tif.
-    claims = Counter(_folded(name.with_suffix(_SUFFIX)) for name in names)
+    claims = Counter(_folded(_result_name(name)) for name in names)
     destinations = {}
     for name, path in names.items():
-        short = name.with_suffix(_SUFFIX)
+        short = _result_name(name)
         destinations[path] = output / (short if claims[_folded(short)] == 1 else f"{name}{_SUFFIX}")
 
     _check_distinct(destinations)
     check_spares_inputs(destinations.values(), files._every_file())
     for destination in destinations.values():
-        if destination.exists() and not (destination.is_file() and read_note(destination)):
+        if destination.exists() and not note_at(destination):
             raise FileExistsError(
                 f"{destination} exists, and imgnorm did not write it. "
                 "Move it away, or choose another folder for -o."
@@ -49,6 +49,10 @@ def plan_destinations(sources: list[str], files: ImageFiles, output: Path) -> di
     output.mkdir(parents=True, exist_ok=True)
     check_writable(output / f"any{_SUFFIX}")
     return destinations
+
+
+def _result_name(name: Path) -> Path:
+    return name if name.name.lower().endswith(nifti.SUFFIXES) else name.with_suffix(_SUFFIX)
 
 
 def _place(path: str) -> Path:

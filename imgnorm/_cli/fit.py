@@ -52,7 +52,10 @@ def run(
     checks.check_spares_inputs(filter(None, (saved, picture)), inputs)
 
     clip = None if percentiles is None else (percentiles[0], percentiles[1])
-    normalizer = ZNormalizer(max_value=max_value, nodata=nodata, clip_percentiles=clip)
+    # A picture is a volume of one slice, so this layout takes whatever the files turn out to be.
+    normalizer = ZNormalizer(
+        layout="NCDHW", max_value=max_value, nodata=nodata, clip_percentiles=clip
+    )
     account, inspection = Account(each_image=sample is not None), Inspection(files)
     with progress_bar("Fitting", len(files)) as bar:
         if scheduler:
@@ -63,6 +66,8 @@ def run(
     inspection.finish()
     if not statistics.n_images:
         raise ValueError(f"No image could be read: {len(files.skipped):,} skipped.")
+    if not account.has_volumes:
+        normalizer.set_params(layout="NCHW")
     normalizer._replace_fitted(normalizer._state_for(statistics))
     _check_found_pixels(normalizer, masks is not None)
 

@@ -73,9 +73,9 @@ def _draw_histograms(
 
 def _histogram(samples: list[Sample], channel: int, factor: float) -> tuple[np.ndarray, np.ndarray]:
     """Each sampled pixel counts for those that it stands for."""
-    pieces = [(piece[channel].ravel(), each.step) for each in samples for piece in each.pieces]
+    pieces = [(piece[channel].ravel(), each.weight) for each in samples for piece in each.pieces]
     values = np.concatenate([piece for piece, _ in pieces])
-    weights = np.concatenate([np.full(len(piece), step**2) for piece, step in pieces])
+    weights = np.concatenate([np.full(len(piece), weight) for piece, weight in pieces])
     valid = ~np.isnan(values)
     values, weights = values[valid] * factor, weights[valid]
     if len(values) == 0:

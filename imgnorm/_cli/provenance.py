@@ -4,12 +4,14 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from imgnorm import ImageFiles
-from imgnorm._cli.tiff import Note, read_note
+from imgnorm._cli import nifti, tiff
+from imgnorm._cli.notes import Note
 from imgnorm._core.warnings import DataWarning, warn
 from imgnorm._formats.images import stored_order
-from imgnorm._formats.images.names import extension_of, is_url, without_query
+from imgnorm._formats.images.names import is_url, without_query
 
 
 def address_of(path: str) -> str:
@@ -24,12 +26,24 @@ def notes_in(files: ImageFiles) -> dict[str, Note]:
     notes = {}
     for index in stored_order(files) or range(len(files)):
         path = files.paths[index]
-        if extension_of(path) in ("tif", "tiff"):
+        if without_query(path).lower().endswith((".tif", ".tiff", *nifti.SUFFIXES)):
             # Decoding the file will report an error.
             with suppress(OSError), files._storage.open(path, files.max_bytes) as file:
-                if note := read_note(file):
+                if note := _read_note(file, without_query(path)):
                     notes[path] = note
     return notes
+
+
+def note_at(path: Path) -> Note | None:
+    """None unless there is a file that ``apply`` wrote."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return _read_note(file, path.name)
+
+
+def _read_note(file: BinaryIO, name: str) -> Note | None:
+    return (nifti if name.lower().endswith(nifti.SUFFIXES) else tiff).read_note(file)
 
 
 def warn_of_mistakes(
@@ -47,7 +61,7 @@ def warn_of_mistakes(
 
     replaced = []
     for path, destination in destinations.items():
-        note = read_note(destination) if destination.exists() else None
+        note = note_at(destination)
         if note and note.source not in (None, address_of(path)):
             replaced.append(f"{destination} came from {note.source}, and")
     _warn_of_first(

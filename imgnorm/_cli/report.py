@@ -119,4 +119,10 @@ def _fitted_line(normalizer: Any, scales: Scales) -> str | None:
     if scales.to_files is None:
         return torchvision_line(formula, 1, "pixels in 0..1")
     full = scales.to_files / scales.to_unit_range
-    return torchvision_line(formula, scales.to_unit_range, f"pixels divided by {full:.12g}")
+    pixels = f"pixels divided by {full:.12g}"
+    if full > 255.5 and getattr(normalizer, "max_value", None) in (None, "auto"):
+        pixels += (
+            "\n# That is assumed from the type. For another, give fit --max-value N: "
+            "4095 for 12 bits, 10000 for Sentinel-2"
+        )
+    return torchvision_line(formula, scales.to_unit_range, pixels)

@@ -17,11 +17,11 @@ _VALUES_PER_IMAGE = 200_000
 
 
 class Sample(NamedTuple):
-    """Every ``step``-th row and column of one file, in the normaliser's units. NaN is missing."""
+    """Evenly spaced pixels of one file, in the normaliser's units. NaN is missing."""
 
     path: str
-    pieces: list[np.ndarray]  # Several, if the file is too large to decode whole.
-    step: int
+    pieces: list[np.ndarray]  # Several, for a volume or a file that is too large to decode whole.
+    weight: int  # How many of the file's pixels each stands for.
 
 
 def take_samples(
@@ -32,15 +32,25 @@ def take_samples(
     readable = [index for index, path in enumerate(files.paths) if path not in skipped]
     chosen = spread_out(readable, _MAX_IMAGES)
     with closing(decode_files(files, 1, piecewise=masks is None, order=chosen)) as decoded:
-        for index, (path, image) in zip(chosen, decoded, strict=True):
+        for index, (path, image, _) in zip(chosen, decoded, strict=True):
             valid = True if masks is None else masks[index]
             if image is None or valid is None:
                 continue
             if isinstance(image, np.ndarray) and isinstance(valid, np.ndarray):
                 image = np.ma.masked_where(np.broadcast_to(~valid, image.shape), image)
-            step = math.ceil(math.sqrt(math.prod(image.shape) / _VALUES_PER_IMAGE))
+            n_axes = len(image.shape) - 1
+            step = math.ceil((math.prod(image.shape) / _VALUES_PER_IMAGE) ** (1 / n_axes))
             pieces: Iterable[np.ndarray] = image if isinstance(image, ImagePieces) else [image]
-            yield Sample(path, [_as_floats(normalizer, p[:, ::step, ::step]) for p in pieces], step)
+            planes = (plane[:, ::step, ::step] for p in pieces for plane in _planes(p, step))
+            yield Sample(path, [_as_floats(normalizer, plane) for plane in planes], step**n_axes)
+
+
+def _planes(image: np.ndarray, step: int) -> list[np.ndarray]:
+    """A volume's slices start from the middle, which makes the best thumbnail."""
+    if image.ndim == 3:
+        return [image]
+    depth = image.shape[1]
+    return [image[:, (depth // 2 + offset) % depth] for offset in range(0, depth, step)]
 
 
 def spread_out(items: list, limit: int) -> list:

@@ -4,7 +4,7 @@ import shlex
 
 from imgnorm._core.messages import Cure, ForPython, Message
 
-_READING = ("exclude", "bands", "alpha")
+_READING = ("exclude", "bands", "alpha", "pages", "rescale")
 _FLAGS = {"fit": (*_READING, "max_value", "nodata", "max_bytes", "mask"), "apply": _READING}
 
 
@@ -25,7 +25,7 @@ def _word(cure: Cure, command: str) -> str:
 
 def _as_flag(cure: Cure) -> str:
     flag = "--" + cure.parameter.replace("_", "-")
-    if cure.value is None:
+    if cure.value is None or cure.value is True:
         return flag
     values = list(map(str, cure.value if isinstance(cure.value, list) else [cure.value]))
     if cure.parameter == "bands":

@@ -68,7 +68,7 @@ class Accumulator:
     def add(self, batch: Batch) -> None:
         """Check and measure whole images."""
         x, is_masked = batch.values, batch.missing is not None or batch.valid is not None
-        form = (x.shape, x.dtype, batch.axes, batch.colour)
+        form = (x.shape, x.dtype, batch.axes, batch.colour, batch.is_physical)
         if form != self._form:
             self.check(batch)
         elif not is_masked and 0 < math.prod(x.shape) <= _SMALL_BATCH:
@@ -90,7 +90,9 @@ class Accumulator:
         measured = None
         for tile in tiles:
             pixels = self._pixels(tile)
-            kind = Kind(type_name(pixels.values), pixels.values.shape[1], tile.colour)
+            kind = Kind(
+                type_name(pixels.values), pixels.values.shape[1], tile.colour, tile.is_physical
+            )
             # Floats of one kind may still differ in their units.
             may_differ = kind not in self._pools or kind.source not in INTEGER_RANGES
             if measured is None and may_differ and (check := self._range_check(kind, tile.name)):
@@ -147,17 +149,15 @@ class Accumulator:
     def _measure_group(self) -> None:
         if not self._group or self._form is None:
             return
-        (_, _, axes, colour), (arrays, each_weights, names) = (
-            self._form,
-            zip(*self._group, strict=True),
-        )
+        _, _, axes, colour, is_physical = self._form
+        arrays, each_weights, names = zip(*self._group, strict=True)
         self._group = []
         if "N" in axes:
             pixels = self._pixels(Batch(np.concatenate(arrays, axes.index("N")), axes))
         else:
             pixels = self._pixels(Batch(np.array(arrays), "N" + axes))
         weights = None if self.weights is None else np.concatenate(each_weights)
-        kind = Kind(type_name(pixels.values), pixels.values.shape[1], colour)
+        kind = Kind(type_name(pixels.values), pixels.values.shape[1], colour, is_physical)
         measured = self._measure(pixels, weights, True, names)
         moments = Moments.concatenate(list(measured.moments))
         if kind.source not in INTEGER_RANGES and (check := self._range_check(kind, names[0])):
@@ -177,6 +177,8 @@ class Accumulator:
             raise ValueError(Message(f"Cannot fit {name}: ", message_of(error))) from None
         if self.wanted.mixes_units({*depths, kind.depth} - {None}):
             return None  # merging will refuse it, with a better message
+        if units.max_value is None and kind.is_physical:
+            return None  # one scan may well be far brighter than another
         adaptable = self.wanted.has_max_value and units.max_value is not None
         brightest = brightness.of_statistics(self._statistics, units)
         return RangeCheck.of(kind.source, self.options.nodata, units, brightest, adaptable)

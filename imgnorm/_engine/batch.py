@@ -23,6 +23,7 @@ class Batch(NamedTuple):
     # Of a file or a PIL image: "L", "RGB", "RGBA" or "bands". None for the user's own arrays.
     colour: str | None = None
     name: str = "X"
+    is_physical: bool = False  # in a scanner's units, whatever its type
 
     def length(self, letter: str) -> int:
         return self.values.shape[self.axes.index(letter)] if letter in self.axes else 1

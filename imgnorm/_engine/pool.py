@@ -25,9 +25,12 @@ class Kind(NamedTuple):
     source: str
     n_channels: int
     colour: str | None
+    is_physical: bool
 
     @property
     def depth(self) -> str | None:
+        if self.is_physical:
+            return None
         # Wider arrays often hold the same values as bytes do. Files of another type seldom do.
         return _DEPTHS.get(self.source, None if self.colour is None else self.source)
 

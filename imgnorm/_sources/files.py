@@ -10,6 +10,7 @@ from imgnorm._backends.cpu.threads import default_thread_count
 from imgnorm._engine.accumulator import Accumulator
 from imgnorm._engine.batch import Batch
 from imgnorm._formats.images import (
+    Declared,
     ImageFiles,
     ImagePieces,
     Inspection,
@@ -22,8 +23,8 @@ from imgnorm._sources import kinds, masks
 from imgnorm._sources.picture import PictureSource
 from imgnorm._sources.several import Several
 
-# Is shown each path with its image, before that is measured.
-Observer = Callable[[str, np.ndarray | ImagePieces], None]
+# Is shown each path with its image and what the file declares.
+Observer = Callable[[str, np.ndarray | ImagePieces, Declared], None]
 
 
 class FilesSource(Several):
@@ -43,8 +44,10 @@ class FilesSource(Several):
         n_threads, order = n_threads or default_thread_count(), stored_order(self.X)
         decoded = decode_files(self.X, n_threads, piecewise=False, order=order)
         loaded: list[Any] = [None] * len(self.X)
-        for index, (path, image) in zip(order or range(len(self.X)), decoded, strict=True):
-            loaded[index] = None if image is None else PictureSource(image, self.layout, path)
+        indices = order or range(len(self.X))
+        for index, (path, image, declared) in zip(indices, decoded, strict=True):
+            if isinstance(image, np.ndarray):
+                loaded[index] = PictureSource.of_file(image, declared, self.layout, path)
         return loaded
 
     def measure(self, accumulator: Accumulator, mask: Any) -> None:
@@ -84,19 +87,19 @@ def measure_files(
         if are_files:
             own_masks = decode_files(mask, n_threads, piecewise=False, order=order)
             stack.enter_context(closing(own_masks))
-        for (path, image), own_mask in masks.paired(decoded, own_masks, layout):
+        for (path, image, declared), own_mask in masks.paired(decoded, own_masks, layout):
             if image is None or (are_files and own_mask[1] is None):
                 accumulator.skip()
             elif isinstance(image, ImagePieces):
                 with closing(iter(image)) as arrays, suppress(SkippedFile):
                     tiles = (PictureSource(each, layout, path).batch() for each in arrays)
                     accumulator.add_tiles(tiles, 1)
-                    observe(path, image)
+                    observe(path, image, declared)
             else:
-                observe(path, image)
-                picture = PictureSource(image, layout, path)
+                observe(path, image, declared)
+                picture = PictureSource.of_file(image, declared, layout, path)
                 if are_files:
-                    accumulator.add(_masked(picture, *own_mask))
+                    accumulator.add(_masked(picture, *own_mask[:2]))
                 else:
                     picture.measure(accumulator, own_mask)
 

@@ -13,6 +13,7 @@ import numpy as np
 from imgnorm._core.messages import Cure, ForPython, Message
 from imgnorm._core.warnings import DataWarning, warn
 from imgnorm._formats.images.names import extension_of, folder_of, within, without_extension
+from imgnorm._formats.images.raster import Declared
 from imgnorm._formats.images.sequence import ImageFiles
 
 _MIN_PROBES, _MAX_PROBES, _FILES_PER_PROBE = 16, 64, 64
@@ -37,8 +38,11 @@ class Inspection:
         self.probes = set(random.Random(0).sample(files.paths, n_probes))
         self._suspects: dict[str, tuple[int, ...]] = {}  # Their sizes.
         self._may_be_bands = files.bands is None
+        self._by_scales: dict[object, str] = {}  # The first file of each, up to two.
 
-    def see(self, path: str, image: object) -> None:
+    def see(self, path: str, image: object, declared: Declared) -> None:
+        if len(self._by_scales) < 2:
+            self._compare_scales(path, declared)
         if path not in self.probes:
             return
         shape = getattr(image, "shape", None)
@@ -76,12 +80,26 @@ class Inspection:
             )
             warn(message, DataWarning)
 
+    def _compare_scales(self, path: str, declared: Declared) -> None:
+        is_scaled = any(pair != (1, 0) for pair in declared.scales or ())
+        self._by_scales.setdefault(declared.scales if is_scaled else None, path)
+        if len(self._by_scales) == 2:
+            first, second = self._by_scales.values()
+            message = Message(
+                f"Stored values in different units are being pooled: {first} and {second} declare "
+                "different scales or offsets. To apply those, ",
+                Cure("rescale", True),
+                ForPython(" to ImageFiles"),
+                ".",
+            )
+            warn(message, DataWarning)
+
     def _picture_among(self, paths: list[str], suspect: str) -> str | None:
         options = self._files._read_options()
         others = [path for path in paths if path != suspect and path not in self._suspects]
         for path in others[:_MAX_PARTNERS]:
             with suppress(OSError):
-                image, _ = self._files._decode(path, options, options.check_size)
+                image = self._files._decode(path, options, options.check_size).pixels
                 if image.shape[1:] == self._suspects[suspect] and _is_picture(image, path):
                     return path
         return None

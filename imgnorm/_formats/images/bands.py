@@ -10,7 +10,7 @@ from imgnorm._core.messages import Cure, Message
 from imgnorm._formats.images.errors import read_error
 from imgnorm._formats.images.folders import OnError
 from imgnorm._formats.images.names import common_folder
-from imgnorm._formats.images.raster import Admit
+from imgnorm._formats.images.raster import Admit, Decoded
 
 
 def parse_bands(bands: object) -> tuple[tuple[int, ...] | None, tuple[str, ...] | None]:
@@ -57,17 +57,20 @@ def group_bands(
     return stacks
 
 
-def stack_bands(
-    paths: list[str], decode: Callable[[str, Admit], tuple[np.ndarray, str | None]], admit: Admit
-) -> tuple[np.ndarray, str | None]:
+def stack_bands(paths: list[str], decode: Callable[[str, Admit], Decoded], admit: Admit) -> Decoded:
     """Decode the files of one image, and join their channels."""
     decoded = [decode(path, lambda nbytes: admit(nbytes * len(paths))) for path in paths]
-    images = [image for image, _ in decoded]
-    forms = [f"{image.dtype} of size {image.shape[1:]}" for image in images]
+    forms = [
+        f"{'a scan' if declared.is_physical else image.dtype} of size {image.shape[1:]}"
+        for image, declared, _ in decoded
+    ]
     for path, form in zip(paths, forms, strict=True):
         if form != forms[0]:
             reason = f"it is {form}, but {paths[0]} is {forms[0]}."
             advice = " Choose bands of one size and type, or resample them first."
             raise read_error(path, reason, advice)
+    images, each, caveats = zip(*decoded, strict=True)
     join = np.ma.concatenate if any(map(np.ma.isMaskedArray, images)) else np.concatenate
-    return join(images), next((caveat for _, caveat in decoded if caveat), None)
+    scales = [declared.scales for declared in each]
+    declared = each[0]._replace(scales=sum(scales, ()) if all(scales) else None)
+    return Decoded(join(images), declared, next(filter(None, caveats), None))

@@ -12,7 +12,7 @@ from imgnorm._core.messages import Cure, ForPython, Message
 from imgnorm._core.warnings import DataWarning, warn
 from imgnorm._formats.images import folders, names, remote
 from imgnorm._formats.images.decoders import FORMAT_NAMES
-from imgnorm._formats.images.extensions import Role, is_named_as_image, role_of
+from imgnorm._formats.images.extensions import Role, image_extension, is_named_as_image, role_of
 from imgnorm._formats.images.folders import OnError
 from imgnorm._formats.images.names import WILDCARD, is_archive, is_url
 from imgnorm._formats.images.storage import Storage
@@ -31,6 +31,8 @@ class Search:
         self._storage, self._has_reader, self._on_error = storage, has_reader, on_error
         self._exclude, self._excluded = exclude, _compile_exclusions(exclude)
         self._unread_pixels: list[str] = []
+        self._not_asked_for: list[str] = []  # Images in later formats, among earlier ones.
+        self._extras: dict[str, str] = {}  # The advice for each file that needs one.
         self.root = ""
         self.left_out: list[str] = []
 
@@ -51,14 +53,22 @@ class Search:
         if not paths:
             cause = f"exclude={self._exclude!r} leaves none" if self._exclude else "none is intact"
             raise ValueError(f"No images found in {sources[0]}: {cause}.")
-        if self._unread_pixels:
-            warn(_left_out_message(self._unread_pixels), DataWarning)
+        self._warn_of_left_out(paths)
         return paths
 
     def among(self, paths: list[str], root: str) -> list[str]:
         """Those of an earlier listing that are not excluded."""
         self.root = root
         return self._kept(paths)
+
+    def _warn_of_left_out(self, paths: list[str]) -> None:
+        if self._not_asked_for:
+            listed = set(paths)  # Another of the sources may have asked for them.
+            self.left_out = [path for path in self.left_out if path not in listed]
+            if others := [path for path in self._not_asked_for if path not in listed]:
+                warn(_not_asked_for_message(others), DataWarning)
+        if unread := sorted(self._unread_pixels, key=lambda path: path not in self._extras):
+            warn(_left_out_message(unread, self._extras.get(unread[0])), DataWarning)
 
     def _kept(self, paths: list[str]) -> list[str]:
         if (excluded := self._excluded) is None:
@@ -98,13 +108,24 @@ class Search:
 
         by_role: dict[Role, list[str]] = {role: [] for role in Role}
         for file in kept:  # In their stored order, for the sake of a compressed tar.
-            by_role[role_of(file, self._storage, self._has_reader)].append(file)
+            role, advice = role_of(file, self._storage, self._has_reader)
+            by_role[role].append(file)
+            if advice:
+                self._extras[file] = advice
+        images, not_asked_for = by_role[Role.IMAGE], list[str]()
+        is_mixed, last_part = bool(images), source.removeprefix(names.folder_of(source)).lower()
+        for file in sorted(by_role[Role.LATER_IMAGE]):
+            extension = image_extension(file).lower().removesuffix(".gz")
+            is_named = extension and extension in last_part and WILDCARD.search(last_part)
+            (not_asked_for if is_mixed and not is_named else images).append(file)
         unread = sorted(by_role[Role.UNREAD_PIXELS])
-        if not by_role[Role.IMAGE]:
-            raise _no_images(source, len(kept), min(unread or kept, default=None))
+        if not images:
+            example = min(self._extras.keys() & unread or unread or kept, default=None)
+            raise _no_images(source, len(kept), example, self._extras.get(example or ""))
         self._unread_pixels += unread
-        self.left_out += sorted(unread + by_role[Role.OTHER])
-        return sorted(by_role[Role.IMAGE])
+        self._not_asked_for += not_asked_for
+        self.left_out += sorted(unread + not_asked_for + by_role[Role.OTHER])
+        return sorted(images)
 
     def _files_in(self, source: str) -> list[str] | None:
         """All that are not hidden, or None if the source is one file and no archive."""
@@ -175,9 +196,11 @@ def _compile_exclusions(exclude: object) -> re.Pattern[str] | None:
     return re.compile("|".join(map(fnmatch.translate, forms))) if forms else None
 
 
-def _no_images(source: str, n_files: int, example: str | None) -> ValueError:
+def _no_images(source: str, n_files: int, example: str | None, advice: str | None) -> ValueError:
     found = f"No images found in {source}, among {n_files} files"
     found += f", such as {example}." if example else "."
+    if advice:
+        return ValueError(f"{found} {advice}")
     if example and is_archive(example):
         return ValueError(f"{found} To read archives, name them, or give a glob of them alone.")
     return ValueError(
@@ -186,17 +209,29 @@ def _no_images(source: str, n_files: int, example: str | None) -> ValueError:
     )
 
 
-def _left_out_message(paths: list[str]) -> Message:
+def _left_out_message(paths: list[str], advice: str | None) -> Message:
+    if advice is None and is_archive(paths[0]):
+        advice = "To use them, name the archive"
+    elif advice is None:
+        advice = Message("To use them, convert them to PNG or TIFF", ForPython(" or pass a reader"))
     extension = os.path.splitext(paths[0])[1]  # noqa: PTH122
     pattern = f"*{extension}" if extension else paths[0].removeprefix(names.folder_of(paths[0]))
     return Message(
         f"Left out {len(paths)} image file(s), or others that may hold pixels, such as "
         f"{paths[0]}. ",
-        "To use them, name the archive"
-        if is_archive(paths[0])
-        else Message("To use them, convert them to PNG or TIFF", ForPython(" or pass a reader")),
+        advice,
         ". If they do not belong, ",
         Cure("exclude", pattern),
         ForPython(" to ImageFiles"),
         ".",
+    )
+
+
+def _not_asked_for_message(paths: list[str]) -> Message:
+    extension = image_extension(paths[0])
+    glob = f"{names.common_folder(paths)}**/*{extension}"
+    return _left_out_message(
+        paths,
+        "Among JPEG, PNG, TIFF and the like, their format is read only if it is asked for: "
+        + (f"add {glob!r} to the paths" if extension else "list the files, or exclude the others"),
     )

@@ -5,13 +5,13 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from imgnorm._core.warnings import DataWarning, warn
-from imgnorm._formats.images.decoders import SIGNATURE_BYTES, identify, open_image
+from imgnorm._formats.images.decoders import SIGNATURE_BYTES, identify
 from imgnorm._formats.images.encoded import File
 from imgnorm._formats.images.options import ReadOptions
 from imgnorm._formats.images.orientation import turn_upright
 from imgnorm._formats.images.pairing import pair_masks
-from imgnorm._formats.images.raster import Admit, in_any_channel
-from imgnorm._formats.images.read import decode_file, whole_raster
+from imgnorm._formats.images.raster import Admit, Decoded, in_any_channel
+from imgnorm._formats.images.read import decode_file, open_stored, whole_raster
 from imgnorm._formats.images.sequence import ImageFiles
 
 _TIFF_PALETTE = 3
@@ -20,16 +20,14 @@ _TIFF_PALETTE = 3
 class MaskFiles(ImageFiles):
     """Each item is bool, with one channel unless it was stored as bool."""
 
-    def _decode(
-        self, path: str, options: ReadOptions, admit: Admit
-    ) -> tuple[np.ndarray, str | None]:
+    def _decode(self, path: str, options: ReadOptions, admit: Admit) -> Decoded:
         if options.reader is not None:
-            labels = decode_file(self._storage, path, options, admit)[0]
-            return _selected(np.ma.filled(labels, 0)), None
+            labels = decode_file(self._storage, path, options, admit).pixels
+            return Decoded(_selected(np.ma.filled(labels, 0)))
         with self._storage.open(path, options.max_bytes) as file:
             row = identify(file.read(SIGNATURE_BYTES))
             file.seek(0)
-            raster = whole_raster(open_image(file, admit), admit)
+            raster = whole_raster(open_stored(file, self._storage, path, options, admit), admit)
             labels = raster.colour
             if row and row.name == "JPEG":  # It blurs an edge into values near 0.
                 labels = in_any_channel(labels > (127 if labels.itemsize == 1 else 2047))
@@ -37,7 +35,7 @@ class MaskFiles(ImageFiles):
                 labels = _palette_indices(file, row.name, labels)
         if raster.missing is not None:
             labels = np.where(in_any_channel(raster.missing), labels.dtype.type(0), labels)
-        return turn_upright(_selected(labels), raster.orientation), raster.caveat
+        return Decoded(turn_upright(_selected(labels), raster.orientation), caveat=raster.caveat)
 
 
 def read_mask(file: File) -> np.ndarray:
@@ -50,7 +48,10 @@ def masks_of(files: ImageFiles, source: Any) -> ImageFiles:
     """The masks in ``source``, one for each of ``files`` and in their order."""
     reader = source.reader if isinstance(source, ImageFiles) else None
     max_bytes = max(files.max_bytes, getattr(source, "max_bytes", 2**32))
-    masks = MaskFiles(source, max_bytes=max_bytes, on_error=files.on_error, reader=reader)
+    pages = source.pages if isinstance(source, ImageFiles) and source.pages else files.pages
+    masks = MaskFiles(
+        source, max_bytes=max_bytes, on_error=files.on_error, pages=pages, reader=reader
+    )
     masks.skipped, masks._caveats_given = files.skipped, files._caveats_given
     if files._storage.encoded or masks._storage.encoded:
         if len(masks) != len(files):

@@ -9,10 +9,10 @@ import numpy as np
 
 from imgnorm._core.messages import Cure, ForPython, Message
 from imgnorm._core.parameters import check_choice
-from imgnorm._formats.images.colour import rgb_to_grey
+from imgnorm._formats.images.colour import rescaled, rgb_to_grey
 from imgnorm._formats.images.errors import Refusal
 from imgnorm._formats.images.orientation import turn_upright
-from imgnorm._formats.images.raster import Raster, in_any_channel
+from imgnorm._formats.images.raster import Decoded, Raster, in_any_channel
 
 Reader = Callable[[Any], Any]
 
@@ -34,10 +34,15 @@ class ReadOptions:
     max_bytes: int
     channels: tuple[int, ...] | None = None
     reader: Reader | None = None
+    pages: str | None = None
+    rescale: bool = False
 
     def __post_init__(self) -> None:
         check_choice("mode", self.mode, (None, "RGB", "L"))
         check_choice("alpha", self.alpha, ("drop", "keep", "mask"))
+        check_choice("pages", self.pages, (None, "channels", "depth"))
+        if not isinstance(self.rescale, bool | np.bool_):
+            raise ValueError(f"rescale must be True or False; got {self.rescale!r}.")
         if not (isinstance(self.max_bytes, Real) and self.max_bytes > 0):
             raise ValueError(f"max_bytes must be a positive number; got {self.max_bytes!r}.")
         if not (self.reader is None or callable(self.reader)):
@@ -49,9 +54,13 @@ class ReadOptions:
             cause += f"{int(self.max_bytes):,}. If you trust the file, "
             raise Refusal(Message(cause, Cure("max_bytes", int(nbytes)), "."))
 
-    def render(self, raster: Raster) -> np.ndarray:
+    def render(self, raster: Raster) -> Decoded:
         """Return the upright image, masked if the file can mark pixels as missing."""
-        image, missing = raster.colour, raster.missing
+        image, missing, declared = raster.colour, raster.missing, raster.declared
+        if self.rescale and declared.scales:
+            scale, offset = np.transpose(declared.scales).reshape(2, -1, *[1] * (image.ndim - 3))
+            image = rescaled(image, scale, offset)
+            declared = declared._replace(scales=None, nodata=None)
         if self.mode is not None:
             image, missing = self._convert(image, missing)
 
@@ -69,9 +78,13 @@ class ReadOptions:
             mask = np.empty_like(image, dtype=bool)
             mask[...] = turn_upright(missing, raster.orientation)
             image = np.ma.MaskedArray(image, mask)
-        return image if self.channels is None else _pick(image, self.channels)
+        if self.channels is not None:
+            image, scales = _pick(image, self.channels), declared.scales or ()
+            scales = tuple(scales[channel] for channel in self.channels if channel < len(scales))
+            declared = declared._replace(scales=scales)
+        return Decoded(image, declared, self._caveat(raster))
 
-    def caveat(self, raster: Raster) -> str | None:
+    def _caveat(self, raster: Raster) -> str | None:
         """Return what the caller should be warned of, worded to follow the file's name."""
         if self.alpha == "drop" and raster.alpha_may_be_data:
             return _ALPHA_MAY_BE_DATA

@@ -9,6 +9,8 @@ import numpy as np
 
 # Told the decoded size in bytes before anything is allocated. It may raise, or wait for room.
 Admit = Callable[[int], None]
+# Given a suffix, returns the content of the file whose name is the image's and then that.
+ReadSidecar = Callable[[str], bytes | None]
 
 ANIMATED = "is animated, and only its first frame is read. Save the frames as files to use all."
 
@@ -20,6 +22,15 @@ class Declared(NamedTuple):
     is_physical: bool = False  # In the scanner's units, whatever type stores them.
     geotags: tuple[tuple[Any, ...], ...] = ()  # A GeoTIFF's position, as tifffile's extratags.
     nifti_header: Any = None
+    nodata: float | None = None  # If one value marks all the missing pixels.
+
+
+class Decoded(NamedTuple):
+    """An image as it was asked for."""
+
+    pixels: np.ndarray
+    declared: Declared = Declared()
+    caveat: str | None = None  # For the caller's thread to warn of.
 
 
 class Raster(NamedTuple):

@@ -1,6 +1,7 @@
 """Reading one image file."""
 
 from collections.abc import Sequence
+from functools import partial
 from io import FileIO
 from typing import BinaryIO, Literal
 
@@ -12,7 +13,7 @@ from imgnorm._formats.images.decoders import open_image
 from imgnorm._formats.images.encoded import File
 from imgnorm._formats.images.errors import BadFile, Refusal
 from imgnorm._formats.images.options import Reader, ReadOptions
-from imgnorm._formats.images.raster import Admit, Raster, WindowedImage
+from imgnorm._formats.images.raster import Admit, Decoded, Raster, WindowedImage
 from imgnorm._formats.images.storage import Storage
 
 _DEFAULTS = ReadOptions(None, "drop", 2**32)
@@ -25,13 +26,16 @@ def read_image(
     alpha: Literal["drop", "keep", "mask"] = "drop",
     max_bytes: int = 2**32,
     bands: Sequence[int] | None = None,
+    pages: Literal["channels", "depth"] | None = None,
+    rescale: bool = False,
     reader: Reader | None = None,
 ) -> np.ndarray:
     """Read an image file, upright and at its own depth.
 
-    JPEG, PNG, TIFF, GeoTIFF, BMP, WebP, GIF, PNM and ``.npy`` files are recognised by their
-    content. Palette and CMYK images become RGB, and samples of under 8 bits are scaled to 0..255.
-    Colour profiles and gamma are not applied.
+    JPEG, PNG, TIFF, GeoTIFF, BMP, WebP, GIF, PNM, AVIF, JPEG 2000, JPEG XL and ``.npy`` files are
+    recognised by their content. So are HEIC, which needs the ``heif`` extra, and NIfTI and DICOM,
+    which need ``medical``. Palette and CMYK images become RGB, and samples of under 8 bits are
+    scaled to 0..255. Colour profiles and gamma are not applied.
 
     Parameters
     ----------
@@ -48,19 +52,23 @@ def read_image(
         Refuse, before decoding it, a file whose pixels would take more memory than this.
     bands : sequence of int, default=None
         The channels to give, in this order, counted from 0.
+    pages : {"channels", "depth"}, default=None
+        What the pages of a TIFF are, where it has several and does not say.
+    rescale : bool, default=False
+        Apply the scale and offset that a GeoTIFF declares. Every TIFF then gives float32.
     reader : callable, default=None
         Decodes the file in imgnorm's place, as for :class:`ImageFiles`.
 
     Returns
     -------
     image : ndarray of shape (n_channels, height, width)
-        Not always contiguous. A masked array if the file declares a nodata value or a mask, or
-        has transparency and ``alpha="mask"``.
+        A volume has its depth after the channels. Not always contiguous. A masked array if the
+        file declares a nodata value or a mask, or has transparency and ``alpha="mask"``.
 
     Raises
     ------
     OSError
-        If the file is missing, empty, truncated, too large, a TIFF of several pages, or not an
+        If the file is missing, empty, truncated, too large, in need of an extra, or not an
         image. Unless the file could not be opened, the error is a ``ValueError`` too.
 
     Warns
@@ -90,39 +98,37 @@ def read_image(
     channels, band_names = parse_bands(bands)
     if band_names:
         raise ValueError("Bands that are named are files of their own: pass them to ImageFiles.")
-    return read_named(
-        path, "the encoded image", ReadOptions(mode, alpha, max_bytes, channels, reader)
-    )
+    options = ReadOptions(mode, alpha, max_bytes, channels, reader, pages, rescale)
+    return read_named(path, "the encoded image", options).pixels
 
 
-def read_named(file: File, label: str, options: ReadOptions = _DEFAULTS) -> np.ndarray:
+def read_named(file: File, label: str, options: ReadOptions = _DEFAULTS) -> Decoded:
     """Read one file. If it has no path, messages call it ``label``."""
     storage = Storage()
     name = storage.name_of(file, label)
-    image, caveat = decode_file(storage, name, options, options.check_size)
-    if caveat:
-        warn(f"{name} {caveat}", DataWarning)
-    return image
+    decoded = decode_file(storage, name, options, options.check_size)
+    if decoded.caveat:
+        warn(f"{name} {decoded.caveat}", DataWarning)
+    return decoded
 
 
-def decode_file(
-    storage: Storage, path: str, options: ReadOptions, admit: Admit
-) -> tuple[np.ndarray, str | None]:
-    """Return the image, and any warning about it, which is for the caller's thread to give."""
+def decode_file(storage: Storage, path: str, options: ReadOptions, admit: Admit) -> Decoded:
+    """Return the whole image. This may run on any thread."""
     with storage.open(path, options.max_bytes) as file:
         if options.reader is None:
-            return decode_whole(open_image(file, admit), options, admit)
-        raster = _call_reader(options.reader, path if isinstance(file, FileIO) else file)
-        admit(raster.colour.nbytes)
-        return options.render(raster), None
+            raster = whole_raster(open_stored(file, storage, path, options, admit), admit)
+        else:
+            raster = _call_reader(options.reader, path if isinstance(file, FileIO) else file)
+            admit(raster.colour.nbytes)
+        return options.render(raster)
 
 
-def decode_whole(
-    image: Raster | WindowedImage, options: ReadOptions, admit: Admit
-) -> tuple[np.ndarray, str | None]:
-    """Finish what ``open_image`` began."""
-    raster = whole_raster(image, admit)
-    return options.render(raster), options.caveat(raster)
+def open_stored(
+    file: BinaryIO, storage: Storage, path: str, options: ReadOptions, admit: Admit
+) -> Raster | WindowedImage:
+    """``open_image``, for the file that ``storage`` has opened at ``path``."""
+    read_sidecar = partial(storage.read_sidecar, path, options.max_bytes)
+    return open_image(file, admit, options.pages, read_sidecar)
 
 
 def whole_raster(image: Raster | WindowedImage, admit: Admit) -> Raster:

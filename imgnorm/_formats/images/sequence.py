@@ -17,7 +17,7 @@ from imgnorm._formats.images.encoded import File, is_file
 from imgnorm._formats.images.errors import ImageReadError
 from imgnorm._formats.images.options import Reader, ReadOptions
 from imgnorm._formats.images.pairing import Listing
-from imgnorm._formats.images.raster import Admit
+from imgnorm._formats.images.raster import Admit, Decoded
 from imgnorm._formats.images.read import decode_file
 from imgnorm._formats.images.storage import Storage
 
@@ -56,6 +56,10 @@ class ImageFiles(Sequence[np.ndarray | None]):
     bands : sequence of int or of str, default=None
         Integers pick and order the channels, from 0. Strings, such as ``["B04", "B03"]``, stack
         the files whose names differ only in those, and exclude all others.
+    pages : {"channels", "depth"}, default=None
+        What the pages of a TIFF are, where it has several and does not say.
+    rescale : bool, default=False
+        Apply the scale and offset that a GeoTIFF declares. Every TIFF then gives float32.
     reader : callable, default=None
         A function from a path to a ``(C, ...)`` array, in place of imgnorm's decoders. It runs on
         several threads, and gets an open binary file where there is none on disk. Every file that
@@ -96,6 +100,8 @@ class ImageFiles(Sequence[np.ndarray | None]):
         on_error: Literal["raise", "skip"] = "raise",
         exclude: str | Sequence[str] | None = None,
         bands: Sequence[int] | Sequence[str] | None = None,
+        pages: Literal["channels", "depth"] | None = None,
+        rescale: bool = False,
         reader: Reader | None = None,
     ) -> None:
         self.mode = mode
@@ -104,6 +110,8 @@ class ImageFiles(Sequence[np.ndarray | None]):
         self.on_error = on_error
         self.exclude = exclude
         self.bands = bands
+        self.pages = pages
+        self.rescale = rescale
         self.reader = reader
         self._read_options()  # Checks them.
         check_choice("on_error", on_error, ("raise", "skip"))
@@ -169,7 +177,7 @@ class ImageFiles(Sequence[np.ndarray | None]):
             return self._subset(self.paths[index])
         path, options = self.paths[index], self._read_options()
         try:
-            image, caveat = self._decode(path, options, options.check_size)
+            image, _, caveat = self._decode(path, options, options.check_size)
         except OSError as error:
             self._report_error(path, error)
             return None
@@ -200,15 +208,17 @@ class ImageFiles(Sequence[np.ndarray | None]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A pickle of version 0.1.0 has none of these.
-        self.exclude = self.bands = self.reader = None
-        self.left_out, self._stacks = [], {}
+        self.exclude = self.bands = self.pages = self.reader = None
+        self.rescale, self.left_out, self._stacks = False, [], {}
         vars(self).update(state)
         self._storage = Storage(vars(self).pop("_encoded", None))
         self._listing = Listing(self.paths, *vars(self).pop("_naming", ()))
 
     def _read_options(self) -> ReadOptions:
         channels = parse_bands(self.bands)[0]
-        return ReadOptions(self.mode, self.alpha, self.max_bytes, channels, self.reader)
+        return ReadOptions(
+            self.mode, self.alpha, self.max_bytes, channels, self.reader, self.pages, self.rescale
+        )
 
     def _files_of(self, path: str) -> list[str]:
         return self._stacks.get(path, [path])
@@ -216,10 +226,8 @@ class ImageFiles(Sequence[np.ndarray | None]):
     def _every_file(self) -> list[str]:
         return [file for path in self.paths for file in self._files_of(path)]
 
-    def _decode(
-        self, path: str, options: ReadOptions, admit: Admit
-    ) -> tuple[np.ndarray, str | None]:
-        """The whole image and any warning about it. This may run on any thread."""
+    def _decode(self, path: str, options: ReadOptions, admit: Admit) -> Decoded:
+        """The whole image. This may run on any thread."""
         if path in self._stacks:
             return stack_bands(
                 self._stacks[path],

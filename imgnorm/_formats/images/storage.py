@@ -15,10 +15,11 @@ from imgnorm._formats.images import remote
 from imgnorm._formats.images.archives import Archive, Tar, TarIndex, Zip
 from imgnorm._formats.images.encoded import path_or_content
 from imgnorm._formats.images.errors import Damaged, Refusal, naming_errors
-from imgnorm._formats.images.names import MEMBER, extension_of, is_url
+from imgnorm._formats.images.names import MEMBER, extension_of, is_url, without_query
 
 _MAX_OPEN_ARCHIVES = 8
 _START_BYTES = 1 << 20
+_DICOM_BYTES = 64 << 20  # Only its end shows that a file has no pixels.
 
 
 class Storage:
@@ -45,11 +46,19 @@ class Storage:
         with self._open(path, max_bytes) as file, naming_errors(path):
             yield file
 
+    def read_sidecar(self, path: str, max_bytes: float, suffix: str) -> bytes | None:
+        """The content of the file that is named ``path`` and then ``suffix``, if there is one."""
+        if path not in self.encoded and without_query(path) == path:  # A signature is for one file.
+            with suppress(OSError), self._open(path + suffix, max_bytes) as file:
+                return file.read()
+        return None
+
     def open_start(self, path: str) -> BinaryIO:
         """Open enough of a file to tell what it is."""
         if member := self.split(path):
             archive, name, size = self._find(*member)
-            return io.BytesIO(archive.read(name, min(size, _START_BYTES)))
+            limit = _DICOM_BYTES if extension_of(name) in ("", "dcm") else _START_BYTES
+            return io.BytesIO(archive.read(name, min(size, limit)))
         return self._open(path, 0)
 
     def split(self, path: str) -> tuple[str, str] | None:

@@ -5,11 +5,10 @@ from contextlib import closing
 
 import numpy as np
 
-from imgnorm._formats.images.decoders import open_image
 from imgnorm._formats.images.names import MEMBER
 from imgnorm._formats.images.pieces import ImagePieces, is_read_in_pieces
-from imgnorm._formats.images.raster import WindowedImage
-from imgnorm._formats.images.read import decode_whole
+from imgnorm._formats.images.raster import Declared, WindowedImage
+from imgnorm._formats.images.read import open_stored, whole_raster
 from imgnorm._formats.images.sequence import ImageFiles
 from imgnorm._formats.images.threads import Reserve, ordered_map
 
@@ -19,8 +18,8 @@ _REUSED_BYTES = 8 << 20
 
 def decode_files(
     files: ImageFiles, n_threads: int, *, piecewise: bool, order: Sequence[int] | None = None
-) -> Generator[tuple[str, np.ndarray | ImagePieces | None], None, None]:
-    """Yield each path with its image, or with ``None`` if the file is skipped.
+) -> Generator[tuple[str, np.ndarray | ImagePieces | None, Declared], None, None]:
+    """Yield each path, its image or ``None`` if the file is skipped, and what the file declares.
 
     With ``piecewise``, a large TIFF or ``.npy`` file comes as ``ImagePieces``. Warnings and errors
     come from the caller's thread, in the order of the files, or in that of the indices given.
@@ -31,7 +30,7 @@ def decode_files(
 
     def decode(
         path: str, reserve: Reserve
-    ) -> tuple[np.ndarray | ImagePieces, str | None] | OSError:
+    ) -> tuple[np.ndarray | ImagePieces, Declared, str | None] | OSError:
         def admit(nbytes: int) -> None:
             options.check_size(nbytes)
             reserve(nbytes)
@@ -40,11 +39,12 @@ def decode_files(
             if not piecewise:
                 return files._decode(path, options, admit)
             with storage.open(path, options.max_bytes) as file:
-                image = open_image(file, admit)
+                image = open_stored(file, storage, path, options, admit)
                 if isinstance(image, WindowedImage) and is_read_in_pieces(image, options.max_bytes):
                     reserve(image.block_bytes)
-                    return ImagePieces(files, path, image, n_threads), None
-                return decode_whole(image, options, admit)
+                    pieces = ImagePieces(files, path, image, n_threads)
+                    return pieces, pieces.declared, None
+                return options.render(whole_raster(image, admit))
         except OSError as error:
             return error
 
@@ -60,11 +60,11 @@ def decode_files(
         for path, outcome in zip(paths, outcomes, strict=True):
             if isinstance(outcome, OSError):
                 files._report_error(path, outcome)
-                yield path, None
+                yield path, None, Declared()
             else:
-                image, caveat = outcome
+                image, declared, caveat = outcome
                 files._report_caveat(path, caveat)
-                yield path, image
+                yield path, image, declared
 
 
 def stored_order(files: ImageFiles) -> list[int] | None:

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 from imgnorm._formats.images import pil_to_array, read_image
 from imgnorm._formats.images.decoders import open_image
 from imgnorm._formats.images.options import ReadOptions
-from imgnorm._formats.images.read import decode_whole
+from imgnorm._formats.images.read import whole_raster
 from tests.formats.images.samples import (
     LOSSLESS_WRITERS,
     LOSSY_WRITERS,
@@ -102,8 +102,9 @@ def test_any_seekable_file_is_decoded_and_left_open(tmp_path, path, name):
     with zipfile.ZipFile(tmp_path / "a.zip") as zipped, tarfile.open(tmp_path / "a.tgz") as tar:
         for file in (io.BytesIO(path.read_bytes()), zipped.open("a"), tar.extractfile("a")):
             with file:
-                opened = open_image(file, options.check_size)
-                assert_same(decode_whole(opened, options, options.check_size)[0], expected)
+                opened = open_image(file, options.check_size, None, lambda suffix: None)
+                raster = whole_raster(opened, options.check_size)
+                assert_same(options.render(raster).pixels, expected)
                 assert not file.closed
 
 

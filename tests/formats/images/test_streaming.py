@@ -32,7 +32,7 @@ def small_pieces(monkeypatch):
 
 
 def open_pieces(files, n_threads=2):
-    [(_, image)] = decode_files(files, n_threads, piecewise=True)
+    [(_, image, _)] = decode_files(files, n_threads, piecewise=True)
     assert isinstance(image, ImagePieces)
     return image
 
@@ -56,8 +56,8 @@ def test_every_path_gets_one_entry_in_order(tmp_path, n_threads):
     with pytest.warns(UserWarning, match="07.png") as caught:
         entries = list(decode_files(files, n_threads, piecewise=True))
     assert caught[0].filename == __file__
-    assert [path for path, _ in entries] == paths
-    assert [None if image is None else image.item(0) for _, image in entries] == [
+    assert [path for path, *_ in entries] == paths
+    assert [None if image is None else image.item(0) for _, image, _ in entries] == [
         None if value == 7 else value for value in range(60)
     ]
     assert files.skipped == [paths[7]]

@@ -10,7 +10,7 @@ from imgnorm._formats.images.decoders.heif import AVIF, HEIC, decode_avif, decod
 from imgnorm._formats.images.decoders.jpeg import decode_jpeg
 from imgnorm._formats.images.decoders.jpeg2000 import JPEG_2000, decode_jpeg2000
 from imgnorm._formats.images.decoders.jpegxl import JPEG_XL, decode_jpegxl
-from imgnorm._formats.images.decoders.nifti import NIFTI, decode_nifti, nifti_holds_image
+from imgnorm._formats.images.decoders.nifti import decode_nifti, is_nifti
 from imgnorm._formats.images.decoders.npy import NpyImage, npy_holds_image
 from imgnorm._formats.images.decoders.pillow import decode_bmp, decode_gif
 from imgnorm._formats.images.decoders.png import decode_png
@@ -18,18 +18,18 @@ from imgnorm._formats.images.decoders.pnm import decode_pnm
 from imgnorm._formats.images.decoders.tiff import open_tiff
 from imgnorm._formats.images.decoders.webp import decode_webp
 from imgnorm._formats.images.errors import BadFile, Damaged, Refusal
-from imgnorm._formats.images.raster import Admit, Raster, WindowedImage
+from imgnorm._formats.images.raster import Admit, Raster, ReadSidecar, WindowedImage
 
 SIGNATURE_BYTES = 512
 
 
 class Format(NamedTuple):
-    """Both functions take a seekable file, and the first bytes, which have been read from it."""
+    """``decode`` and ``holds_image`` take a seekable file, and the bytes already read from it."""
 
     name: str
     extensions: str  # In lower case, separated by spaces.
-    signature: bytes  # A regular expression for the first bytes.
-    decode: Callable[[BinaryIO, bytes, Admit], Raster | WindowedImage]
+    signature: bytes | Callable[[bytes], bool]  # A regular expression for the first bytes.
+    decode: Callable[..., Raster | WindowedImage]
     holds_image: Callable[[BinaryIO, bytes], bool] | None = None  # If not all of its files do.
     needs: tuple[str, str] | None = None  # A module, and the extra that installs it.
 
@@ -61,22 +61,27 @@ FORMATS = (
     Format("HEIC", ".heic .heif .hif", HEIC, decode_heic, needs=("pi_heif", "heif")),
     Format("JPEG 2000", ".jp2 .j2k .j2c .jpc .jpf .jpx", JPEG_2000, decode_jpeg2000),
     Format("JPEG XL", ".jxl", JPEG_XL, decode_jpegxl),
-    Format("NIfTI", ".nii .nii.gz", NIFTI, decode_nifti, nifti_holds_image, ("nibabel", "medical")),
+    Format("NIfTI", ".nii .nii.gz", is_nifti, decode_nifti, needs=("nibabel", "medical")),
     Format(".npy", ".npy", rb"\x93NUMPY", NpyImage, npy_holds_image),
 )
 FORMAT_NAMES = f"{', '.join(row.name for row in FORMATS[:-1])} or {FORMATS[-1].name}"
-_SIGNATURES = [(re.compile(row.signature, re.DOTALL), row) for row in FORMATS]
+_SIGNATURES: list[tuple[Callable[[bytes], object], Format]] = [
+    (row.signature if callable(row.signature) else re.compile(row.signature, re.DOTALL).match, row)
+    for row in FORMATS
+]
 
 
 def identify(head: bytes) -> Format | None:
     """Return the format whose files start with ``head``, if there is one."""
-    for signature, row in _SIGNATURES:
-        if signature.match(head):
+    for matches, row in _SIGNATURES:
+        if matches(head):
             return row
     return None
 
 
-def open_image(file: BinaryIO, admit: Admit) -> Raster | WindowedImage:
+def open_image(
+    file: BinaryIO, admit: Admit, pages: str | None, read_sidecar: ReadSidecar
+) -> Raster | WindowedImage:
     """Decode ``file``, or only its header if its pixels can be read a part at a time."""
     head = file.read(SIGNATURE_BYTES)
     if not head:
@@ -85,4 +90,6 @@ def open_image(file: BinaryIO, admit: Admit) -> Raster | WindowedImage:
         raise BadFile(f"it is not a {FORMAT_NAMES} image; it starts with {head[:12]!r}.")
     if advice := row.missing_extra():
         raise Refusal(advice)
+    if row.decode is open_tiff:  # It alone needs more than the file.
+        return open_tiff(file, pages, read_sidecar)
     return row.decode(file, head, admit)

@@ -80,7 +80,7 @@ def decode_dicom(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
     else:
         values = _in_modality_units(frames[..., 0], dataset)[None]
         dose_scale = _number(dataset, "DoseGridScaling", 1)
-        declared = Declared(((dose_scale, 0),) if dose_scale != 1 else None, is_physical=True)
+        declared = Declared(((dose_scale, 0),), is_physical=True)
     return Raster(values if n_frames > 1 else values[:, 0], declared=declared)
 
 

@@ -57,9 +57,13 @@ class GdalNotes:
         return missing
 
     def declared(self, bands: list[int]) -> Declared:
+        """For channels that come from these bands."""
         note = self._items.get
         scales = tuple((float(note(("scale", b), 1)), float(note(("offset", b), 0))) for b in bands)
-        return Declared(scales if set(scales) != {(1, 0)} else None, geotags=geotags(self._page))
+        first = self._nodata[0]
+        is_common = first and not self._needs_all_bands and len(set(map(str, self._nodata))) == 1
+        nodata = first[0].item() if is_common else None
+        return Declared(scales, geotags=geotags(self._page), nodata=nodata)
 
 
 def geotags(page: TiffPage) -> tuple[tuple, ...]:

@@ -3,31 +3,40 @@
 import gzip
 import math
 import re
+import zlib
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from imgnorm._formats.images.colour import rescaled
-from imgnorm._formats.images.errors import BadFile, Damaged, Refusal
+from imgnorm._formats.images.errors import Damaged, Refusal
 from imgnorm._formats.images.raster import Admit, Declared, Raster
 
 _GZIP = b"\x1f\x8b\x08"
-_VERSION_1, _VERSION_2 = rb".{344}n\+1\0", rb".{4}n\+2\0\r\n\x1a\n"
-NIFTI = b"|".join([_VERSION_1, _VERSION_2, _GZIP])
-_HEADER_BYTES = {_VERSION_1: 348, _VERSION_2: 540}
+_VERSION_1 = re.compile(rb".{344}n\+1\0", re.DOTALL)
+_VERSION_2 = re.compile(rb".{4}n\+2\0\r\n\x1a\n", re.DOTALL)
+_HEADER_SIZES = {size.to_bytes(4, order) for size in (348, 540) for order in ("little", "big")}
 
 
-def nifti_holds_image(file: BinaryIO, head: bytes) -> bool:
-    return _header_block(_unzipped(file, head)) is not None
+def is_nifti(head: bytes) -> bool:
+    """The first bytes of a gzipped file may unpack to no more than the size of the header."""
+    if head.startswith(_GZIP):
+        with suppress(zlib.error):
+            return zlib.decompressobj(wbits=31).decompress(head, 4) in _HEADER_SIZES
+    return bool(_VERSION_1.match(head) or _VERSION_2.match(head))
 
 
 def decode_nifti(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
     """The axes are reversed, as in SimpleITK and nnU-Net, which is also how they are stored."""
     import nibabel
 
-    stream = _unzipped(file, head)
-    if (block := _header_block(stream)) is None:
-        raise BadFile("it is gzipped, and is not a NIfTI image.")
+    stream = unzipped(file)
+    block = stream.read(348)
+    if _VERSION_2.match(block):
+        block += stream.read(540 - 348)
+    elif not _VERSION_1.match(block):
+        raise Damaged("it has no whole header of a NIfTI image in one file")
     header_class = nibabel.Nifti1Header if len(block) == 348 else nibabel.Nifti2Header
     header = header_class(block, check=False)  # The checks are of geometry, and are logged.
     shape, dtype = _stored_shape(header), header.get_data_dtype()
@@ -45,26 +54,21 @@ def decode_nifti(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
         raise Damaged(f"it lacks {unread.size:,} of its {values.nbytes:,} bytes of voxels")
     stream.read(1)  # At its end, gzip compares the checksum.
 
+    declared = Declared(is_physical=not dtype.names, nifti_header=header)
     if dtype.names:  # RGB or RGBA.
         channels = np.concatenate([values[name] for name in dtype.names])
-        return Raster(channels[:3], channels[3:] if len(channels) > 3 else None)
+        return Raster(channels[:3], channels[3:] if len(channels) > 3 else None, declared=declared)
     if is_scaled:
         values = rescaled(values, slope, intercept, result_type)
-    declared = Declared(is_physical=True, nifti_header=header)
     return Raster(values.astype(result_type, copy=False), declared=declared)
 
 
-def _unzipped(file: BinaryIO, head: bytes) -> Any:
+def unzipped(file: BinaryIO) -> Any:
+    """Return the file from its start, unpacked if it is gzipped."""
     file.seek(0)
-    return gzip.GzipFile(fileobj=file, mode="rb") if head.startswith(_GZIP) else file
-
-
-def _header_block(stream: BinaryIO) -> bytes | None:
-    start = stream.read(348)
-    for signature, nbytes in _HEADER_BYTES.items():
-        if re.match(signature, start, re.DOTALL):
-            return start + stream.read(nbytes - len(start))
-    return None
+    is_zipped = file.read(len(_GZIP)) == _GZIP
+    file.seek(0)
+    return gzip.GzipFile(fileobj=file, mode="rb") if is_zipped else file
 
 
 def _stored_shape(header: Any) -> tuple[int, ...]:

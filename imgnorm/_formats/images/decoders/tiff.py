@@ -15,8 +15,7 @@ from imgnorm._formats.images.decoders.quiet import ignoring_log
 from imgnorm._formats.images.decoders.tiff_page import TiffImage
 from imgnorm._formats.images.decoders.tiff_stack import TiffStack, arrange_pages
 from imgnorm._formats.images.errors import Damaged, Refusal
-from imgnorm._formats.images.raster import Admit, WindowedImage
-from imgnorm._formats.images.sidecars import read_sidecar
+from imgnorm._formats.images.raster import ReadSidecar, WindowedImage
 
 if TYPE_CHECKING:
     from tifffile import TiffFile, TiffPage
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
 _TAGS_THAT_CHANGE_VALUES = {258, 320, 338, 339, 347, NODATA_TAG}
 
 
-def open_tiff(file: BinaryIO, head: bytes, admit: Admit, role: str | None = None) -> WindowedImage:
+def open_tiff(file: BinaryIO, role: str | None, read_sidecar: ReadSidecar) -> WindowedImage:
     """``role`` says what the pages are, if there are several and the file does not."""
     # tifffile complains of nodata values that we parse, and of the other files of an OME set.
     with ignoring_log("tifffile", "GDAL_NODATA|OME series"):
@@ -39,11 +38,11 @@ def open_tiff(file: BinaryIO, head: bytes, admit: Admit, role: str | None = None
         return TiffStack(planes, partial(_plane, images, lock))
     # GDAL keeps a mask as a page of its own, or else as a file.
     masks = [page for page in pages if page.is_mask and _size(page) == _size(images[0])]
-    if not masks and (sidecar := read_sidecar(file, ".msk")):
+    if not masks and (sidecar := read_sidecar(".msk")):
         masks = _open(io.BytesIO(sidecar))[1][:1]
         if not masks or _size(masks[0]) != _size(images[0]):
             raise Refusal("the .msk file beside it is not a mask of its size. Remove that file.")
-    return TiffImage(images[0], lock, masks[0] if masks else None, read_sidecar(file, ".aux.xml"))
+    return TiffImage(images[0], lock, masks[0] if masks else None, read_sidecar(".aux.xml"))
 
 
 def _open(file: BinaryIO) -> tuple[TiffFile, list[TiffPage]]:

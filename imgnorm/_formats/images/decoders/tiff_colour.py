@@ -44,7 +44,9 @@ class TiffColour:
             if kind in _ALPHA_KINDS and index >= self._n_colour
         ]
         self._is_premultiplied = page.extrasamples == (_PREMULTIPLIED,)
-        self.bands = [index for index in range(n_samples) if index not in self._alphas]
+        self._bands = [index for index in range(n_samples) if index not in self._alphas]
+        # The band that each channel of the raster comes from.
+        self.sources = [0] * 3 if self._space in (_PALETTE, _INKS) else self._bands
         # Tuples of bit depths, as in RGB565, come from tifffile already scaled to bytes.
         bits = page.bitspersample if isinstance(page.bitspersample, int) else 8
         self._full = (1 << bits) - 1
@@ -53,7 +55,7 @@ class TiffColour:
 
         needs_converting = self._space not in (_BLACK_IS_ZERO, _RGB)
         if needs_converting and (
-            page.dtype.kind not in "bu" or bits > 32 or len(self.bands) != self._n_colour
+            page.dtype.kind not in "bu" or bits > 32 or len(self._bands) != self._n_colour
         ):
             raise _unsupported(page)
 
@@ -74,8 +76,8 @@ class TiffColour:
         return Raster(colour, alpha, missing, alpha_may_be_data=not self._is_plain_opacity(alpha))
 
     def _without_alpha(self, samples: np.ndarray) -> np.ndarray:
-        alpha_is_last = self.bands[-1] == len(self.bands) - 1
-        return samples[: len(self.bands)] if alpha_is_last else samples[self.bands]
+        alpha_is_last = self._bands[-1] == len(self._bands) - 1
+        return samples[: len(self._bands)] if alpha_is_last else samples[self._bands]
 
     def _to_grey_or_rgb(self, samples: np.ndarray) -> np.ndarray:
         if self._palette is not None:

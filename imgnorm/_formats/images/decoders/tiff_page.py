@@ -31,10 +31,12 @@ class TiffImage(WindowedImage):
     ) -> None:
         self._colour = TiffColour(page)
         self._notes = GdalNotes(page, auxiliary)
-        self._declared = self._notes.declared(self._colour.bands)
+        self._declared = self._notes.declared(self._colour.sources)
         self._orientation = int(page.tags.valueof(ORIENTATION_TAG, 1))
         if self._orientation != 1:  # The position is that of the pixels before they are turned.
             self._declared = self._declared._replace(geotags=())
+        if mask is not None:
+            self._declared = self._declared._replace(nodata=None)
         self._samples = TiffSamples(page, lock, self._notes.fill, shift)
         self._valid = None if mask is None else TiffSamples(mask, lock, fill=0)
         self.size = (page.imagelength, page.imagewidth)

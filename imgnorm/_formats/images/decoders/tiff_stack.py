@@ -33,10 +33,13 @@ class TiffStack(WindowedImage):
         *depths, rows, columns = window
         planes = self._planes[:, depths[0]] if depths else self._planes
         stacks: dict[str, Any] = {}
+        scales: dict[int, Any] = {}
         alpha_may_be_data = False
         for (channel, depth), number in np.ndenumerate(planes):
             raster = self._open_plane(int(number)).read(rows, columns)
             alpha_may_be_data |= raster.alpha_may_be_data
+            if scales.setdefault(channel, raster.declared.scales) != raster.declared.scales:
+                raise Refusal("its slices declare different scales. Save each as a file.")
             for field in ("colour", "alpha", "missing"):
                 if (part := getattr(raster, field)) is not None:
                     n_samples = len(part if field == "alpha" else raster.colour)
@@ -45,7 +48,8 @@ class TiffStack(WindowedImage):
                         stacks[field] = np.zeros(shape, part.dtype)
                     stacks[field][channel * n_samples : (channel + 1) * n_samples, depth] = part
         arrays = {field: stack if depths else stack[:, 0] for field, stack in stacks.items()}
-        return raster._replace(**arrays, alpha_may_be_data=alpha_may_be_data)
+        declared = raster.declared._replace(scales=sum(scales.values(), ()))
+        return raster._replace(**arrays, declared=declared, alpha_may_be_data=alpha_may_be_data)
 
 
 def arrange_pages(tiff: TiffFile, pages: list[TiffPage], role: str | None) -> np.ndarray:
