@@ -50,7 +50,15 @@ def _open(file: BinaryIO) -> tuple[TiffFile, list[TiffPage]]:
 
     file.seek(0)
     tiff = tifffile.TiffFile(file, name="image.tif", _multifile=False)
-    return tiff, [page.aspage() for page in tiff.pages]
+    return tiff, [page.aspage() for page in ([tiff.pages.first] if _is_run(tiff) else tiff.pages)]
+
+
+def _is_run(tiff: TiffFile) -> bool:
+    """Whether all the planes lie behind the first, so that thousands of pages need no parsing."""
+    if len(tiff.pages) < 2 or not (tiff.is_imagej or tiff.is_shaped):
+        return False
+    series = tiff.series[0]
+    return series.size == len(tiff.pages) * tiff.pages.first.size and series.dataoffset is not None
 
 
 def _size(page: TiffPage) -> tuple[int, int]:
@@ -58,7 +66,7 @@ def _size(page: TiffPage) -> tuple[int, int]:
 
 
 def _plane(pages: list[TiffPage], lock: threading.Lock, number: int) -> TiffImage:
-    """A stack too large for TIFF's offsets lies behind its first page."""
+    """A stack with one page lies behind that page."""
     page, shift = (pages[number], 0) if len(pages) > 1 else (pages[0], number * pages[0].nbytes)
     with lock:  # Some tags are read on first use.
         return TiffImage(page, lock, shift=shift)
