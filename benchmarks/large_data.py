@@ -142,7 +142,7 @@ def archive_speeds(root: Path, paths: list[Path], rounds: int = 9) -> None:
         with mock.patch("imgnorm._sources.files.Inspection", lambda files: idle):
             ZNormalizer().fit(root / "jpegs")
 
-    idle = SimpleNamespace(see=lambda path, image: None, finish=lambda: None)
+    idle = SimpleNamespace(see=lambda *seen: None, finish=lambda: None)
     contenders = {name: partial(ZNormalizer().fit, source) for name, source in sources.items()}
     seconds = {k: t.median for k, t in race(contenders | {"unchecked": unchecked}, rounds).items()}
     rows = [

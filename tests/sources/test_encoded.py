@@ -98,5 +98,22 @@ def test_a_pipeline_on_a_frame(X, paths, selection):
     assert_array_equal(table, X.reshape(3, -1))
 
 
+@pytest.mark.parametrize("gap", [None, np.nan])
+def test_a_gap_in_a_column_is_named_by_its_row(paths, gap):
+    with pytest.raises(TypeError, match="in row 1.*drop the rows"):
+        ZNormalizer().fit(pd.Series([paths[0], gap, paths[2]]))
+
+
+def test_encoded_images_never_pair_with_a_folder_by_position(tmp_path, X, paths):
+    masks = {f"masks/{n}.png": (image[:1] > 99).astype(np.uint8) for n, image in enumerate(X)}
+    folder = write_tree(tmp_path, masks) / "masks"
+    contents = [path.read_bytes() for path in paths[::-1]]
+    for mask in (folder, [folder], ImageFiles(folder)):
+        with pytest.raises(ValueError, match="give a list"):
+            ZNormalizer().fit(contents, mask=mask)
+    norm = ZNormalizer().fit(contents, mask=sorted(folder.iterdir())[::-1])
+    assert np.isclose(norm.mean_[0], X[:, 0][X[:, 0] > 99].mean(), rtol=1e-12)
+
+
 def test_numbers_written_as_text_are_no_paths():
     assert ZNormalizer().fit(pd.DataFrame({"a": ["1", "3"]})).mean_ == [2]

@@ -1,6 +1,6 @@
 """Finding the images that paths, folders, archives, globs and URLs stand for."""
 
-# ruff: noqa: PTH112, PTH118 (Path would respell the caller's names, and is slow by the million)
+# ruff: noqa: PTH100, PTH112, PTH118 (Path would respell the caller's names, and is slow by the million)
 
 import errno
 import fnmatch
@@ -29,7 +29,8 @@ class Search:
         on_error: OnError,
     ) -> None:
         self._storage, self._has_reader, self._on_error = storage, has_reader, on_error
-        self._exclude, self._excluded = exclude, _compile_exclusions(exclude)
+        self._exclude, self._patterns = exclude, _patterns_in(exclude)
+        self._excluded = _compile(self._patterns) if self._patterns else None
         self._unread_pixels: list[str] = []
         self._not_asked_for: list[str] = []  # Images in later formats, among earlier ones.
         self._extras: dict[str, str] = {}  # The advice for each file that needs one.
@@ -54,12 +55,28 @@ class Search:
             cause = f"exclude={self._exclude!r} leaves none" if self._exclude else "none is intact"
             raise ValueError(f"No images found in {sources[0]}: {cause}.")
         self._warn_of_left_out(paths)
+        self._warn_of_whole_paths(paths)
         return paths
 
     def among(self, paths: list[str], root: str) -> list[str]:
         """Those of an earlier listing that are not excluded."""
         self.root = root
-        return self._kept(paths)
+        kept = self._kept(paths)
+        self._warn_of_whole_paths(kept)
+        return kept
+
+    def _warn_of_whole_paths(self, kept: list[str]) -> None:
+        """A pattern that starts with the source's own folder misses the files that it names."""
+        root = os.path.join(os.path.abspath(self.root), "")
+        for pattern in self._patterns:
+            if not (whole := os.path.abspath(pattern)).startswith(root):
+                continue
+            inner = names.within(root, whole)
+            meant = _compile([inner])
+            if missed := next((p for p in kept if meant.match(names.within(self.root, p))), None):
+                cause = f"{missed} is not excluded by {pattern!r}, since a pattern is matched "
+                cause += f"against the path within {self.root}. To leave it out, "
+                warn(Message(cause, Cure("exclude", inner), "."), DataWarning)
 
     def _warn_of_left_out(self, paths: list[str]) -> None:
         if self._not_asked_for:
@@ -180,20 +197,22 @@ def _matches(parts: list[str], patterns: list[str]) -> bool:
     return fnmatch.fnmatchcase(parts[0], patterns[0]) and _matches(parts[1:], patterns[1:])
 
 
-def _compile_exclusions(exclude: object) -> re.Pattern[str] | None:
-    """A pattern may match a file or a folder, and may start in any folder."""
+def _patterns_in(exclude: object) -> list[str]:
     if exclude is None:
-        return None
+        return []
     patterns = [exclude] if isinstance(exclude, str | os.PathLike) else exclude
     if not isinstance(patterns, list | tuple | set) or not all(
         isinstance(pattern, str | os.PathLike) for pattern in patterns
     ):
         raise TypeError(f"exclude must be a glob pattern or a list of them; got {exclude!r}.")
-    plain = [
-        names.within("./", os.fspath(each)).removeprefix("**/").strip("/") for each in patterns
-    ]
+    return [os.fspath(each) for each in patterns]
+
+
+def _compile(patterns: list[str]) -> re.Pattern[str]:
+    """A pattern may match a file or a folder, and may start in any folder."""
+    plain = [names.within("./", each).removeprefix("**/").strip("/") for each in patterns]
     forms = [form.format(each) for each in plain for form in ("{}", "{}/*", "*/{}", "*/{}/*")]
-    return re.compile("|".join(map(fnmatch.translate, forms))) if forms else None
+    return re.compile("|".join(map(fnmatch.translate, forms)))
 
 
 def _no_images(source: str, n_files: int, example: str | None, advice: str | None) -> ValueError:

@@ -10,6 +10,7 @@ _REPLACE_OR_SKIP = Message(
     " Replace it. To leave it out, ", Cure("on_error", "skip"), ForPython(" to ImageFiles"), "."
 )
 _TABLES = {"csv": "read_csv", "tsv": "read_table", "parquet": "read_parquet"}
+_NAME_AN_ARRAY = Message(" Pass one of them", ForPython(", or name it with key"), ".")
 
 
 class ImageReadError(OSError, ValueError):
@@ -58,6 +59,8 @@ def naming_errors(path: str) -> Iterator[None]:
     except Refusal as refusal:
         if table := _TABLES.get(extension_of(path)):
             raise read_error(path, "it is a table, not an image.", _pass_column(table)) from None
+        if extension_of(path) == "npz":
+            raise read_error(path, "it holds arrays, not an image.", _NAME_AN_ARRAY) from None
         raise read_error(path, message_of(refusal), refusal.advice) from refusal.__cause__
     except (ImportError, Warning):  # Not the file's fault either.
         raise

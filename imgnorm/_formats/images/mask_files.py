@@ -6,7 +6,7 @@ import numpy as np
 
 from imgnorm._core.warnings import DataWarning, warn
 from imgnorm._formats.images.decoders import SIGNATURE_BYTES, identify
-from imgnorm._formats.images.encoded import File
+from imgnorm._formats.images.encoded import File, is_file
 from imgnorm._formats.images.options import ReadOptions
 from imgnorm._formats.images.orientation import turn_upright
 from imgnorm._formats.images.pairing import pair_masks
@@ -54,10 +54,10 @@ def masks_of(files: ImageFiles, source: Any) -> ImageFiles:
     )
     masks.skipped, masks._caveats_given = files.skipped, files._caveats_given
     if files._storage.encoded or masks._storage.encoded:
-        if len(masks) != len(files):
+        if len(masks) != len(files) or not _is_in_given_order(masks):
             raise ValueError(
-                f"There are {len(masks)} masks for {len(files)} images. Encoded images have no "
-                "names to pair by, so give one mask for each, in the same order."
+                f"Cannot pair {len(masks)} masks with {len(files)} images. Encoded images have no "
+                "names to pair by, so give a list with one mask for each, in the same order."
             )
         return masks
     try:
@@ -71,6 +71,11 @@ def masks_of(files: ImageFiles, source: Any) -> ImageFiles:
             DataWarning,
         )
     return masks
+
+
+def _is_in_given_order(files: ImageFiles) -> bool:
+    """Whether the caller listed the files one by one. A folder's order is that of their names."""
+    return len(files) == 1 or (not is_file(files.source) and len(files.source) == len(files))
 
 
 def _is_list_of_bool_arrays(source: Any, length: int) -> bool:

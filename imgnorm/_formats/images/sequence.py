@@ -104,12 +104,18 @@ class ImageFiles(Sequence[np.ndarray | None]):
         rescale: bool = False,
         reader: Reader | None = None,
     ) -> None:
+        if isinstance(source, ImageFiles) and source._stacks and not parse_bands(bands)[1]:
+            if bands is not None:
+                raise ValueError(
+                    f"The source stacks the files of {source.bands}, so choose among those names."
+                )
+            bands = source.bands
         self.mode = mode
         self.alpha = alpha
         self.max_bytes = max_bytes
         self.on_error = on_error
         self.exclude = exclude
-        self.bands = bands
+        self.bands: Sequence[int] | Sequence[str] | None = bands
         self.pages = pages
         self.rescale = rescale
         self.reader = reader
@@ -120,7 +126,7 @@ class ImageFiles(Sequence[np.ndarray | None]):
         self._caveats_given: set[str] = set()
         self._storage: Storage = source._storage if isinstance(source, ImageFiles) else Storage()
         search = Search(self._storage, exclude, reader is not None, self._report_error)
-        self.source: object
+        self.source: Any
         self.paths: list[str]
         self.left_out: list[str]
         if isinstance(source, ImageFiles):
@@ -128,7 +134,7 @@ class ImageFiles(Sequence[np.ndarray | None]):
             self.paths = search.among(source._every_file(), source._listing.root)
         else:
             is_list = isinstance(source, Iterable) and not is_file(source)
-            entries = enumerate(_rows_of(source) if is_list else [source])
+            entries = enumerate(_listed_files(source) if is_list else [source])
             names = [self._storage.name_of(each, f"<encoded image {n}>") for n, each in entries]
             # An iterator or an open file can be neither read again nor pickled.
             self.source = names if isinstance(source, Iterator) or self._storage.encoded else source
@@ -266,7 +272,12 @@ class ImageFiles(Sequence[np.ndarray | None]):
         return subset
 
 
-def _rows_of(source: Any) -> Iterable[Any]:
-    """A data frame would iterate over the names of its columns."""
-    is_column = getattr(source, "shape", ())[1:] == (1,)
-    return np.asarray(source)[:, 0] if is_column else source
+def _listed_files(source: Any) -> Iterator[File]:
+    is_column = getattr(source, "shape", ())[1:] == (1,)  # A frame would give its column's name.
+    for row, entry in enumerate(np.asarray(source)[:, 0] if is_column else source):
+        if not is_file(entry):
+            raise TypeError(
+                "Expected a folder, a glob, a path or an encoded image; "
+                f"got {type(entry).__name__} in row {row}. Fill in or drop the rows that have none."
+            )
+        yield entry

@@ -33,6 +33,30 @@ def test_exclude_matches_within_the_source(tmp_path, rng, exclude, kept):
         assert ImageFiles(source, exclude=exclude).paths == [str(listed[n]) for n in kept]
 
 
+@pytest.mark.parametrize("source", ["data", "./data/", "data/**/*.png"])
+def test_a_pattern_that_starts_with_the_source_warns(tmp_path, rng, monkeypatch, source):
+    monkeypatch.chdir(write_tree(tmp_path, {f"data/{name}": photo(rng) for name in NAMES}))
+    for pattern in ("data/masks", tmp_path / "data/masks"):
+        with pytest.warns(DataWarning, match="2.png is not excluded.*exclude='masks'"):
+            ImageFiles(source, exclude=pattern)
+    assert len(ImageFiles(source, exclude=["masks", "data/absent", "*.bmp"])) == 3
+
+
+def test_a_stack_stays_one_image_when_it_is_wrapped(tmp_path, rng):
+    bands = {f"{scene}_{band}.png": photo(rng, 1) for scene in "ab" for band in ("B1", "B2")}
+    stacked = ImageFiles(write_tree(tmp_path, bands), bands=["B2", "B1"])
+    (image,) = ImageFiles(stacked, exclude="a_*")
+    assert_array_equal(image, np.concatenate([bands["b_B2.png"], bands["b_B1.png"]]))
+    with pytest.raises(ValueError, match="choose among those names"):
+        ImageFiles(stacked, bands=[0])
+
+
+def test_an_npz_says_how_to_name_its_images(tmp_path, rng):
+    np.savez(tmp_path / "digits.npz", x=photo(rng)[None])
+    with pytest.raises(OSError, match="digits.npz.*name it with key"):
+        ZNormalizer().fit(tmp_path / "digits.npz")
+
+
 def test_excluding_everything_is_an_error(tmp_path, rng):
     with pytest.raises(ValueError, match="exclude"):
         ImageFiles(write_tree(tmp_path, {"a.png": photo(rng)}), exclude="*")
