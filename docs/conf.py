@@ -11,7 +11,7 @@ release = imgnorm.__version__
 
 extensions = ["myst_parser", "numpydoc", "sphinx.ext.autodoc"]
 exclude_patterns = ["_build"]
-myst_heading_anchors = 2
+myst_heading_anchors = 3
 smartquotes = False  # they would curl the quotes of default="NCHW"
 
 autodoc_typehints = "none"  # the docstrings give the types
