@@ -28,7 +28,7 @@ def run(*, source: str, paths: list[str], output: str, inverse: bool, **reading:
     files = files._subset(list(destinations))
     notes = provenance.notes_in(files)
     provenance.warn_of_mistakes(notes, destinations, converter.fingerprint, inverse)
-    positioned = position.positioned_among(files.paths)
+    positions = position.outside_tiff_tags(files)
 
     n_threads, order = converter.backend.thread_count(), stored_order(files)
     with (
@@ -37,13 +37,12 @@ def run(*, source: str, paths: list[str], output: str, inverse: bool, **reading:
     ):
         for path, image, declared in decoded:
             assert isinstance(image, np.ndarray)  # Nothing is skipped, or read in pieces.
-            if path in positioned and not declared.geotags:
-                declared = declared._replace(geotags=position.geotags_by_gdal(path))
+            declared = declared._replace(geotags=positions.get(path) or declared.geotags)
             note = Note(None, provenance.address_of(path), converter.fingerprint)
             try:
                 if inverse:
                     origin = notes.get(path, Note()).origin or Origin()
-                    result, nodata = converter.restore(image, declared, origin, path), origin.nodata
+                    result, nodata = _restore(converter, image, declared, origin, path)
                 else:
                     note = note._replace(origin=Origin.of(image, declared))
                     result, nodata = _normalise(converter, image, declared, path)
@@ -67,6 +66,16 @@ def _normalise(
         return values, math.nan if is_marked else None
     values[missing] = converter.fill_value
     return np.ma.MaskedArray(values, missing & bool(declared.geotags)), None
+
+
+def _restore(
+    converter: Converter, values: np.ndarray, declared: Declared, origin: Origin, path: str
+) -> tuple[np.ndarray, float | None]:
+    """The image, and its nodata value: NaN for floats that had marked their gaps with a mask."""
+    image = converter.restore(values, declared, origin, path)
+    if origin.nodata is None and np.ma.isMaskedArray(values) and np.isnan(image).any():
+        return image, math.nan
+    return image, origin.nodata
 
 
 def _write(

@@ -53,7 +53,8 @@ class Converter:
         holds_nodata = as_held_by(image.dtype.name, self._formula.options.nodata) is not None
         if origin.nodata is not None or not (holds_nodata or image.dtype.kind == "f"):
             image = np.ma.MaskedArray(image, missing)
-        colour = colour_of(image.shape, declared.is_physical)
+        is_physical = declared.is_physical if origin.physical is None else origin.physical
+        colour = colour_of(image.shape, is_physical)
         if order := self._formula.units.channel_order(len(image), colour):
             image = image[np.argsort(order)]
         return image[:1] if origin.grey else image

@@ -16,10 +16,12 @@ class Origin(NamedTuple):
     dtype: str | None = None
     grey: bool = False
     nodata: float | None = None
+    physical: bool | None = None  # A scan's channels are not colours, so they keep their order.
 
     @classmethod
     def of(cls, image: np.ndarray, declared: Declared) -> "Origin":
-        return cls(image.dtype.name, len(image) == 1, _nodata_of(image, declared.nodata))
+        nodata = _nodata_of(image, declared.nodata)
+        return cls(image.dtype.name, len(image) == 1, nodata, declared.is_physical)
 
 
 class Note(NamedTuple):

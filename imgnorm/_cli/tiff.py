@@ -11,6 +11,7 @@ import tifffile
 from imgnorm._cli.notes import SOFTWARE, Note
 from imgnorm._formats.atomic import atomic_write
 from imgnorm._formats.images.decoders.geotiff import NODATA_TAG
+from imgnorm._formats.images.decoders.quiet import ignoring_log
 
 _MASK_PAGE = 4
 _CLASSIC_TIFF_BYTES = 2**32 - 2**28
@@ -49,7 +50,10 @@ def write(path: Path, image: np.ndarray, nodata: float | None, note: Note, geota
 def read_note(file: BinaryIO) -> Note | None:
     """None unless ``apply`` wrote the file."""
     try:
-        with tifffile.TiffFile(file, name="image.tif") as tiff:
+        with (
+            ignoring_log("tifffile", "GDAL_NODATA"),
+            tifffile.TiffFile(file, name="image.tif") as tiff,
+        ):
             page = tiff.pages.first
             return Note.parse(page.description) if page.software == SOFTWARE else None
     except (tifffile.TiffFileError, json.JSONDecodeError, IndexError, struct.error):

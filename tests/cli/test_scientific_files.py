@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import zipfile
 from pathlib import Path
 
 import nibabel
@@ -18,6 +19,7 @@ from tests.formats.images.test_dicom import SHIPPED
 from tests.formats.images.test_stacks import write_pages
 
 AFFINE = np.array([[0, -0.5, 0, 9], [0.75, 0, 0, -7], [0, 0, 2.5, 3], [0, 0, 0, 1]])
+WORLD = "10\n0\n0\n-10\n1005\n2005\n"
 
 
 def write_nifti(path, xyz):
@@ -153,3 +155,75 @@ def test_line_for_16_bits_says_which_divisor_it_assumed(cli):
     code = cli("fit", "a.tif").text.split("\n\n")[-1]
     assert "divided by 65535" in code and "assumed" in code and "--max-value" in code
     assert "assumed" not in cli("fit", "a.tif", "--max-value", 10000).text
+
+
+def test_modalities_that_share_a_label_are_stacked_with_the_flag_that_is_named(cli, rng):
+    scans, labels = rng.integers(0, 999, (2, 3, 6, 5, 4), "i2"), noise(3, 6, 5, 4) % 3
+    for case in range(3):
+        write_nifti(f"labelsTr/brain_{case}.nii.gz", labels[case])
+        for modality in range(2):
+            write_nifti(f"imagesTr/brain_{case}_000{modality}.nii.gz", scans[modality, case])
+    command = ["fit", "imagesTr", "--mask", "labelsTr", "--json"]
+    assert "pass --bands _0000,_0001." in cli(*command).error
+    means = cli(*command, "--bands", "_0000,_0001").json["mean"]
+    assert means == pytest.approx(scans[:, labels > 0].mean(axis=1))
+
+
+def test_rgb_nifti_comes_back_from_bgr(cli):
+    rgb = noise(6, 5, 4, 3)
+    write_nifti("in/a.nii", rgb.view([(name, "u1") for name in "RGB"])[..., 0])
+    assert cli("apply", "vgg16", "in", "-o", "out").text
+    assert cli("apply", "vgg16", "out", "-o", "back", "--inverse").text
+    assert_same(np.asarray(nibabel.load("back/a.nii").dataobj), rgb)
+
+
+def test_masked_floats_come_back_missing(cli):
+    scene = by_gdal(write_scene("a.tif", noise(2, 20, 30).astype("f4"), valid=noise(20, 30) > 50))
+    assert cli("fit", "a.tif", "-o", "n.json").text
+    assert cli("apply", "n.json", "a.tif", "-o", "out").text
+    assert cli("apply", "n.json", "out", "-o", "back", "--inverse").text
+    assert_same(by_gdal("back/a.tif").round(), scene)
+
+
+def test_lowest_float_as_nodata_is_no_cause_for_complaint(cli, caplog):
+    write_scene("a.tif", noise(1, 20, 30).astype("f4"), nodata=float(np.finfo("f4").min))
+    assert cli("fit", "a.tif", "-o", "n.json").text
+    assert cli("apply", "n.json", "a.tif", "-o", "out").err == ""
+    assert not caplog.messages
+
+
+@pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
+@pytest.mark.parametrize(
+    ("own", "sidecar", "text"),
+    [
+        ({}, "a.tfw", WORLD),
+        ({"transform": None}, "a.tfw", WORLD),
+        ({"transform": None, "crs": None}, "a.TFW", WORLD),
+        ({"transform": None, "crs": None}, "a.tifw", WORLD),
+        ({}, "a.tif.aux.xml", "<PAMDataset><GeoTransform>1,2,0,3,0,-2</GeoTransform></PAMDataset>"),
+        ({"crs": None}, "a.tif.aux.xml", "<PAMDataset><SRS>EPSG:4326</SRS></PAMDataset>"),
+    ],
+)
+def test_position_beside_a_tiff_is_that_of_gdal(cli, own, sidecar, text):
+    write_scene("a.tif", noise(3, 20, 30), **own)
+    Path(sidecar).write_text(text)
+    assert cli("apply", "imagenet", "a.tif", "-o", "out").err == ""
+    with rasterio.open("a.tif") as scene, rasterio.open("out/a.tif") as result:
+        assert (result.crs, result.transform) == (scene.crs, scene.transform)
+
+
+def test_world_file_that_gdal_would_not_use_needs_nothing(cli, monkeypatch):
+    write_scene("a.tif", noise(3, 20, 30))
+    np.save("b.npy", noise(3, 20, 30))
+    for name in ("a.tfw", "b.wld"):
+        Path(name).write_text(WORLD)
+    assert cli("apply", "imagenet", "b.npy", "-o", "out").err == ""
+    monkeypatch.setitem(sys.modules, "rasterio", None)
+    assert cli("apply", "imagenet", "a.tif", "-o", "out").err == ""
+
+
+def test_jpeg_2000_in_an_archive_keeps_its_position(cli):
+    with zipfile.ZipFile("scene.zip", "w") as archive:
+        archive.write(write_scene("a.jp2", noise(3, 20, 30), driver="JP2OpenJPEG"))
+    assert cli("apply", "imagenet", "scene.zip", "-o", "out").err == ""
+    assert_in_position("out/a.tif")

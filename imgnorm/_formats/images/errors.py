@@ -64,6 +64,9 @@ def naming_errors(path: str) -> Iterator[None]:
         raise read_error(path, message_of(refusal), refusal.advice) from refusal.__cause__
     except (ImportError, Warning):  # Not the file's fault either.
         raise
+    except NotImplementedError as error:  # The file may well be valid.
+        reason = f"it uses a feature that cannot be decoded ({error})."
+        raise read_error(path, reason, " Save it in another way.") from error
     except Exception as error:  # The decoders raise nearly every type on a damaged file.
         damage = Damaged(f"{type(error).__name__}: {error}")
         raise read_error(path, str(damage), damage.advice) from error

@@ -6,6 +6,7 @@ import numpy as np
 
 from imgnorm._core.warnings import DataWarning, warn
 from imgnorm._formats.images.decoders import SIGNATURE_BYTES, identify
+from imgnorm._formats.images.decoders.quiet import ignoring_log
 from imgnorm._formats.images.encoded import File, is_file
 from imgnorm._formats.images.options import ReadOptions
 from imgnorm._formats.images.orientation import turn_upright
@@ -96,9 +97,17 @@ def _palette_indices(file: BinaryIO, format_name: str, colours: np.ndarray) -> n
 
     file.seek(0)
     if format_name == "TIFF":
-        page = tifffile.TiffFile(file, name="mask.tif").pages.first
-        is_indexed = page.photometric == _TIFF_PALETTE and page.shape == colours.shape[1:]
-        return page.asarray().astype(np.uint16)[None] if is_indexed else colours
+        with ignoring_log("tifffile", "GDAL_NODATA"):
+            pages = [page.aspage() for page in tifffile.TiffFile(file, name="mask.tif").pages]
+        planes = [
+            page.asarray()
+            for page in pages
+            if page.photometric == _TIFF_PALETTE and page.shape == colours.shape[-2:]
+        ]
+        indices = np.array(planes, np.uint16)
+        return (
+            indices.reshape(1, *colours.shape[1:]) if 3 * indices.size == colours.size else colours
+        )
     plugin: Any = {
         "PNG": PngImagePlugin.PngImageFile,
         "GIF": GifImagePlugin.GifImageFile,

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import string
 from collections.abc import Callable
 
@@ -77,6 +78,7 @@ def pair_masks(
                 "only one for each image."
             )
         if not own:
+            _check_are_not_modalities(path, names, set(mask_names.values()))
             raise ValueError(
                 Message(
                     f"There is no mask for {path} ({best.count([])} of {len(paths)} images have "
@@ -88,3 +90,15 @@ def pair_masks(
                 )
             )
     return [own[0] for own in best]
+
+
+def _check_are_not_modalities(path: str, names: list[str], mask_names: set[str]) -> None:
+    """nnU-Net's files of one case share a label, which lacks their endings."""
+    parts = [found.groups() for name in names if (found := re.fullmatch(r"(.+)(_000\d)", name))]
+    bands = sorted({ending for case, ending in parts if case in mask_names})
+    if len(bands) > 1:
+        cause = f"There is no mask for {path} alone, which seems to be one of the modalities of a "
+        cure = Cure("bands", bands)
+        raise ValueError(
+            Message(cause, "case. To stack them, ", cure, ForPython(" to ImageFiles"), ".")
+        )

@@ -14,7 +14,7 @@ from imgnorm._core.messages import Cure, Message
 from imgnorm._formats.images import remote
 from imgnorm._formats.images.archives import Archive, Tar, TarIndex, Zip
 from imgnorm._formats.images.encoded import path_or_content
-from imgnorm._formats.images.errors import Damaged, Refusal, naming_errors
+from imgnorm._formats.images.errors import Damaged, ImageReadError, Refusal, naming_errors
 from imgnorm._formats.images.names import MEMBER, extension_of, is_url, without_query
 
 _MAX_OPEN_ARCHIVES = 8
@@ -48,10 +48,16 @@ class Storage:
 
     def read_sidecar(self, path: str, max_bytes: float, suffix: str) -> bytes | None:
         """The content of the file that is named ``path`` and then ``suffix``, if there is one."""
-        if path not in self.encoded and without_query(path) == path:  # A signature is for one file.
-            with suppress(OSError), self._open(path + suffix, max_bytes) as file:
+        if path in self.encoded or without_query(path) != path:  # A signature is for one file.
+            return None
+        try:
+            with self._open(path + suffix, max_bytes) as file:
                 return file.read()
-        return None
+        except (ImageReadError, PermissionError) as error:  # It is there, and may mark pixels.
+            cause = getattr(error, "reason", "permission is denied.")
+            raise Refusal(Message(f"the {suffix} file beside it is unreadable: ", cause)) from error
+        except OSError:  # Servers have many ways to say that there is no such file.
+            return None
 
     def open_start(self, path: str) -> BinaryIO:
         """Open enough of a file to tell what it is."""

@@ -196,3 +196,30 @@ def test_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "pydicom", None)
     with pytest.raises(ImageReadError, match=r"CT_small.dcm.*\[medical\]"):
         read_image(SHIPPED / "CT_small.dcm")
+
+
+@pytest.mark.parametrize(("text", "slope"), [(b"2.5\0", 2.5), (b"    ", 1), (b"0.0 ", 1)])
+def test_slope_as_scanners_write_it(saved, text, slope):
+    stored = noise(5, 6, dtype="u2") >> 4
+    path = saved(scan(stored, RescaleSlope="7.5", RescaleIntercept=-10))
+    path.write_bytes(path.read_bytes().replace(b"7.5 ", text))
+    assert_same(read_image(path), (stored[None] * float(slope) - 10).astype("f4"))
+
+
+@pytest.mark.parametrize(("bits", "dtype"), [(8, "u1"), (8, "<u2"), (16, "<u2")])
+def test_palette_of_either_depth(saved, bits, dtype):
+    indices, palette = noise(5, 6), noise(3, 256)
+    dataset = scan(indices, "PALETTE COLOR", 8)
+    for name, entries in zip(("Red", "Green", "Blue"), palette, strict=True):
+        stored = (entries.astype("u2") << (bits - 8)).astype(dtype)
+        dataset.add_new(f"{name}PaletteColorLookupTableDescriptor", "US", [256, 0, bits])
+        dataset.add_new(f"{name}PaletteColorLookupTableData", "OW", stored.tobytes())
+    assert_same(read_image(saved(dataset)), palette[:, indices])
+
+
+def test_missing_frame_is_named(saved):
+    stored = noise(3, 20, 30, dtype="u2") >> 4
+    dataset = scan(stored, PixelData=encapsulate([*map(imagecodecs.jpegls_encode, stored[:2])]))
+    dataset.file_meta.TransferSyntaxUID = uid.JPEGLSLossless
+    with pytest.raises(ImageReadError, match="scan.*fewer frames than it declares"):
+        read_image(saved(dataset))

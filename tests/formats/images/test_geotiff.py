@@ -1,14 +1,16 @@
 """GeoTIFFs that GDAL wrote, against what GDAL reads from them."""
 
 import sys
+import zipfile
 
 import numpy as np
 import pytest
 import rasterio
+import tifffile
 from PIL import Image
 
 from imgnorm._formats.images import ImageReadError, read_image
-from tests.formats.images.samples import assert_same, chw, noise
+from tests.formats.images.samples import assert_same, chw, nodata_tag, noise
 from tests.formats.images.scenes import by_gdal, write_scene
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -103,3 +105,51 @@ def test_reading_needs_no_extra(path, bands, monkeypatch):
     expected = by_gdal(path)
     monkeypatch.setitem(sys.modules, "rasterio", None)
     assert_same(read_image(path), expected)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("n_bands", [1, 3])
+def test_big_endian_lerc(path, bands, dtype, n_bands):
+    values = np.where(bands == 0, np.nan, bands).astype(dtype)[:n_bands]
+    write_scene(path, values, compress="lerc", nodata=np.nan, endianness="big")
+    assert_same(read_image(path), by_gdal(path))
+
+
+@pytest.mark.parametrize(
+    "tags", [{"scale": "1:25000"}, {"scale": "2", "offset": "3"}, {"nodatavalue": "0"}]
+)
+def test_own_tags_of_a_band_declare_nothing(path, bands, tags):
+    with rasterio.open(write_scene(path, bands), "r+") as file:
+        file.update_tags(1, **tags)
+    with rasterio.open(path) as file:
+        assert (file.scales[0], file.offsets[0], file.nodata) == (1, 0, None)
+    assert_same(read_image(path, rescale=True), bands.astype("f4"))
+
+
+def test_scale_in_an_auxiliary_file(path, bands):
+    write_scene(path, bands, scale=2, offset=1)
+    notes = "<PAMRasterBand band='1'><Scale>3</Scale></PAMRasterBand>"
+    notes += "<PAMRasterBand band='2'><Offset>5</Offset></PAMRasterBand>"
+    path.with_suffix(".tif.aux.xml").write_text(f"<PAMDataset>{notes}</PAMDataset>")
+    with rasterio.open(path) as file:
+        scales, offsets = np.reshape([file.scales, file.offsets], (2, 3, 1, 1))
+    assert_same(read_image(path, rescale=True), (bands * scales + offsets).astype("f4"))
+
+
+def test_negative_nodata_of_64_bits_is_exact(path):
+    values = np.array([[-(2**63), 1 - 2**63, 5]])
+    tifffile.imwrite(path, values, extratags=nodata_tag(str(1 - 2**63)))
+    assert_same(read_image(path), np.ma.masked_equal(values[None], 1 - 2**63))
+
+
+def test_mask_that_cannot_be_read_is_not_passed_over(tmp_path, path, bands):
+    with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=False):
+        write_scene(path, bands, valid=bands[1] > 50)
+    mask, archive = path.with_suffix(".tif.msk").read_bytes(), tmp_path / "scenes.zip"
+    with zipfile.ZipFile(archive, "w") as file:
+        file.write(path, "a.tif")
+        file.writestr("a.tif.msk", mask)
+    assert_same(read_image(archive / "a.tif"), by_gdal(path))
+    archive.write_bytes(archive.read_bytes().replace(mask, mask[::-1]))
+    with pytest.raises(ImageReadError, match="a.tif: the .msk file beside it.*damaged"):
+        read_image(archive / "a.tif")

@@ -141,3 +141,11 @@ def test_missing_extra_is_named(path, monkeypatch):
     path.write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic")
     with pytest.raises(ImageReadError, match=r"picture.*\[heif\]"):
         read_image(path)
+
+
+def test_valid_file_that_cannot_be_decoded_is_not_called_damaged(tmp_path):
+    options = {"dtype": "uint8", "alpha": "yes", "1bit_alpha": "yes"}
+    with rasterio.open(tmp_path / "a.jp2", "w", "JP2OpenJPEG", 30, 20, 4, **options) as file:
+        file.write(noise(4, 20, 30))
+    with pytest.raises(ImageReadError, match="a.jp2: it uses a feature that cannot be decoded"):
+        read_image(tmp_path / "a.jp2")

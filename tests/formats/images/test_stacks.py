@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
+import rasterio
 import tifffile
 from PIL import Image
 
 from imgnorm import ImageFiles, ZNormalizer
 from imgnorm._formats.images import ImageReadError, pieces, read_image
 from tests.formats.images.samples import assert_same, nodata_tag, noise
+from tests.formats.images.scenes import by_gdal, write_scene
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -125,3 +127,44 @@ def test_large_stack_is_fitted_in_tiles(path, monkeypatch, flavour, axes):
     channels = np.moveaxis(array, -3, 0).reshape(2, -1)
     assert norm.n_samples_seen_ == 1
     np.testing.assert_allclose([norm.mean_, norm.std_], [channels.mean(1), channels.std(1)])
+
+
+@pytest.mark.parametrize("flavour", ["tifffile", "ImageJ", "OME"])
+@pytest.mark.parametrize("compression", [None, "tiff_lzw"])
+def test_page_that_keeps_the_description_of_its_stack_is_one_image(path, flavour, compression):
+    stack = noise(4, 40, 50)
+    write(path, stack, "ZYX", **FLAVOURS[flavour])
+    description = tifffile.tiffcomment(path)
+    Image.fromarray(stack[1]).save(path, description=description, compression=compression)
+    assert_same(read_image(path), stack[1:2])
+
+
+def test_each_page_keeps_its_own_mask(path):
+    bands = noise(2, 1, 20, 30)
+    with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=True):
+        for band in bands:
+            write_scene(path, band, valid=band[0] > 99, append_subdataset=path.exists())
+    expected = np.ma.masked_less_equal(bands[:, 0], 99)
+    assert_same(by_gdal(path), expected[:1])  # It opens the first page.
+    assert_same(read_image(path, pages="channels"), expected)
+
+
+def test_channels_of_separate_images_are_not_taken_for_depth(path):
+    write_pages(path, noise(2, 5, 20, 30), metadata={"axes": "CYX"})
+    with pytest.raises(ImageReadError, match="2 separate images"):
+        read_image(path, pages="depth")
+
+
+def test_error_gives_away_a_page_for_each_row(path):
+    tifffile.imwrite(path, noise(20, 30, 6))
+    with pytest.raises(ImageReadError, match=r"20 pages of shape \(30, 6\)"):
+        read_image(path)
+
+
+def test_stack_of_labels_with_a_palette_is_read_by_its_indices(tmp_path, path):
+    volume, labels = noise(5, 20, 30), noise(5, 20, 30) % 3
+    write(path, volume, "ZYX")
+    colours = np.full((3, 256), 65535, np.uint16)  # The background is white.
+    tifffile.imwrite(tmp_path / "labels.tif", labels, colormap=colours, metadata={"axes": "ZYX"})
+    norm = ZNormalizer(layout="NCDHW").fit(path, mask=tmp_path / "labels.tif")
+    np.testing.assert_allclose(norm.mean_, volume[labels > 0].mean())

@@ -131,9 +131,10 @@ def _number(dataset: Any, keyword: str, default: float | None = None) -> float:
     """No message shows the value: in a damaged file, it may run on into other fields."""
     raw: Any = dataset.get_item(keyword).value if keyword in dataset else None
     with suppress(Exception):
-        if raw in (None, b"", "") and default is not None:
-            return default
-        return float(dataset[keyword].value if keyword in _SIZES else raw)
+        if keyword in _SIZES:
+            return float(dataset[keyword].value)
+        text = raw.strip(b" \0") if isinstance(raw, bytes) else raw  # Writers pad with either.
+        return default if text in (None, b"", "") and default is not None else float(text)
     raise Damaged(f"the DICOM field {keyword} holds no number")
 
 
@@ -153,7 +154,8 @@ def _in_modality_units(frames: np.ndarray, dataset: Any) -> np.ndarray:
         groups = [group.get("PixelValueTransformationSequence") for group in dataset.get(name, [])]
         if groups and all(groups):
             holders = [group[0] for group in groups]
-    slopes = [_number(holder, "RescaleSlope", 1) for holder in holders]
+    # Some writers put 0 where there is no slope.
+    slopes = [_number(holder, "RescaleSlope", 1) or 1 for holder in holders]
     return rescaled(frames, slopes, [_number(holder, "RescaleIntercept", 0) for holder in holders])
 
 
@@ -162,4 +164,6 @@ def _looked_up(indices: np.ndarray, dataset: Any) -> np.ndarray:
     from pydicom.pixels import apply_color_lut
 
     colours = apply_color_lut(indices[..., 0], dataset)[..., :3]
-    return (colours >> 8 * (colours.itemsize - 1)).astype(np.uint8)
+    # Entries of 8 bits may be stored in 16.
+    is_bytes = dataset.RedPaletteColorLookupTableDescriptor[2] == 8 and colours.max() < 256
+    return (colours if is_bytes else colours >> 8 * (colours.itemsize - 1)).astype(np.uint8)

@@ -31,12 +31,14 @@ def decode_pixels(dataset: Any, data: bytes, **options: Any) -> np.ndarray:
         decoder, plugin = Decoder(syntax), "imagecodecs"
         decoder.add_plugin(plugin, (__name__, "decode_frame"))
     else:
-        name = syntax.name if syntax.is_transfer_syntax else "a private one"
+        name = syntax.name if syntax.is_transfer_syntax else "which pydicom does not know"
         raise Refusal(f"its compression, {name}, is not supported. Save it uncompressed.")
 
     options = as_pixel_options(dataset, allow_excess_frames=False, **options)
     try:
         pixels, properties = decoder.as_array(data, decoding_plugin=plugin, **options)
+    except StopIteration:
+        raise Damaged("it holds fewer frames than it declares") from None
     except RuntimeError as error:  # It lists the plugins that failed.
         raise Damaged("a frame does not decode to the pixels that the header declares") from error
     if (space := properties["photometric_interpretation"]) not in _COLOUR_SPACES:

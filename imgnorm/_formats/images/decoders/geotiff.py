@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 NODATA_TAG, _METADATA_TAG = 42113, 42112
 # Pixel scale, tie points, transformation, the three that hold the projection, and RPCs.
 _POSITION_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)
+_UNSCALED = {"scale": "1", "offset": "0"}
 
 
 class GdalNotes:
@@ -26,13 +27,19 @@ class GdalNotes:
         self._page = page
         self._items: dict[tuple[str, int | None], str] = {}  # By name, and band if it has one.
         for item in _elements(page.tags.valueof(_METADATA_TAG), "Item"):
-            name, band = item.get("role") or item.get("name", ""), item.get("sample")
-            self._items[name, int(band) if band else None] = item.text or ""
+            # A band's item without a role is its author's own note, whatever it is called.
+            if (band := item.get("sample")) is None:
+                self._items[item.get("name", ""), None] = item.text or ""
+            elif role := item.get("role"):
+                self._items[role, int(band)] = item.text or ""
         for item in _elements(auxiliary, "Metadata/MDI"):
             self._items[item.get("key", ""), None] = item.text or ""
         for notes in _elements(auxiliary, "PAMRasterBand"):
-            for item in notes:
-                self._items[item.tag.lower(), int(notes.get("band", 1)) - 1] = item.text or ""
+            texts_by_name = {item.tag.lower(): item.text or "" for item in notes}
+            if texts_by_name.keys() & _UNSCALED:  # GDAL overrides the two together.
+                texts_by_name = _UNSCALED | texts_by_name
+            for name, text in texts_by_name.items():
+                self._items[name, int(notes.get("band", 1)) - 1] = text
 
         n_samples = page.samplesperpixel
         texts = self._items.get(("NODATA_VALUES", None), "").split()
@@ -89,7 +96,7 @@ def _nodata_values(text: str, dtype: np.dtype) -> list[np.generic]:
     if not (text := text.strip().replace(",", ".")):
         return []
     try:
-        value = int(text) if text.isdigit() else float(text)
+        value = int(text) if text.removeprefix("-").isdigit() else float(text)
     except ValueError:
         raise Damaged(f"the TIFF's nodata value {text!r} is not a number") from None
 

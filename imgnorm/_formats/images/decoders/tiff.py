@@ -6,6 +6,7 @@ import io
 import struct
 import threading
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
@@ -35,9 +36,10 @@ def open_tiff(file: BinaryIO, role: str | None, read_sidecar: ReadSidecar) -> Wi
 
     lock = threading.Lock()
     if planes.size > 1:
-        return TiffStack(planes, partial(_plane, images, lock))
+        mask_after = {page.index: mask for page, mask in pairwise(pages) if _is_mask_of(page, mask)}
+        return TiffStack(planes, partial(_plane, images, mask_after, lock))
     # GDAL keeps a mask as a page of its own, or else as a file.
-    masks = [page for page in pages if page.is_mask and _size(page) == _size(images[0])]
+    masks = [page for page in pages if _is_mask_of(images[0], page)]
     if not masks and (sidecar := read_sidecar(".msk")):
         masks = _open(io.BytesIO(sidecar))[1][:1]
         if not masks or _size(masks[0]) != _size(images[0]):
@@ -65,11 +67,17 @@ def _size(page: TiffPage) -> tuple[int, int]:
     return page.imagelength, page.imagewidth
 
 
-def _plane(pages: list[TiffPage], lock: threading.Lock, number: int) -> TiffImage:
+def _is_mask_of(page: TiffPage, other: TiffPage) -> bool:
+    return other.is_mask and _size(other) == _size(page)
+
+
+def _plane(
+    pages: list[TiffPage], mask_after: dict[int, TiffPage], lock: threading.Lock, number: int
+) -> TiffImage:
     """A stack with one page lies behind that page."""
     page, shift = (pages[number], 0) if len(pages) > 1 else (pages[0], number * pages[0].nbytes)
     with lock:  # Some tags are read on first use.
-        return TiffImage(page, lock, shift=shift)
+        return TiffImage(page, lock, mask_after.get(page.index), shift=shift)
 
 
 def _full_size_pages(tiff: TiffFile, pages: list[TiffPage]) -> list[TiffPage]:

@@ -115,7 +115,8 @@ class TiffSamples:
         valid = np.broadcast_to(True if valid is None else np.atleast_3d(valid), values.shape)
         if values.shape[2] < self._n_interleaved:
             return np.dstack([values, valid[..., 0] * np.uint8(255)])
-        return np.where(valid, values, np.nan) if is_float else values
+        values = np.where(valid, values, np.nan) if is_float else values
+        return values.view(values.dtype.newbyteorder(self._page.parent.byteorder))
 
     def _read_bytes(self, offset: int, count: int) -> bytes:
         file, offset = self._page.parent.filehandle, offset + self._shift

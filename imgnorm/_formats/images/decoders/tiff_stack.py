@@ -60,9 +60,9 @@ def arrange_pages(tiff: TiffFile, pages: list[TiffPage], role: str | None) -> np
             f"its {len(pages)} pages differ in size or type. Save each image as a file of its own."
         )
     if set(axes) - set("CZT") and role is None:
-        cause = (
-            f"it holds {numbers.size} pages, and does not say what they are. If they are bands, "
-        )
+        # Their size gives away an (H, W, C) array that was saved with a page for each row.
+        cause = f"it holds {numbers.size} pages of shape {pages[0].shape}, and does not say what "
+        cause += "they are. If they are bands, "
         bands, slices = Cure("pages", "channels"), Cure("pages", "depth")
         other = ForPython(f". Otherwise, {_LOAD_IT}")
         raise Refusal(Message(cause, bands, "; if slices or times, ", slices, other, "."))
@@ -80,15 +80,13 @@ def _declared_axes(tiff: TiffFile, pages: list[TiffPage]) -> tuple[np.ndarray, s
     first = pages[0]
     if first.imagedepth > 1:
         raise Refusal(f"its tiles have depth. Save it as pages, or {_LOAD_IT}.")
-    if len(pages) == 1:
-        _check_is_not_cut(tiff, first)
-        if not (tiff.is_imagej or tiff.is_shaped or tiff.is_stk):  # These may hide a stack.
-            return np.array(0), ""
+    if len(pages) == 1 and not _may_hide_a_stack(tiff, first):
+        return np.array(0), ""
 
     series = tiff.series[0]
     n_planes = series.size // first.size
     if n_planes <= 1 or n_planes < len(pages):
-        if n_planes > 1 and series.kind == "ome":
+        if n_planes > 1 and len(tiff.series) > 1 and (series.kind == "ome" or "C" in series.axes):
             raise Refusal(f"it holds {len(tiff.series)} separate images. Save each as a file.")
         return (np.arange(len(pages)), "I") if len(pages) > 1 else (np.array(0), "")
 
@@ -106,12 +104,15 @@ def _declared_axes(tiff: TiffFile, pages: list[TiffPage]) -> tuple[np.ndarray, s
     return numbers.reshape([n for _, n in outer]), "".join(a for a, _ in outer)
 
 
-def _check_is_not_cut(tiff: TiffFile, page: TiffPage) -> None:
-    """tifffile takes a cut stack behind ImageJ's one page for a single image.
+def _may_hide_a_stack(tiff: TiffFile, page: TiffPage) -> bool:
+    """Whether more planes may lie behind the only page.
 
-    A page that was split off a stack may keep the count too, but has no second plane behind it.
+    A page that was split off a stack may keep its description, but has no second plane behind it.
     """
-    if tiff.is_imagej and page.is_final:
-        n_stored = (tiff.filehandle.size - page.dataoffsets[0]) // page.nbytes
-        if 1 < n_stored < (n_declared := tiff.imagej_metadata.get("images", 1)):
-            raise Damaged(f"the TIFF has {n_stored} of the {n_declared} pages that it declares")
+    if not (page.is_final and (tiff.is_imagej or tiff.is_shaped)):
+        return tiff.is_stk
+    n_stored = (tiff.filehandle.size - page.dataoffsets[0]) // page.nbytes
+    # tifffile would take a cut stack of ImageJ's for a single image.
+    if tiff.is_imagej and 1 < n_stored < (n_declared := tiff.imagej_metadata.get("images", 1)):
+        raise Damaged(f"the TIFF has {n_stored} of the {n_declared} pages that it declares")
+    return n_stored > 1 or '"truncated": true' in (page.shaped_description or "")
