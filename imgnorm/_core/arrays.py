@@ -41,7 +41,7 @@ def namespace(array: Array) -> Any:
 
 
 def permute(array: Array, axes: Sequence[int]) -> Array:
-    return array.transpose(axes) if isinstance(array, np.ndarray) else array.permute(axes)
+    return array.permute(axes) if is_tensor(array) else array.transpose(axes)
 
 
 def strides_of(array: Array) -> tuple[int, ...]:

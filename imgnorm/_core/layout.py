@@ -6,7 +6,7 @@ Everything below the sources sees images in the *canonical* order: N, C, the oth
 from collections.abc import Callable
 from functools import lru_cache
 
-from imgnorm._core.arrays import Array
+from imgnorm._core.arrays import Array, permute
 from imgnorm._core.messages import ForPython, Message
 
 
@@ -97,8 +97,8 @@ def _rearranging(source: str, target: str) -> Callable[[Array], Array]:
     def view(array: Array) -> Array:
         if drops:
             array = array[dropping]
-        if permutes:  # a Dask array transposes as NumPy's do
-            array = array.permute(order) if hasattr(array, "permute") else array.transpose(order)
+        if permutes:
+            array = permute(array, order)
         return array[adding] if adds else array
 
     return view

@@ -67,7 +67,7 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
     clip: bool = False
 
     # Unrequested, so that a Pipeline can still give a mask to another step.
-    __metadata_request__transform: ClassVar = {"out": UNUSED, "mask": False}
+    __metadata_request__transform: ClassVar = {"mask": False}
     __metadata_request__fit: ClassVar = {"mask": UNUSED}
     _notes: ClassVar = {**Normalizer._notes, "_fitted_with_mask": bool}
     _private_state = tuple(_notes)

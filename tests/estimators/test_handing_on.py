@@ -33,14 +33,14 @@ def test_torchvision_with_mean_std_gives_the_formula(name, max_value):
 def test_floats_sixteen_bits_and_scales():
     unit = FITTED.mean((0, 2, 3)) / 255, FITTED.std((0, 2, 3)) / 255
     assert_close(np.array(ZNormalizer().fit(FITTED / 255).mean_std()), unit, 1e-12)
-    deep = ZNormalizer(max_value=255 * 16).fit(FITTED * np.uint16(16))
+    deep = ZNormalizer(max_value=255 * 16).fit(FITTED.astype("u2") * 16)
     assert_close(np.array(deep.mean_std()), unit, 1e-12)
     halved = JitterNormalizer(ZNormalizer(), scale=0.5).fit(FITTED)
     assert_close(np.array(halved.mean_std()), (unit[0], 2 * unit[1]), 1e-12)
     assert FixedNormalizer(0.5, 0.25).mean_std(255) == ((127.5,), (63.75,))
 
 
-@pytest.mark.parametrize("X", [FITTED * np.uint16(16), FITTED - np.int16(1000), FITTED * 1.0])
+@pytest.mark.parametrize("X", [FITTED.astype("u2") * 16, FITTED.astype("i2") - 1000, FITTED * 1.0])
 def test_an_unknown_full_brightness_is_not_guessed(X):
     norm = ZNormalizer().fit(X)
     with pytest.raises(ValueError, match=r"full brightness.*mean_std\(None\)"):
