@@ -1,6 +1,7 @@
 """The base of the normalisers that learn from data."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any, ClassVar, TypeVar
 
@@ -82,7 +83,7 @@ class Learner(Normalizer):
 
     def _accumulator(self, earlier: Statistics = NOTHING, sample_weight: Any = None) -> Accumulator:
         """Making one checks every parameter."""
-        values = attrgetter(*self.__dataclass_fields__)(self)
+        values = _parameter_getter(self.__class__)(self)
         key = (type(self), values, tuple(map(type, values)))
         is_plain = IMMUTABLE_TYPES.issuperset(key[2])
         settings = _checked.get(key) if is_plain else None
@@ -170,6 +171,11 @@ class Learner(Normalizer):
         tags = super().__sklearn_tags__()
         tags.requires_fit = True
         return tags
+
+
+@lru_cache(maxsize=64)
+def _parameter_getter(cls: type[Learner]) -> "attrgetter[tuple[Any, ...]]":
+    return attrgetter(*[field.name for field in fields(cls)])
 
 
 def pixel_attributes(statistics: Statistics) -> dict[str, Any]:

@@ -143,3 +143,11 @@ def test_long_tables_are_packed_in_json_and_come_back_whole(rng, tmp_path):
     path.write_text(path.read_text().replace('"packed": "eA', '"packed": "AA'))
     with pytest.raises(ValueError, match="norm.json.*packed table is damaged"):
         imgnorm.load(path)
+
+
+@pytest.mark.parametrize("kind", [ZNormalizer, MinMaxNormalizer])
+def test_partial_fit_checks_unchanged_parameters_once(kind, monkeypatch):
+    X = np.arange(48, dtype="uint8").reshape(1, 3, 4, 4)
+    norm = kind().partial_fit(X)
+    monkeypatch.setattr(kind, "_backend", lambda self: pytest.fail("checked again"))
+    assert norm.partial_fit(X).n_samples_seen_ == 2
