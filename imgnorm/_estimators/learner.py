@@ -83,15 +83,16 @@ class Learner(Normalizer):
 
     def _accumulator(self, earlier: Statistics = NOTHING, sample_weight: Any = None) -> Accumulator:
         """Making one checks every parameter."""
-        values = _parameter_getter(self.__class__)(self)
-        key = (type(self), values, tuple(map(type, values)))
+        kind: type = type(self)
+        values = attrgetter(*_parameter_names(kind))(self)
+        key = (kind, values, tuple(map(type, values)))
         is_plain = IMMUTABLE_TYPES.issuperset(key[2])
         settings = _checked.get(key) if is_plain else None
         if settings is None:
             settings = self._wanted(), self._options(), self._backend()
             if is_plain:
                 keep(_checked, key, settings)
-        return Accumulator(*settings, type(self).__name__, earlier, sample_weight)
+        return Accumulator(*settings, kind.__name__, earlier, sample_weight)
 
     def _learn(self, X: Any, sample_weight: Any, mask: Any, resume: bool) -> dict[str, Any]:
         """The fitted state after X. Nothing is changed here."""
@@ -174,8 +175,8 @@ class Learner(Normalizer):
 
 
 @lru_cache(maxsize=64)
-def _parameter_getter(cls: type[Learner]) -> "attrgetter[tuple[Any, ...]]":
-    return attrgetter(*[field.name for field in fields(cls)])
+def _parameter_names(kind: type) -> list[str]:
+    return [field.name for field in fields(kind)]
 
 
 def pixel_attributes(statistics: Statistics) -> dict[str, Any]:

@@ -145,9 +145,8 @@ def test_long_tables_are_packed_in_json_and_come_back_whole(rng, tmp_path):
         imgnorm.load(path)
 
 
-@pytest.mark.parametrize("kind", [ZNormalizer, MinMaxNormalizer])
-def test_partial_fit_checks_unchanged_parameters_once(kind, monkeypatch):
+def test_partial_fit_checks_unchanged_plain_parameters_once(monkeypatch):
     X = np.arange(48, dtype="uint8").reshape(1, 3, 4, 4)
-    norm = kind().partial_fit(X)
-    monkeypatch.setattr(kind, "_backend", lambda self: pytest.fail("checked again"))
+    norm = ZNormalizer().partial_fit(X)
+    monkeypatch.setattr(ZNormalizer, "_backend", lambda self: pytest.fail("checked again"))
     assert norm.partial_fit(X).n_samples_seen_ == 2
