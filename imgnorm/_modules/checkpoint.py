@@ -1,7 +1,9 @@
 """A module's settings inside its ``state_dict``, and checking one before anything is loaded.
 
 The settings are JSON behind a checksum, as one float64 tensor of byte values. So a checkpoint is
-all tensors, and survives being averaged or cast, since loading rounds the values again.
+all tensors, and survives being averaged or cast, since loading rounds the values again. The last
+value is the expected brightness, which follows the fitted data and so may differ between the
+checkpoints that are averaged.
 """
 
 import json
@@ -21,16 +23,19 @@ _SIZE = 1024  # most are padded to this, so that tools which pair tensors up fin
 
 
 def encode(content: dict[str, Any], device: torch.device) -> torch.Tensor:
-    text = json.dumps({"version": FORMAT_VERSION, **content}, sort_keys=True).encode()
-    text = text.ljust(_SIZE - 4)
-    data = zlib.crc32(text).to_bytes(4, "big") + text
-    return torch.from_numpy(np.frombuffer(data, np.uint8).astype(np.float64)).to(device)
+    settings = content["settings"] and dict(content["settings"])
+    brightest = settings and settings.pop("brightest")
+    content = content | {"version": FORMAT_VERSION, "settings": settings}
+    text = json.dumps(content, sort_keys=True).encode().ljust(_SIZE - 5)
+    data = np.frombuffer(zlib.crc32(text).to_bytes(4, "big") + text, np.uint8)
+    return torch.from_numpy(np.append(data.astype(np.float64), brightest or 0)).to(device)
 
 
 def decode(tensor: Any) -> dict[str, Any]:
     """The content that ``encode`` was given."""
+    values = parameters.check_numbers("settings", tensor).ravel()
     with np.errstate(invalid="ignore"):
-        data = np.rint(parameters.check_numbers("settings", tensor)).astype(np.uint8).tobytes()
+        data = np.rint(values[:-1]).astype(np.uint8).tobytes()
     try:
         if len(data) < 5 or zlib.crc32(data[4:]) != int.from_bytes(data[:4], "big"):
             raise ValueError("their checksum is wrong")
@@ -41,6 +46,7 @@ def decode(tensor: Any) -> dict[str, Any]:
     check_format_version(version, "This state_dict")
     try:
         if content["settings"] is not None:
+            content["settings"]["brightest"] = float(values[-1]) if values[-1] > 0 else None
             check_settings(content)
         content["buffers"] = [str(name) for name in content["buffers"]]
     except (ValueError, TypeError, KeyError) as error:

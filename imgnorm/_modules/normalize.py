@@ -114,6 +114,7 @@ class Normalize(StatefulModule):
 
     def _add_jitter(self, jitter: Jitter, seed: int | None) -> None:
         self._jitter, self._seed, self._n_draws = jitter._asdict(), seed, 0
+        self._register_records()
 
     def forward(self, x: Any, *others: Any) -> Any:
         """Normalise a batch, one image, a PIL image, or the images in a sample."""

@@ -19,6 +19,7 @@ from imgnorm._modules.plans import KeptPlans
 from imgnorm._modules.settings import settings_of, units_from
 
 BUFFERS = ("mean", "std", "low", "high", "mean_image")
+_RECORDS = ("settings", "n_draws")
 
 
 class StatefulModule(torch.nn.Module):
@@ -48,6 +49,7 @@ class StatefulModule(torch.nn.Module):
         self._n_threads = n_threads
         self._jitter: dict[str, Any] | None = None
         self._plans = KeptPlans()
+        self._register_records()
 
     def _set_buffers(self, tensors: list[torch.Tensor | None]) -> None:
         for name, tensor in zip(BUFFERS, tensors, strict=True):
@@ -80,13 +82,23 @@ class StatefulModule(torch.nn.Module):
             "seed": self._seed,
         }
 
+    def _records(self) -> dict[str, torch.Tensor]:
+        """The plain values as tensors. n_draws stands apart, since it changes in training."""
+        records = {"settings": checkpoint.encode(self._content(), self.std.device)}
+        if self._seed is not None:
+            records["n_draws"] = self.std.new_tensor(self._n_draws, dtype=torch.float64)
+        return records
+
+    def _register_records(self) -> None:
+        """No call reads them, but torch's tools expect a buffer for each key of a state_dict."""
+        self._buffers.pop("n_draws", None)
+        with torch.inference_mode(False):  # or they could not be written afterwards
+            for name, tensor in self._records().items():
+                self.register_buffer(name, tensor)
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + "settings"] = checkpoint.encode(self._content(), self.std.device)
-        if self._seed is not None:  # apart from the settings, which must not change in training
-            destination[prefix + "n_draws"] = self.std.new_tensor(
-                self._n_draws, dtype=torch.float64
-            )
+        destination.update({prefix + name: tensor for name, tensor in self._records().items()})
 
     def _load_from_state_dict(
         self,
@@ -101,7 +113,7 @@ class StatefulModule(torch.nn.Module):
         """Everything is checked before anything changes."""
         check_format_version(metadata.get("version", FORMAT_VERSION), "This state_dict")
         state_dict = dict(state_dict)
-        saved, n_draws = (state_dict.pop(prefix + name, None) for name in ("settings", "n_draws"))
+        saved, n_draws = (state_dict.pop(prefix + name, None) for name in _RECORDS)
         content = None if saved is None or saved.is_meta else checkpoint.decode(saved)
         n_draws = (
             0
@@ -118,12 +130,15 @@ class StatefulModule(torch.nn.Module):
             self._expect(arrays, content)
         elif arrays or content:
             self._become(arrays, content)
+        for name in self._buffers.keys() & _RECORDS:  # so that none counts as missing
+            state_dict[prefix + name] = self._buffers[name]
         super()._load_from_state_dict(
             state_dict, prefix, metadata, strict, missing, unexpected, errors
         )
         self._plans = KeptPlans()
         if content is not None and content["seed"] == self._seed:
             self._n_draws = n_draws
+        self._register_records()
 
     def _misfits(self, arrays: dict[str, Any]) -> list[str]:
         return [
@@ -209,3 +224,5 @@ class StatefulModule(torch.nn.Module):
         settings = state["_settings"]  # version 1 has no key
         state["_settings"] = settings | {"form": {"key": None} | settings["form"]}
         super().__setstate__(state | {"_plans": KeptPlans()})
+        if "settings" not in self._buffers:  # as in version 1
+            self._register_records()

@@ -126,11 +126,58 @@ def test_it_survives_averaging_and_casting():
         assert_close(restored[0](x).numpy(), imagenet(QUERY))
 
 
+def test_checkpoints_of_fits_on_different_data_can_be_averaged():
+    parts = [FITTED, FITTED // 2]
+    a, b = (ZNormalizer().fit(part).to_torch().state_dict() for part in parts)
+    mean, std = (np.mean([f(part, (0, 2, 3)) for part in parts], 0) for f in (np.mean, np.std))
+    for module in (Normalize(), ZNormalizer().fit(FITTED).to_torch()):
+        module.load_state_dict({key: (a[key] + b[key]) / 2 for key in a})
+        assert_close(module(x).numpy(), (QUERY - mean[:, None, None]) / std[:, None, None], 2e-5)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_every_key_is_a_buffer(name):
+    module, blank = RECIPES[name].make().fit(FITTED).to_torch(), Normalize()
+    blank.load_state_dict(module.state_dict())
+    for each in (module, blank):
+        assert each.state_dict().keys() == dict(each.named_buffers()).keys()
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit.trace")
+def test_a_checkpoint_goes_into_what_torch_makes_of_a_module():
+    module, state = Normalize([0.0] * 3, [1.0] * 3), state_of("z")
+    for made in (torch.export.export(module, (x,)).module(), torch.jit.trace(module, x)):
+        made = copy.deepcopy(made)
+        made.load_state_dict(state, strict=True)
+        assert_close(made(x).numpy(), expected("z"), 2e-5)
+    called = torch.func.functional_call(module, state, (x,), strict=True)
+    assert_close(called.numpy(), expected("z"), 2e-5)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_of_the_first_version_loads_as_a_partial_one(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    dcp.save(torch.load(HERE / "v1" / "z.state_dict.pt"), checkpoint_id=tmp_path)
+    module = Normalize([0.0] * 3, [1.0] * 3)
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+    dcp.load(state := module.state_dict(), checkpoint_id=tmp_path, planner=planner)
+    module.load_state_dict(state)
+    assert_close(module(x).numpy(), expected("z"), 2e-5)
+
+
+def test_loading_in_inference_mode_leaves_the_buffers_writable():
+    module = Normalize([0.0] * 3, [1.0] * 3)
+    with torch.inference_mode():
+        module.load_state_dict(state_of("z"))
+    assert not any(buffer.is_inference() for buffer in module.buffers())
+
+
 def rewritten(state, old, new):
-    text = state["settings"].byte().numpy().tobytes()[4:]
+    text = state["settings"][4:-1].byte().numpy().tobytes()
     assert old in text and json.loads(text)
     text = text.replace(old, new)
-    return state | {"settings": torch.tensor([*zlib.crc32(text).to_bytes(4, "big"), *text])}
+    return state | {"settings": torch.tensor([*zlib.crc32(text).to_bytes(4, "big"), *text, 0])}
 
 
 DAMAGE = {
