@@ -13,6 +13,7 @@ from imgnorm._formats.atomic import atomic_write
 from imgnorm._formats.images.decoders.geotiff import NODATA_TAG
 from imgnorm._formats.images.decoders.quiet import ignoring_log
 
+_SUBFILE_TYPE_TAG = 254
 _MASK_PAGE = 4
 _CLASSIC_TIFF_BYTES = 2**32 - 2**28
 
@@ -25,7 +26,7 @@ def write(path: Path, image: np.ndarray, nodata: float | None, note: Note, geota
         np.copyto(values, nodata, casting="unsafe", where=missing)
         tags["extratags"].append((NODATA_TAG, "s", 0, repr(nodata)))
     elif missing.any() and values.ndim == 3:
-        valid = ~np.ma.getmaskarray(image).any(axis=0)
+        valid = ~np.ma.getmaskarray(image)
 
     if values.dtype == bool:
         values = values.view(np.uint8)
@@ -44,7 +45,18 @@ def write(path: Path, image: np.ndarray, nodata: float | None, note: Note, geota
     ):
         tiff.write(values, software=SOFTWARE, description=note.text, **tags)
         if valid is not None:
-            tiff.write(valid, photometric="mask", subfiletype=_MASK_PAGE, metadata=None)
+            _write_mask(tiff, valid)
+
+
+def _write_mask(tiff: tifffile.TiffWriter, valid: np.ndarray) -> None:
+    if (valid == valid[0]).all():
+        tiff.write(valid[0], photometric="mask", subfiletype=_MASK_PAGE, metadata=None)
+        return
+    # GDAL also reads a mask for each band, which tifffile's own subfiletype refuses.
+    kind = (_SUBFILE_TYPE_TAG, "I", 1, _MASK_PAGE, True)
+    tiff.write(
+        valid, photometric="minisblack", planarconfig="separate", extratags=[kind], metadata=None
+    )
 
 
 def read_note(file: BinaryIO) -> Note | None:
