@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -9,8 +10,10 @@ import numpy as np
 
 from imgnorm import _sources
 from imgnorm._core.arrays import Array
-from imgnorm._core.dtypes import as_held_by, type_name
+from imgnorm._core.dtypes import INTEGER_RANGES, as_held_by, type_name
 from imgnorm._core.formula import PerImage
+from imgnorm._core.messages import Cure, Message
+from imgnorm._core.warnings import DataWarning, warn
 from imgnorm._engine.accumulator import Accumulator
 from imgnorm._engine.batch import Batch
 from imgnorm._engine.plan import Plan
@@ -38,6 +41,7 @@ class DataArraySource(Source):
         data = self._data()
         batch = data.batch()
         draws = None if draw is None else draw(batch.length("N"))
+        plan = _filling_gaps(plan, data.X, self.name)
         result = data.apply(plan, out, None if draws is None else lambda _: draws)
         if out is not None and not isinstance(out, np.ndarray):
             return out  # a DataArray would read a store back into memory
@@ -93,6 +97,23 @@ def _with_fill_masked(X: Any) -> Array:
 
 def _masked(values: np.ndarray, fills: list[float]) -> np.ma.MaskedArray:
     return np.ma.MaskedArray(values, reduce(np.logical_or, [values == fill for fill in fills]))
+
+
+def _filling_gaps(plan: Plan, data: Array, name: str) -> Plan:
+    """Integers have no NaN. Unless the user has named a value for missing pixels, they become 0."""
+    options = plan.formula.options
+    target = plan.inverse_type if plan.inverse else options.dtype
+    if target not in INTEGER_RANGES or options.nodata is not None:
+        return plan
+    cause = f"{name} has missing pixels, which become 0 in {target}. To mark them otherwise, "
+    if plan.inverse:
+        if isinstance(data, np.ndarray) and np.isnan(data).any():
+            warn(Message(cause, Cure("nodata"), " to the normaliser."), DataWarning)
+        return plan
+    if options.fill_value is not None or not np.ma.isMaskedArray(getattr(data, "_meta", data)):
+        return plan
+    warn(Message(cause, Cure("fill_value"), "."), DataWarning)
+    return replace(plan, formula=replace(plan.formula, options=options._replace(fill_value=0)))
 
 
 def _aligned(mask: Any, X: Any) -> Any:

@@ -111,3 +111,21 @@ def test_channel_labels_are_learned_saved_and_compared(rng, tmp_path):
     dated = given.assign_coords(level=[20240101.0, 20240102.0])
     with pytest.warns(imgnorm.DataWarning, match="20240102"):
         ZNormalizer().fit([dated, dated.isel(level=[1, 0])])
+
+
+@pytest.mark.parametrize("chunks", [None, 2])
+def test_fill_values_become_zero_in_integers_with_a_warning(chunks):
+    X = xr.DataArray(np.int16([[[[-9, 50, 100]]]]), attrs={"_FillValue": -9})
+    norm = imgnorm.FixedNormalizer(0, 255, dtype="uint8")
+    with pytest.warns(imgnorm.DataWarning, match="become 0 in uint8.*fill_value"):
+        Y = norm.transform(X if chunks is None else X.chunk(chunks))
+    assert Y.values.ravel().tolist() == [0, 50, 100]
+
+
+def test_an_inverse_to_integers_says_that_it_loses_the_fill_value():
+    X = xr.DataArray(np.int16([[[[-9, 50, 100]]]]), attrs={"_FillValue": -9})
+    norm = ZNormalizer().fit(X)
+    with pytest.warns(imgnorm.DataWarning, match="become 0 in int16.*nodata"):
+        norm.inverse_transform(norm.transform(X), dtype="int16")
+    norm = ZNormalizer(nodata=-9).fit(X)
+    assert np.array_equal(norm.inverse_transform(norm.transform(X), dtype="int16"), X)
