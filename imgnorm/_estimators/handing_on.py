@@ -57,9 +57,10 @@ def mean_std(formula: Formula, statistics: Statistics, max_value: Any) -> Consta
             )
         full = full_brightness(formula, statistics)
         if full is None:
+            other = " Or make it with a max_value, such as 4095." if formula.has_max_value else ""
             raise ValueError(
                 f"This {formula.owner} does not know what full brightness is. mean_std(None) gives "
-                "the constants in its own units. Or make it with a max_value, such as 4095."
+                f"the constants in its own units.{other}"
             )
         factor = wanted / full
     channels = np.ones(formula.n_channels or 1)
@@ -73,9 +74,10 @@ def to_display(plan: Plan, statistics: Statistics, Y: Any) -> Any:
     if high is None and statistics.n_channels:
         low, high = statistics.pixels.minimum.min(), statistics.pixels.maximum.max()
     if high is None:
+        other = " Or make it with a max_value and a model_max_value."
         raise ValueError(
-            f"This {formula.owner} does not know what full brightness is. Make it with a "
-            "max_value and a model_max_value, or scale inverse_transform(Y) yourself."
+            f"This {formula.owner} does not know what full brightness is. Scale "
+            f"inverse_transform(Y) yourself.{other if formula.has_max_value else ''}"
         )
     order = _model_order(formula)
     shown = "RGBA"[: len(order)]

@@ -21,7 +21,8 @@ class MinMaxNormalizer(Learner, saved_as="MinMaxNormalizer"):
     Parameters
     ----------
     feature_range : (float, float), default=(0, 1)
-        The range of the result. A constant channel maps to its lower end.
+        The range of the result. A channel that is constant, to about 2e-15 of its value, is not
+        scaled, and maps to the lower end.
     percentiles : (float, float) or a pair for each channel, default=(0, 100)
         Which percentiles are ``low_`` and ``high_``. They equal ``np.percentile`` for up to
         65,536 distinct float32 values, and so for all 8- and 16-bit data. Beyond that, they

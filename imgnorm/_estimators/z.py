@@ -46,7 +46,7 @@ class ZNormalizer(Learner, saved_as="ZNormalizer"):
     mean_, var_, std_ : ndarray of shape (n_channels,)
         NaN for a channel that has had no valid pixel.
     scale_ : ndarray of shape (n_channels,)
-        ``std_``, or 1 for a constant channel.
+        ``std_``, or 1 for a constant channel: one that varies by under about 2e-15 of its value.
     data_min_, data_max_ : ndarray of shape (n_channels,)
         The extremes of the valid pixels.
     low_, high_ : ndarray of shape (n_channels,)

@@ -10,6 +10,7 @@ from imgnorm import (
     FixedNormalizer,
     ImageNetNormalizer,
     JitterNormalizer,
+    MeanImageSubtractor,
     MinMaxNormalizer,
     VGG16MeanSubtractor,
     ZNormalizer,
@@ -111,3 +112,10 @@ def test_from_config_does_what_torchvisions_weights_do(weights):
 )
 def test_open_clips_and_a_video_models_configuration(config):
     assert_close(FixedNormalizer.from_config(config).transform(QUERY), (QUERY / 255 - 0.5) * 4)
+
+
+def test_no_cure_names_a_parameter_that_the_class_lacks():
+    with pytest.raises(ValueError, match=r"in its own units\.$"):
+        MinMaxNormalizer().fit(np.int16([[[[-900, 900]]]])).mean_std()
+    with pytest.raises(ValueError, match=r"yourself\.$"):
+        MeanImageSubtractor(np.full((1, 2, 2), -900.0)).to_display(np.zeros((1, 1, 2, 2)))
