@@ -8,8 +8,9 @@ import numpy as np
 
 from imgnorm._core.messages import Cure, Message
 from imgnorm._formats.images.errors import read_error
+from imgnorm._formats.images.extensions import image_extension
 from imgnorm._formats.images.folders import OnError
-from imgnorm._formats.images.names import common_folder
+from imgnorm._formats.images.names import common_folder, without_query
 from imgnorm._formats.images.raster import Admit, Decoded
 
 
@@ -38,7 +39,8 @@ def group_bands(
     start = len(common_folder(paths))
     images: dict[tuple[str, str], dict[str, str]] = {}
     for path in paths:
-        if matches := list(pattern.finditer(path, start)):
+        dot = len(without_query(path)) - len(image_extension(path))  # "g" is not that of ".png"
+        if matches := [each for each in pattern.finditer(path, start) if each.start() <= dot]:
             last = matches[-1]
             images.setdefault((path[: last.start()], path[last.end() :]), {})[last[0]] = path
 

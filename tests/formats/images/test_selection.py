@@ -145,3 +145,11 @@ def test_a_sample_is_even_ordered_and_repeatable(tmp_path, rng):
     for n in (0, 0.5, True):
         with pytest.raises(ValueError, match="positive whole"):
             files.sample(n)
+
+
+def test_a_band_is_not_found_in_an_extension(tmp_path, rng):
+    X = photo(rng)
+    write_tree(tmp_path, {f"a_{band}.png": X[n : n + 1] for n, band in enumerate("rgb")})
+    for bands in (["r", "g", "b"], ["r.png", "g.png", "b.png"]):
+        (image,) = ImageFiles(tmp_path, bands=bands)
+        assert_array_equal(image, X)
