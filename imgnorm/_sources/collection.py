@@ -14,11 +14,14 @@ from imgnorm._engine.accumulator import Accumulator
 from imgnorm._engine.batch import Batch
 from imgnorm._engine.plan import Plan
 from imgnorm._formats.images import ImageFiles
-from imgnorm._sources import kinds, records
+from imgnorm._sources import kinds, masks, records
 from imgnorm._sources.array import ArraySource
+from imgnorm._sources.files import measure_paths
 from imgnorm._sources.record import RecordSource, names_an_entry
 from imgnorm._sources.several import Several
 from imgnorm._sources.source import Draw, Source
+
+Item = tuple[str, Any]  # with its name
 
 
 class ListSource(Several):
@@ -28,13 +31,18 @@ class ListSource(Several):
     def accepts(X: Any) -> bool:
         return isinstance(X, list | tuple) and not records.is_array_of_numbers(X)
 
-    def entries(self, always_as_records: bool = False) -> Iterator[Source | None]:
+    def entries(self) -> Iterator[Source | None]:
+        return self._open_each(self._items())
+
+    def _open_each(
+        self, items: Iterable[Item], as_records: bool = False
+    ) -> Iterator[Source | None]:
         if isinstance(self.X, list | tuple):
             records.refuse_labels(self.X, self.name)
-        for name, item in self._items():
-            yield self._open(item, name, always_as_records)
+        for name, item in items:
+            yield self._open(item, name, as_records)
 
-    def _items(self) -> Iterator[tuple[str, Any]]:
+    def _items(self) -> Iterator[Item]:
         return ((f"{self.name}[{number}]", item) for number, item in enumerate(self.X))
 
     def _open(self, item: Any, name: str, as_record: bool = False) -> Source | None:
@@ -52,14 +60,33 @@ class ListSource(Several):
         return self.open_entry(records.images_in(item, self.layout, name), name)
 
     def measure(self, accumulator: Accumulator, mask: Any) -> None:
+        items = self._items()
+        if masks.may_be_files(mask):
+            paths, items = self._look_for_paths(items, mask)
+            if any(paths):
+                measure_paths(paths, mask, self.layout, accumulator)
+                return
         if not names_an_entry(mask):
-            super().measure(accumulator, mask)
+            Several(self._open_each(items), self.layout, self.name).measure(accumulator, mask)
             return
-        for record in self.entries(always_as_records=True):
+        for record in self._open_each(items, as_records=True):
             if record is None:
                 accumulator.skip()
             else:
                 record.measure(accumulator, mask)
+
+    def _look_for_paths(self, items: Iterator[Item], mask: Any) -> tuple[list[Any], Iterator[Item]]:
+        """All the images' paths, or none if an item has pixels or that key; and the items again."""
+        paths: list[Any] = []
+        seen: list[Item] = []
+        for name, item in items:
+            seen.append((name, item))
+            has_key = isinstance(mask, str) and records.holds_anywhere(item, mask)
+            own = None if has_key else Several([self._open(item, name)], self.layout).paths()
+            if own is None:
+                return [], itertools.chain(seen, items)
+            paths += own
+        return paths, iter(seen)
 
     def _one_image_each(self) -> Several:
         """Where an item has to be one image, a list of like arrays is that image's planes."""
@@ -101,7 +128,7 @@ class StreamSource(ListSource):
             "normalizer.to_torch() in your model or dataset."
         )
 
-    def _items(self) -> Iterator[tuple[str, Any]]:
+    def _items(self) -> Iterator[Item]:
         items = _one_epoch(self.X)
         return ((f"{self.name}[{number}]", item) for number, item in enumerate(items))
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from imgnorm._backends.cpu.threads import default_thread_count
+from imgnorm._core.messages import Cure, Message
 from imgnorm._engine.accumulator import Accumulator
 from imgnorm._engine.batch import Batch
 from imgnorm._formats.images import (
@@ -20,7 +21,7 @@ from imgnorm._formats.images import (
     stored_order,
 )
 from imgnorm._sources import kinds, masks
-from imgnorm._sources.picture import PictureSource
+from imgnorm._sources.picture import FileSource, PictureSource
 from imgnorm._sources.several import Several
 
 # Is shown each path with its image and what the file declares.
@@ -51,11 +52,14 @@ class FilesSource(Several):
         return loaded
 
     def measure(self, accumulator: Accumulator, mask: Any) -> None:
-        if self.accepts(mask):
-            mask = masks_of(self.X, mask)
+        if isinstance(mask, str) or masks.may_be_files(mask):
+            mask = masks_of(self.X, masks.without_gaps(mask))
         inspection = Inspection(self.X)
         measure_files(self.X, mask, self.layout, accumulator, inspection.see)
         inspection.finish()
+
+    def paths(self) -> list[Any] | None:
+        return None  # it has options of its own to read them with
 
     def peek(self) -> Iterator[Batch | None]:
         yield None
@@ -88,6 +92,7 @@ def measure_files(
             own_masks = decode_files(mask, n_threads, piecewise=False, order=order)
             stack.enter_context(closing(own_masks))
         for (path, image, declared), own_mask in masks.paired(decoded, own_masks, layout):
+            _warn_if_nodata_moved(files, path, declared, accumulator.options.nodata)
             if image is None or (are_files and own_mask[1] is None):
                 accumulator.skip()
             elif isinstance(image, ImagePieces):
@@ -102,6 +107,30 @@ def measure_files(
                     accumulator.add(_masked(picture, *own_mask[:2]))
                 else:
                     picture.measure(accumulator, own_mask)
+
+
+def measure_paths(paths: list[Any], mask: Any, layout: str, accumulator: Accumulator) -> None:
+    """For paths that were found among other things, and masks that are files."""
+    found = masks_of(ImageFiles(masks.without_gaps(paths)), masks.without_gaps(mask))
+    own_masks: Iterator[Any] = zip(found.paths, found, strict=True)
+    for path in paths:
+        if path is None:
+            accumulator.skip()
+        else:
+            accumulator.add(_masked(FileSource(path, layout, str(path)).load(), *next(own_masks)))
+
+
+def _warn_if_nodata_moved(files: ImageFiles, path: str, declared: Declared, nodata: Any) -> None:
+    """A whole number was probably meant as it is stored."""
+    if nodata is None or not declared.applied_scales or not float(nodata).is_integer():
+        return
+    scale, offset = declared.applied_scales[0]
+    with np.errstate(over="ignore"):
+        moved = np.float32(nodata * scale + offset)
+        if moved == np.float32(nodata):
+            return
+    cause = f"is rescaled before it is compared with nodata. To leave out a stored {nodata:g}, "
+    files._report_caveat(path, Message(cause, Cure("nodata", float(str(moved))), "."))
 
 
 def _masked(picture: PictureSource, mask_path: str, valid: np.ndarray) -> Batch:

@@ -1,6 +1,7 @@
 """The ``mask`` that fit takes."""
 
 import itertools
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,7 +12,24 @@ from imgnorm._core.arrays import Array, is_store, is_tensor
 from imgnorm._core.dtypes import type_name
 from imgnorm._core.layout import rearrange, rearranged_shape
 from imgnorm._engine.batch import Batch, index_of
+from imgnorm._formats.images import ImageFiles
 from imgnorm._sources import kinds
+
+
+def may_be_files(mask: Any) -> bool:
+    """A string could also be a record's key. A list may have gaps, as its images may."""
+    if isinstance(mask, str):
+        return os.path.exists(mask) or not mask.isidentifier()  # noqa: PTH110 (Path may raise)
+    if isinstance(mask, list | tuple):
+        present = [each for each in mask if each is not None]
+        return bool(present) and all(map(kinds.is_file, present))
+    return isinstance(mask, ImageFiles) or kinds.is_file(mask) or kinds.is_column_of_files(mask)
+
+
+def without_gaps(files: Any) -> Any:
+    return (
+        [each for each in files if each is not None] if isinstance(files, list | tuple) else files
+    )
 
 
 def checked(mask: Any, batch: Batch) -> Array:
@@ -79,6 +97,11 @@ def applied(mask: Array | None, batch: Batch) -> Batch:
 
 def paired(entries: Iterable[Any], masks: Any, layout: str = "") -> Iterator[tuple[Any, Any]]:
     """Each entry of a list with its own mask. One that has only the pixel axes serves all."""
+    if kinds.is_path(masks):
+        raise ValueError(
+            f"mask={masks!r} names files, which pair with image files by name, but X holds other "
+            "things than paths. Give a list with a mask for each entry, as an array."
+        )
     n_pixel_axes = len(set(layout) - set("NC"))
     is_shared = n_pixel_axes > 0 and getattr(masks, "ndim", 0) == n_pixel_axes
     if masks is None or (is_shared and type_name(masks) == "bool"):

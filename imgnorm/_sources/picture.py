@@ -82,3 +82,6 @@ class FileSource(Source):
 
     def stacked(self) -> Array:
         return self.load().stacked()
+
+    def paths(self) -> list[Any] | None:
+        return [self.X] if kinds.is_path(self.X) else None

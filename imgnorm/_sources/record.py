@@ -1,7 +1,6 @@
 """A record whose images, or whose mask, the user has named."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from imgnorm._core.arrays import Array, is_tensor
 from imgnorm._engine.accumulator import Accumulator
 from imgnorm._engine.plan import Plan
 from imgnorm._formats.images.mask_files import read_mask
-from imgnorm._sources import kinds, records
+from imgnorm._sources import kinds, masks, records
 from imgnorm._sources.several import Several
 from imgnorm._sources.source import Draw, Source
 
@@ -46,7 +45,7 @@ class RecordSource(Several):
     def measure(self, accumulator: Accumulator, mask: Any) -> None:
         """Every key's images have the same mask."""
         keys = getattr(self.X, "columns", self.X)
-        if names_an_entry(mask) and (self.is_entry or mask in keys or not _may_be_files(mask)):
+        if names_an_entry(mask) and (self.is_entry or mask in keys or not masks.may_be_files(mask)):
             mask = _nonzero(self._entry(mask))
         for entry in self.entries():
             if entry is None:
@@ -69,10 +68,6 @@ class RecordSource(Several):
 
 def names_an_entry(mask: Any) -> bool:
     return isinstance(mask, str | int) and not isinstance(mask, bool)
-
-
-def _may_be_files(mask: str | int) -> bool:
-    return isinstance(mask, str) and (Path(mask).exists() or not mask.isidentifier())
 
 
 def _nonzero(labels: Any) -> Array | list[Any] | None:

@@ -71,6 +71,11 @@ def holds(value: Any, key: Any) -> bool:
     return isinstance(value, Mapping) and key in value
 
 
+def holds_anywhere(item: Any, key: Any) -> bool:
+    parts = item if isinstance(item, list | tuple) else [item]
+    return any(holds(part, key) for part in parts)
+
+
 def read_whole(value: Any, layout: str, name: str) -> Any:
     if isinstance(value, list | tuple) and not (_is_images(value) or kinds.is_numbers(value)):
         refuse_labels(value, name)

@@ -77,6 +77,14 @@ class Several(Source):
     def stacked(self) -> Array:
         return stack([entry and entry.stacked() for entry in self.entries()])
 
+    def paths(self) -> list[Any] | None:
+        paths: list[Any] = []
+        for entry in self.entries():
+            if (own := [None] if entry is None else entry.paths()) is None:
+                return None
+            paths += own
+        return paths
+
     def peek(self) -> Iterator[Batch | None]:
         for entry in filter(None, self.entries()):
             yield from entry.peek()

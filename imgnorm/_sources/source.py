@@ -49,6 +49,10 @@ class Source:
         """As one array, with the axes that it has, for ``Flatten``."""
         return self.X
 
+    def paths(self) -> list[Any] | None:
+        """The path of each image, or None for an absent one, if it holds nothing but paths."""
+        return None
+
     def peek(self) -> Iterator[Batch | None]:
         """The form of each batch, or None for one that would have to be read."""
         yield None

@@ -130,6 +130,26 @@ def test_position_outside_tiff_tags_needs_the_geo_extra(cli, monkeypatch, name, 
     assert "[geo]" in cli("apply", "imagenet", name, "-o", "out").err
 
 
+@pytest.mark.parametrize("n_bands", [2, 3, 5])
+def test_a_filled_pixel_takes_nothing_from_the_other_bands(cli, n_bands):
+    scene = by_gdal(write_scene("a.tif", noise(n_bands, 20, 30, dtype="u2") % 9, nodata=0))
+    imgnorm.save(imgnorm.ZNormalizer(fill_value=0).fit("a.tif"), "n.json")
+    assert cli("apply", "n.json", "a.tif", "-o", "out").text
+    assert np.array_equal(by_gdal("out/a.tif").mask, scene.mask)
+    assert cli("apply", "n.json", "out", "-o", "back", "--inverse").text
+    restored = by_gdal("back/a.tif")
+    assert np.array_equal(restored.data, scene.data) and np.array_equal(restored.mask, scene.mask)
+
+
+def test_nodata_that_rescaling_moves_gets_a_warning_whose_cure_works(cli):
+    write_scene("a.tif", np.uint16([[[0, 0, 1000, 3000]]]), scale=1e-4, offset=-0.1)
+    assert "--nodata -0.1" in cli("fit", ".", "--rescale", "--nodata", "0").err
+    outcome = cli("fit", ".", "--rescale", "--nodata", "-0.1", "--json")
+    assert outcome.json["mean"] == pytest.approx([0.1]) and outcome.err == ""
+    write_scene("a.tif", np.uint16([[[0, 0, 1000, 3000]]]), scale=1e-4)
+    assert cli("fit", ".", "--rescale", "--nodata", "0").err == ""
+
+
 def test_rescale(cli):
     stored = noise(1, 20, 30, dtype="u2") % 5000
     write_scene("a.tif", stored, scale=1e-4)

@@ -1,12 +1,13 @@
 """Masks that are files: paired by name, and read as stored."""
 
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
 import tifffile
 
-from imgnorm import DataWarning, ImageFiles, ZNormalizer
+from imgnorm import DataWarning, ImageFiles, PerImageNormalizer, ZNormalizer
 from tests.formats.images.datasets import blob, encode, opened, photo, write_archive, write_tree
 from tests.oracle import assert_exact_statistics
 
@@ -141,3 +142,53 @@ def test_files_of_bool_arrays_still_pair_by_position(X, tmp_path):
         np.save(f"{name}.npy", image > 99)
     with pytest.warns(DataWarning, match="by position"):
         assert_selects(ZNormalizer().fit("images", mask=ImageFiles("*.npy")), X, X > 99)
+
+
+PATHS = [f"images/{number}.png" for number in NUMBERS]
+AMONG_OTHER_THINGS = {
+    "records": lambda: [{"image": path, "label": 3} for path in PATHS],
+    "tuples": lambda: [(path, 3) for path in PATHS],
+    "generator": lambda: iter(PATHS),
+    "batches": lambda: iter([{"image": PATHS[:2]}, {"image": PATHS[2:]}]),
+}
+
+
+@pytest.mark.parametrize("kind", AMONG_OTHER_THINGS)
+@pytest.mark.parametrize("given", [str, Path, ImageFiles, lambda name: ImageFiles(name).paths])
+@pytest.mark.parametrize("dtype", [bool, np.uint8])
+def test_paths_among_other_things_pair_by_name_too(X, labels, kind, given, dtype):
+    write_tree("masks", named("{}_mask.png", labels.astype(dtype)))
+    assert_selects(ZNormalizer().fit(AMONG_OTHER_THINGS[kind](), mask=given("masks")), X, labels)
+
+
+def test_paths_under_a_key_pair_by_name_for_each_image(X, labels):
+    write_tree("masks", named("{}_mask.png", labels))
+    records = [{"file": path} for path in PATHS]
+    offset, _ = PerImageNormalizer(key="file").statistics(records, mask="masks")
+    assert np.allclose(offset, np.nanmean(np.where(labels != 0, X, np.nan), (2, 3)))
+
+
+def test_an_absent_path_keeps_its_place_beside_the_weights(X, labels):
+    write_tree("masks", named("{}_mask.png", labels))
+    masks = [None, *(f"masks/{number}_mask.png" for number in NUMBERS)]
+    norm = ZNormalizer().fit([None, *PATHS], mask=masks, sample_weight=[1, 0, 1, 1])
+    assert np.allclose(norm.mean_, np.nanmean(np.where(labels != 0, X, np.nan)[1:], (0, 2, 3)))
+
+
+def test_a_key_comes_before_a_folder_of_its_name(X, labels):
+    write_tree("masks", named("{}.png", 1 - labels))
+    records = [{"image": path, "masks": own} for path, own in zip(PATHS, labels, strict=True)]
+    assert_selects(ZNormalizer().fit(iter(records), mask="masks"), X, labels)
+
+
+def test_arrays_have_no_names_to_pair_by(X):
+    with pytest.raises(ValueError, match="pair with image files by name.*as an array"):
+        ZNormalizer().fit(list(X), mask=Path("images"))
+
+
+def test_a_glob_leads_into_several_shards(X, labels):
+    Path("shards").mkdir()
+    for number, image, label in zip(NUMBERS, X, labels, strict=True):
+        write_archive(f"shards/{number}.tar", {"a.image.png": image, "a.mask.png": label})
+    norm = ZNormalizer().fit("shards/*.tar/*.image.png", mask="shards/*.tar/*.mask.png")
+    assert_selects(norm, X, labels)

@@ -152,6 +152,8 @@ class Search:
             return folders.list_folder(source, self._report)
         if member := self._storage.split(source):
             return self._part_of_archive(source, *member)
+        if (members := self._part_of_each_archive(source)) is not None:
+            return members
         if is_url(source):
             is_glob = WILDCARD.search(names.without_query(source))
             is_file = not is_glob and (is_archive(source) or is_named_as_image(source))
@@ -184,8 +186,27 @@ class Search:
             return found
         if not WILDCARD.search(part):
             raise FileNotFoundError(errno.ENOENT, "No such file or folder in the archive", source)
-        patterns, start = part.split("/"), len(archive) + 1
-        return [path for path in members if _matches(path[start:].split("/"), patterns)]
+        return _matching(members, archive, part)
+
+    def _part_of_each_archive(self, source: str) -> list[str] | None:
+        """None unless a glob of archives goes on inside them, as ``shards/*.tar/*.png`` does."""
+        end = names.MEMBER.search(source)
+        if not end or not WILDCARD.search(glob := names.without_query(source[: end.end()])):
+            return None
+        found = remote.list_url(glob) if is_url(glob) else folders.glob(glob, self._report)
+        if not found or not all(map(is_archive, found)) or os.path.lexists(source):
+            return None
+        part = source[end.end() :].replace(os.sep, "/").strip("/")
+        return [
+            path
+            for archive in self._kept(sorted(found))
+            for path in _matching(self._members(archive) or [], archive, part)
+        ]
+
+
+def _matching(members: list[str], archive: str, glob: str) -> list[str]:
+    patterns, start = glob.split("/") if glob else [], len(archive) + 1
+    return [path for path in members if _matches(path[start:].split("/"), patterns)]
 
 
 def _matches(parts: list[str], patterns: list[str]) -> bool:

@@ -60,7 +60,7 @@ class ReadOptions:
         if self.rescale and declared.scales:
             scale, offset = np.transpose(declared.scales).reshape(2, -1, *[1] * (image.ndim - 3))
             image = rescaled(image, scale, offset)
-            declared = declared._replace(scales=None, nodata=None)
+            declared = declared._replace(scales=None, nodata=None, applied_scales=declared.scales)
         if self.mode is not None:
             image, missing = self._convert(image, missing)
 

@@ -23,6 +23,7 @@ class Declared(NamedTuple):
     geotags: tuple[tuple[Any, ...], ...] = ()  # A GeoTIFF's position, as tifffile's extratags.
     nifti_header: Any = None
     nodata: float | None = None  # If one value marks all the missing pixels.
+    applied_scales: tuple[tuple[float, float], ...] | None = None  # If it has been rescaled.
 
 
 class Decoded(NamedTuple):
