@@ -51,6 +51,8 @@ class Normalize(StatefulModule):
     ----------
     mean, std : Tensor
         float64 buffers. ``.to()`` and ``.half()`` move them, but never round them.
+    settings : Tensor
+        The rest of the normaliser, encoded for the ``state_dict``. It is not for editing.
 
     Examples
     --------
