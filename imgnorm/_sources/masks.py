@@ -19,7 +19,8 @@ from imgnorm._sources import kinds
 def may_be_files(mask: Any) -> bool:
     """A string could also be a record's key. A list may have gaps, as its images may."""
     if isinstance(mask, str):
-        return os.path.exists(mask) or not mask.isidentifier()  # noqa: PTH110 (Path may raise)
+        is_path_or_glob = any(mark in mask for mark in "/\\*?[")
+        return is_path_or_glob or os.path.exists(mask)  # noqa: PTH110 (Path may raise)
     if isinstance(mask, list | tuple):
         present = [each for each in mask if each is not None]
         return bool(present) and all(map(kinds.is_file, present))

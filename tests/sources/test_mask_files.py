@@ -181,6 +181,11 @@ def test_a_key_comes_before_a_folder_of_its_name(X, labels):
     assert_selects(ZNormalizer().fit(iter(records), mask="masks"), X, labels)
 
 
+def test_a_mistyped_key_is_not_taken_for_a_file():
+    with pytest.raises(ValueError, match="no 'msk.png'.*'mask.png'"):
+        ZNormalizer().fit([{"image": path, "mask.png": path} for path in PATHS], mask="msk.png")
+
+
 def test_arrays_have_no_names_to_pair_by(X):
     with pytest.raises(ValueError, match="pair with image files by name.*as an array"):
         ZNormalizer().fit(list(X), mask=Path("images"))
