@@ -14,9 +14,9 @@ from imgnorm._engine.accumulator import Accumulator
 from imgnorm._engine.batch import Batch
 from imgnorm._engine.plan import Plan
 from imgnorm._formats.images import ImageFiles
-from imgnorm._sources import kinds, masks, records
+from imgnorm._sources import kinds, records
 from imgnorm._sources.array import ArraySource
-from imgnorm._sources.files import measure_paths
+from imgnorm._sources.files import may_be_files, measure_paths
 from imgnorm._sources.record import RecordSource, names_an_entry
 from imgnorm._sources.several import Several
 from imgnorm._sources.source import Draw, Source
@@ -61,7 +61,7 @@ class ListSource(Several):
 
     def measure(self, accumulator: Accumulator, mask: Any) -> None:
         items = self._items()
-        if masks.may_be_files(mask):
+        if may_be_files(mask):
             paths, items = self._look_for_paths(items, mask)
             if any(paths):
                 measure_paths(paths, mask, self.layout, accumulator)

@@ -1,5 +1,6 @@
 """Image files: a folder, an archive, a glob, paths, encoded images or ``ImageFiles``."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 from typing import Any
@@ -52,8 +53,8 @@ class FilesSource(Several):
         return loaded
 
     def measure(self, accumulator: Accumulator, mask: Any) -> None:
-        if isinstance(mask, str) or masks.may_be_files(mask):
-            mask = masks_of(self.X, masks.without_gaps(mask))
+        if self.accepts(mask_files := _without_gaps(mask)):
+            mask = masks_of(self.X, mask_files)
         inspection = Inspection(self.X)
         measure_files(self.X, mask, self.layout, accumulator, inspection.see)
         inspection.finish()
@@ -66,6 +67,20 @@ class FilesSource(Several):
 
     def count(self) -> int:
         return len(self.X)
+
+
+def may_be_files(mask: Any) -> bool:
+    """A string could also be a record's key. A list may have gaps, as its images may."""
+    if isinstance(mask, str):
+        is_path_or_glob = any(mark in mask for mark in "/\\*?[")
+        return is_path_or_glob or os.path.exists(mask)  # noqa: PTH110 (Path may raise)
+    return FilesSource.accepts(_without_gaps(mask))
+
+
+def _without_gaps(files: Any) -> Any:
+    if not isinstance(files, list | tuple):
+        return files
+    return [each for each in files if each is not None]
 
 
 def measure_files(
@@ -111,7 +126,7 @@ def measure_files(
 
 def measure_paths(paths: list[Any], mask: Any, layout: str, accumulator: Accumulator) -> None:
     """For paths that were found among other things, and masks that are files."""
-    found = masks_of(ImageFiles(masks.without_gaps(paths)), masks.without_gaps(mask))
+    found = masks_of(ImageFiles(_without_gaps(paths)), _without_gaps(mask))
     own_masks: Iterator[Any] = zip(found.paths, found, strict=True)
     for path in paths:
         if path is None:

@@ -1,7 +1,6 @@
 """The ``mask`` that fit takes."""
 
 import itertools
-import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,25 +11,7 @@ from imgnorm._core.arrays import Array, is_store, is_tensor
 from imgnorm._core.dtypes import type_name
 from imgnorm._core.layout import rearrange, rearranged_shape
 from imgnorm._engine.batch import Batch, index_of
-from imgnorm._formats.images import ImageFiles
 from imgnorm._sources import kinds
-
-
-def may_be_files(mask: Any) -> bool:
-    """A string could also be a record's key. A list may have gaps, as its images may."""
-    if isinstance(mask, str):
-        is_path_or_glob = any(mark in mask for mark in "/\\*?[")
-        return is_path_or_glob or os.path.exists(mask)  # noqa: PTH110 (Path may raise)
-    if isinstance(mask, list | tuple):
-        present = [each for each in mask if each is not None]
-        return bool(present) and all(map(kinds.is_file, present))
-    return isinstance(mask, ImageFiles) or kinds.is_file(mask) or kinds.is_column_of_files(mask)
-
-
-def without_gaps(files: Any) -> Any:
-    return (
-        [each for each in files if each is not None] if isinstance(files, list | tuple) else files
-    )
 
 
 def checked(mask: Any, batch: Batch) -> Array:

@@ -10,7 +10,8 @@ from imgnorm._core.arrays import Array, is_tensor
 from imgnorm._engine.accumulator import Accumulator
 from imgnorm._engine.plan import Plan
 from imgnorm._formats.images.mask_files import read_mask
-from imgnorm._sources import kinds, masks, records
+from imgnorm._sources import kinds, records
+from imgnorm._sources.files import may_be_files
 from imgnorm._sources.several import Several
 from imgnorm._sources.source import Draw, Source
 
@@ -45,7 +46,7 @@ class RecordSource(Several):
     def measure(self, accumulator: Accumulator, mask: Any) -> None:
         """Every key's images have the same mask."""
         keys = getattr(self.X, "columns", self.X)
-        if names_an_entry(mask) and (self.is_entry or mask in keys or not masks.may_be_files(mask)):
+        if names_an_entry(mask) and (self.is_entry or mask in keys or not may_be_files(mask)):
             mask = _nonzero(self._entry(mask))
         for entry in self.entries():
             if entry is None:
