@@ -17,8 +17,7 @@ from sklearn.preprocessing import StandardScaler
 from torchvision.transforms import v2
 
 from benchmarks.timing import N_THREADS, on_threads
-from imgnorm._backends.cpu.elements import pointer
-from imgnorm._backends.cpu.streaming import bytes_to_line, fence, stream
+from imgnorm._backends.cpu.intrinsics import bytes_to_line, fence, pointer, stream
 
 torch.set_num_threads(N_THREADS)
 cv2.setNumThreads(N_THREADS)

@@ -1,19 +1,16 @@
 """The public names. Importing this takes seconds, most of them for scikit-learn and Numba."""
 
-from imgnorm._core.padded import Padded
-from imgnorm._core.warnings import DataWarning, LayoutWarning, RangeWarning
-from imgnorm._estimators.fixed import FixedNormalizer
+from imgnorm._core.layout import Padded
+from imgnorm._core.messages import DataWarning, LayoutWarning, RangeWarning
+from imgnorm._estimators.fixed import FixedNormalizer, ImageNetNormalizer, VGG16MeanSubtractor
 from imgnorm._estimators.jitter import JitterNormalizer
 from imgnorm._estimators.mean_image import MeanImageSubtractor
-from imgnorm._estimators.min_max import MinMaxNormalizer
 from imgnorm._estimators.per_image import ImageStatistics, PerImageNormalizer
-from imgnorm._estimators.pretrained import ImageNetNormalizer, VGG16MeanSubtractor
 from imgnorm._estimators.reshape import Flatten, Unflatten
-from imgnorm._estimators.z import ZNormalizer
-from imgnorm._formats.images import ImageFiles, read_image
+from imgnorm._estimators.scalers import MinMaxNormalizer, ZNormalizer
 from imgnorm._formats.mean_image import read_mean_image, write_mean_image
-from imgnorm._padding.functions import pad_images, unpad_images, valid_mask
-from imgnorm._padding.padder import ImagePadder
+from imgnorm._io import ImageFiles, read_image
+from imgnorm._padding import ImagePadder, pad_images, unpad_images, valid_mask
 from imgnorm._persistence import load, save
 
 __all__ = [

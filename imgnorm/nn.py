@@ -10,7 +10,7 @@ import numpy as np
 from imgnorm._backends.host import view_as_tensor
 from imgnorm._core import parameters
 from imgnorm._modules.normalize import Normalize
-from imgnorm._padding.entries import check_pad_value
+from imgnorm._padding import check_pad_value
 from imgnorm._public import ImageNetNormalizer, Padded, ZNormalizer, pad_images
 from imgnorm._sources import records
 

@@ -10,16 +10,15 @@ from imgnorm._backends.cpu import apply as cpu_apply
 from imgnorm._backends.cpu import histogram as cpu_histogram
 from imgnorm._backends.cpu import moments as cpu_moments
 from imgnorm._backends.cpu import per_image as cpu_per_image
-from imgnorm._backends.cpu import pixel_sums as cpu_sums
+from imgnorm._backends.cpu.moments import pixel_sums
 from imgnorm._backends.cpu.threads import default_thread_count
 from imgnorm._backends.host import view_as_array, view_as_tensor
 from imgnorm._core import parameters
 from imgnorm._core.affine import Affine
 from imgnorm._core.arrays import Array, is_instance
-from imgnorm._core.formula import Measured, OwnStatistics
+from imgnorm._core.formula import PerImageMethod, PerImageScaling
 from imgnorm._core.histogram import Histogram
-from imgnorm._core.moments import Moments
-from imgnorm._core.pixel_sums import PixelSums
+from imgnorm._core.moments import Moments, PixelSums
 from imgnorm._core.pixels import Pixels, are_single_pixels, as_one_image
 
 Write = Callable[[Pixels, Affine, Array], None]
@@ -109,7 +108,7 @@ class Backend(NamedTuple):
     ) -> PixelSums:
         device = self.torch_device(pixels.values)
         if device is None:
-            return cpu_sums.pixel_sums(_on_host(pixels), nodata, weights, self.n_threads)
+            return pixel_sums(_on_host(pixels), nodata, weights, self.n_threads)
         return _torch().pixel_sums(pixels, nodata, weights, device)
 
     def histogram(
@@ -126,12 +125,12 @@ class Backend(NamedTuple):
         return cpu_histogram.histogram(_on_host(pixels), nodata, weights, self.n_threads)
 
     def own_statistics(
-        self, pixels: Pixels, nodata: float | None, wanted: OwnStatistics
-    ) -> Measured:
+        self, pixels: Pixels, nodata: float | None, method: PerImageMethod
+    ) -> PerImageScaling:
         """As arrays or tensors, where the pixels are."""
         if not isinstance(pixels.values, np.ndarray):
-            return _torch().own_statistics(pixels, nodata, wanted)
-        return cpu_per_image.own_statistics(pixels, nodata, wanted, self.n_threads)
+            return _torch().own_statistics(pixels, nodata, method)
+        return cpu_per_image.own_statistics(pixels, nodata, method, self.n_threads)
 
     def bind_z_score(self, pixels: Pixels, affine: Affine, out: np.ndarray) -> Write:
         """As ``bind``, but each image is standardised first. See ``fuses_z_score``."""

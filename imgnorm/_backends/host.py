@@ -5,8 +5,7 @@ import sys
 
 import numpy as np
 
-from imgnorm._core.arrays import Array
-from imgnorm._core.dtypes import BFLOAT16
+from imgnorm._core.arrays import BFLOAT16, Array
 
 
 def view_as_array(tensor: Array) -> np.ndarray:

@@ -15,14 +15,14 @@ from typing import Any, NamedTuple
 from sklearn.base import clone
 
 from imgnorm import ImageFiles, ZNormalizer
-from imgnorm._cli.account import Account
+from imgnorm._cli.summary import Account
+from imgnorm._core.messages import warn
 from imgnorm._core.statistics import NOTHING, Statistics
-from imgnorm._core.warnings import warn
-from imgnorm._formats.images import Inspection, decode_files, stored_order
-from imgnorm._formats.images.errors import ImageReadError, read_error
-from imgnorm._formats.images.mask_files import MaskFiles
-from imgnorm._formats.images.names import is_url
-from imgnorm._formats.images.storage import Storage
+from imgnorm._io import Inspection, decode_files, stored_order
+from imgnorm._io.errors import ImageReadError, read_error
+from imgnorm._io.masks import MaskFiles
+from imgnorm._io.names import is_url
+from imgnorm._io.storage import Storage
 
 CONNECT_SECONDS = 5
 _MAX_TASKS = 4096
@@ -73,7 +73,7 @@ def measure(
     mask_shares = [masks and _share(_MaskShare, masks, part) for part in parts]
     blank = clone(normalizer).set_params(n_threads=1)  # Dask runs a task on each core already.
     shared = {"blank": blank, "each_image": account.each_image, "run": uuid.uuid4().hex}
-    wanted, total = normalizer._wanted(), NOTHING
+    spec, total = normalizer._fit_spec(), NOTHING
 
     with _connect(address) as client:
         tasks = client.map(_measure_share, shares, mask_shares, pure=False, **shared)
@@ -85,7 +85,7 @@ def measure(
                 files._report_error(names[path], error)
             for path, caveat in result.caveats:
                 files._report_caveat(names[path], caveat)
-            total = wanted.merged([total, result.statistics])
+            total = spec.merged([total, result.statistics])
             account.add(result.account)
             on_progress(len(share))
     return total

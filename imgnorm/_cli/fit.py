@@ -9,12 +9,20 @@ from typing import Any
 import numpy as np
 
 from imgnorm import ImageFiles, ZNormalizer
-from imgnorm._cli import checks, cluster, normalizers, report
-from imgnorm._cli.account import Account
+from imgnorm._cli import cluster, report
+from imgnorm._cli.files import (
+    SUFFIXES,
+    check_spares_inputs,
+    check_suffix,
+    check_writable,
+    require_extra,
+    save_normalizer,
+)
 from imgnorm._cli.messages import counted, printable, progress_bar
-from imgnorm._cli.scales import scales_of
-from imgnorm._core.warnings import warn
-from imgnorm._formats.images import Inspection, masks_of
+from imgnorm._cli.report import scales_of
+from imgnorm._cli.summary import Account
+from imgnorm._core.messages import warn
+from imgnorm._io import Inspection, masks_of
 
 
 def run(
@@ -36,20 +44,20 @@ def run(
 ) -> str:
     saved, picture = (Path(path).expanduser() if path else None for path in (output, plot))
     if saved:
-        checks.check_suffix(saved, "-o", normalizers.SUFFIXES)
-        checks.check_writable(saved)
+        check_suffix(saved, "-o", SUFFIXES)
+        check_writable(saved)
     if picture:
-        checks.require_extra("plot", "matplotlib", "--plot")
-        checks.check_suffix(picture, "--plot", (".png", ".pdf", ".svg"))
-        checks.check_writable(picture)
+        require_extra("plot", "matplotlib", "--plot")
+        check_suffix(picture, "--plot", (".png", ".pdf", ".svg"))
+        check_writable(picture)
     if scheduler:
-        checks.require_extra("dask", "distributed", "--scheduler")
+        require_extra("dask", "distributed", "--scheduler")
     on_error: Any = "skip" if skip_errors else "raise"
     listed = ImageFiles(paths, max_bytes=max_bytes, on_error=on_error, **reading)
     files = listed if sample is None else listed.sample(sample, seed or 0)
     masks = None if mask is None else masks_of(files, mask)
     inputs = chain(listed._every_file(), masks.paths if masks else ())
-    checks.check_spares_inputs(filter(None, (saved, picture)), inputs)
+    check_spares_inputs(filter(None, (saved, picture)), inputs)
 
     clip = None if percentiles is None else (percentiles[0], percentiles[1])
     # A picture is a volume of one slice, so this layout takes whatever the files turn out to be.
@@ -74,7 +82,7 @@ def run(
     errors = {} if sample is None else account.standard_errors(normalizer, len(listed))
     scales = scales_of(normalizer, account.pixel_type)
     if saved:
-        normalizers.save_normalizer(normalizer, saved)
+        save_normalizer(normalizer, saved)
     if picture:
         from imgnorm._cli.plot import draw
 

@@ -4,12 +4,16 @@ import importlib
 import os
 import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
-from imgnorm._cli import messages, stopping
+from imgnorm._cli import messages
 from imgnorm._cli.arguments import parse
 
 _PIPE_CLOSED = 141  # As a shell reports a command that SIGPIPE has ended.
+
+_SIGNAL_WORDS = {signal.SIGINT: "interrupted", signal.SIGTERM: "terminated"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,9 +21,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status = _run(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
-    except (KeyboardInterrupt, stopping.Terminated) as stop:
+    except (KeyboardInterrupt, Terminated) as stop:
         number = signal.SIGINT if isinstance(stop, KeyboardInterrupt) else signal.SIGTERM
-        messages.say(stopping.WORDS[number])
+        messages.say(_SIGNAL_WORDS[number])
         return 128 + number
     except BrokenPipeError:
         _discard_output()
@@ -38,10 +42,10 @@ def _run(argv: Sequence[str]) -> int:
         return int(stop.code or 0)
     command = options.pop("command")
     try:
-        with stopping.handling(stopping.exit_at_once, *stopping.WORDS):  # The imports take seconds.
+        with handling(exit_at_once, *_SIGNAL_WORDS):  # The imports take seconds.
             run = importlib.import_module(f"imgnorm._cli.{command}").run
         with (
-            stopping.handling(stopping.terminate, signal.SIGTERM),
+            handling(terminate, signal.SIGTERM),
             messages.warnings_as_lines(command),
         ):
             result = run(**options)
@@ -55,3 +59,34 @@ def _run(argv: Sequence[str]) -> int:
 def _discard_output() -> None:
     """Or Python would fail once more, aloud, when it flushes on the way out."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+class Terminated(BaseException):
+    """For SIGTERM what ``KeyboardInterrupt`` is for Ctrl-C: it lets a half-written file go."""
+
+
+@contextmanager
+def handling(handler: Callable[[int, object], None], *numbers: signal.Signals) -> Iterator[None]:
+    """A signal that the caller ignores, or handles itself, is left alone."""
+    usual = (signal.SIG_DFL, signal.default_int_handler)
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    earlier = {
+        n: signal.signal(n, handler)
+        for n in numbers
+        if on_main_thread and signal.getsignal(n) in usual
+    }
+    try:
+        yield
+    finally:
+        for number, each in earlier.items():
+            signal.signal(number, each)
+
+
+def terminate(number: int, frame: object) -> None:
+    raise Terminated
+
+
+def exit_at_once(number: int, frame: object) -> None:
+    """For start-up, when nothing has been written yet and an import may swallow an exception."""
+    os.write(2, f"imgnorm: {_SIGNAL_WORDS[signal.Signals(number)]}\n".encode())
+    os._exit(128 + number)

@@ -1,5 +1,6 @@
 """All that goes to standard error: errors and warnings of one line each, and progress."""
 
+import shlex
 import sys
 import warnings
 from collections.abc import Iterator
@@ -8,8 +9,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from imgnorm._cli.wording import for_command_line
-from imgnorm._core.messages import message_of
+from imgnorm._core.messages import Cure, ForPython, Message, message_of
+
+_READING = ("exclude", "bands", "alpha", "pages", "rescale")
+_FLAGS = {"fit": (*_READING, "max_value", "nodata", "max_bytes", "mask"), "apply": _READING}
 
 
 def say(text: str) -> None:
@@ -56,3 +59,28 @@ def progress_bar(description: str, n_images: int) -> tqdm:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def for_command_line(message: Message, command: str) -> str:
+    parts = (part for part in message.parts if not isinstance(part, ForPython))
+    return "".join(_word(part, command) if isinstance(part, Cure) else part for part in parts)
+
+
+def _word(cure: Cure, command: str) -> str:
+    if cure.parameter == "on_error":
+        return "pass --skip-errors" if command == "fit" else "move it out of the folder"
+    if cure.parameter in _FLAGS.get(command, ()):
+        return f"pass {_as_flag(cure)}"
+    if cure.parameter == "max_bytes":
+        return f"read the files in Python with {cure.setting}"
+    return f"use a normaliser with {cure.setting}"
+
+
+def _as_flag(cure: Cure) -> str:
+    flag = "--" + cure.parameter.replace("_", "-")
+    if cure.value is None or cure.value is True:
+        return flag
+    values = list(map(str, cure.value if isinstance(cure.value, list) else [cure.value]))
+    if cure.parameter == "bands":
+        values = [",".join(values)]
+    return " ".join(f"{flag} {shlex.quote(value)}" for value in values)

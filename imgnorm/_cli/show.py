@@ -8,9 +8,9 @@ from sklearn.exceptions import NotFittedError
 
 from imgnorm import JitterNormalizer
 from imgnorm._cli import report
+from imgnorm._cli.files import open_normalizer
 from imgnorm._cli.messages import counted
-from imgnorm._cli.normalizers import open_normalizer
-from imgnorm._cli.scales import evident_pixel_type, scales_of
+from imgnorm._cli.report import evident_pixel_type, scales_of
 from imgnorm._core.formula import Formula
 
 

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from imgnorm._core.arrays import Array, namespace
-from imgnorm._core.dtypes import arithmetic_type
-from imgnorm._core.traceable import replace
+from imgnorm._core.arrays import Array, arithmetic_type, namespace
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,3 +163,9 @@ def _round(array: Array, real: Any) -> tuple[Array, Array]:
     # The clip changes nothing, but stops torch.compile from cancelling the two casts.
     rounded = _cast(_cast(array, real).clip(-math.inf, math.inf), array.dtype)
     return rounded, array - rounded
+
+
+def replace(value: Value, **changes: Any) -> Value:
+    """As ``dataclasses.replace``, which torch.compile cannot trace in torch 2.6."""
+    cls: Any = type(value)
+    return cls(**{**{name: getattr(value, name) for name in cls.__match_args__}, **changes})

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from imgnorm._core.messages import RangeWarning, warn
 from imgnorm._core.statistics import Statistics
 from imgnorm._core.units import Units
-from imgnorm._core.warnings import RangeWarning, warn
 
 TOO_BRIGHT = 8  # times the expected range: resampling and noise overshoot by far less
 WELL_ABOVE_ONE = 32

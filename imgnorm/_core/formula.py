@@ -6,26 +6,28 @@ to plain Python and to operators that arrays and tensors share.
 """
 
 import math
+import os
+import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from imgnorm._core import brightness, parameters
-from imgnorm._core.affine import Affine
-from imgnorm._core.arrays import Array, namespace
-from imgnorm._core.dtypes import (
+from imgnorm._core.affine import Affine, replace
+from imgnorm._core.arrays import (
     IMAGE_TYPES,
     INTEGER_RANGES,
     OUTPUT_TYPES,
+    Array,
     as_held_by,
+    namespace,
     parse_dtype,
 )
 from imgnorm._core.layout import check_layouts
 from imgnorm._core.messages import Cure, Message
 from imgnorm._core.moments import NOISE
 from imgnorm._core.parameters import Interval, Key
-from imgnorm._core.traceable import replace
 from imgnorm._core.units import Units
 
 
@@ -69,7 +71,7 @@ class Options(NamedTuple):
         return math.nan
 
 
-class OwnStatistics(NamedTuple):
+class PerImageMethod(NamedTuple):
     """Each image is normalised by statistics of its own."""
 
     method: str
@@ -86,7 +88,7 @@ class OwnStatistics(NamedTuple):
         return self.percentiles != (0, 100) and (self.method == "minmax" or self.clip)
 
 
-class Measured(NamedTuple):
+class PerImageScaling(NamedTuple):
     """Each image's own statistics, ``(N, C or 1)``; 0 where it has no valid pixel."""
 
     mean: Array
@@ -99,23 +101,23 @@ class Measured(NamedTuple):
     def mirror(self) -> None:
         return None
 
-    def select(self, images: Any) -> "Measured":
-        return Measured(*[values[images] for values in self])
+    def select(self, images: Any) -> "PerImageScaling":
+        return PerImageScaling(*[values[images] for values in self])
 
 
-class Draws(NamedTuple):
+class JitterDraws(NamedTuple):
     """Jitter, ``(N,)`` each."""
 
     contrast: Array
     illumination: Array
     mirror: Array | None
 
-    def select(self, images: Any) -> "Draws":
-        return Draws(*[None if values is None else values[images] for values in self])
+    def select(self, images: Any) -> "JitterDraws":
+        return JitterDraws(*[None if values is None else values[images] for values in self])
 
 
 # What differs from image to image, and is handed to a plan with each batch.
-PerImage = Draws | Measured
+PerImageTerms = JitterDraws | PerImageScaling
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,7 +137,7 @@ class Formula:
     offset: Array | None = None  # added to the result, with own statistics
     mean_image: Array | None = None
     crop: bool = False
-    own_statistics: OwnStatistics | None = None
+    own_statistics: PerImageMethod | None = None
     scale: float = 1.0
     mirror: bool = False
     # About the largest value expected, in the model's units, and whether max_value can adapt X.
@@ -148,7 +150,7 @@ class Formula:
     def needs_whole_images(self) -> bool:
         return self.mirror or self.mean_image is not None or self.own_statistics is not None
 
-    def measured(self, own: Measured) -> "Formula":
+    def measured(self, own: PerImageScaling) -> "Formula":
         """The formula for images whose own statistics are these."""
         assert self.own_statistics is not None
         xp = namespace(own.std)
@@ -169,7 +171,7 @@ class Formula:
         *,
         colour: str | None = None,
         masked: bool = False,
-        draws: Draws | None = None,
+        draws: JitterDraws | None = None,
     ) -> Affine:
         """The map from images of type ``source`` to type ``target``."""
         if colour is not None and self.order_unknown:
@@ -197,7 +199,7 @@ class Formula:
         return forward.inverse(math.nan if nodata is None else nodata)
 
     def _build(
-        self, source: str, n_channels: int, colour: str | None, draws: Draws | None
+        self, source: str, n_channels: int, colour: str | None, draws: JitterDraws | None
     ) -> Affine:
         xp = namespace(self.std)
         mean, std = _as_term(self.mean), _as_term(self.std)
@@ -273,3 +275,54 @@ def fixed_formula(
         clip,
         brightest=brightness.of_constants(mean, std, units),
     )
+
+
+class Jitter(NamedTuple):
+    max_contrast: float
+    max_illumination: float
+    mirror: bool | str
+
+    def from_uniform(self, uniform: Array) -> JitterDraws:
+        """From ``(3, N)`` numbers that are uniform in 0..1."""
+        mirror = None
+        if self.mirror:
+            mirror = uniform[2] < (0.5 if self.mirror == "random" else 2)
+        return JitterDraws(
+            1 + (1 - 2 * uniform[0]) * self.max_contrast,
+            (1 - 2 * uniform[1]) * self.max_illumination,
+            mirror,
+        )
+
+
+def generator_for_call(seed: int, call: int) -> np.random.Generator:
+    """Workers start each epoch from the same copy of a normaliser, so their own seed joins in."""
+    data: Any = sys.modules.get("torch.utils.data")
+    worker = data.get_worker_info() if hasattr(data, "get_worker_info") else None
+    return np.random.default_rng([seed, call, _rank(), 0 if worker is None else worker.seed + 1])
+
+
+def _rank() -> int:
+    distributed: Any = sys.modules.get("torch.distributed")
+    if hasattr(distributed, "is_initialized") and distributed.is_initialized():
+        return distributed.get_rank()
+    rank = os.environ.get("RANK", "")  # all that a spawned worker knows of it
+    return int(rank) if rank.isdecimal() else 0
+
+
+def _preset(mean: Any, std: Any, order: str = "RGB", top: int = 1) -> dict[str, Any]:
+    return {
+        "mean": mean,
+        "std": std,
+        "max_value": "auto",
+        "model_max_value": top,
+        "model_order": order,
+    }
+
+
+PRESETS = {
+    "imagenet": _preset((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    "vgg16": _preset((103.939, 116.779, 123.68), (1.0, 1.0, 1.0), "BGR", 255),
+    "clip": _preset((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)),
+    "inception": _preset((0.5, 0.5, 0.5), (0.5, 0.5, 0.5)),
+    "detectron2": _preset((103.53, 116.28, 123.675), (1.0, 1.0, 1.0), "BGR", 255),
+}

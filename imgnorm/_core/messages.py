@@ -1,6 +1,13 @@
-"""Messages that carry their cure as data, so that the command line can word it as a flag."""
+"""Warnings, and messages that carry their cure as data for the command line to word as a flag."""
 
+import os
+import sys
+import warnings
+from pathlib import Path
+from types import FrameType
 from typing import Any, NamedTuple
+
+_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
 
 class Cure(NamedTuple):
@@ -42,3 +49,24 @@ def message_of(error: BaseException) -> Message:
     """The text of an error or a warning, with its parts if it has any."""
     has_parts = len(error.args) == 1 and isinstance(error.args[0], Message)
     return error.args[0] if has_parts else Message(str(error))
+
+
+class RangeWarning(UserWarning):
+    """The pixels seem to be in other units than expected, such as 0..255 for 0..1."""
+
+
+class LayoutWarning(UserWarning):
+    """The axes seem to be in another order than ``layout`` says."""
+
+
+class DataWarning(UserWarning):
+    """Something that the data says about itself is left out, pooled or overruled."""
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn, pointing at the first caller outside this package."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from imgnorm._core.arrays import Array, namespace, permute, strides_of
-from imgnorm._core.dtypes import INTEGER_RANGES, type_name
+from imgnorm._core.arrays import INTEGER_RANGES, Array, namespace, permute, strides_of, type_name
 
 
 class Pixels(NamedTuple):

@@ -7,10 +7,8 @@ import numpy as np
 
 from imgnorm._core import parameters
 from imgnorm._core.histogram import Histogram
-from imgnorm._core.messages import ForPython, Message
-from imgnorm._core.moments import NOISE, Moments
-from imgnorm._core.pixel_sums import PixelSums
-from imgnorm._core.warnings import DataWarning, warn
+from imgnorm._core.messages import DataWarning, ForPython, Message, warn
+from imgnorm._core.moments import NOISE, Moments, PixelSums
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 

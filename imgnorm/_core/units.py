@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from imgnorm._core.dtypes import INTEGER_RANGES, full_brightness
+from imgnorm._core.arrays import INTEGER_RANGES, full_brightness
 
 
 class Units(NamedTuple):

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from imgnorm._core.arrays import Array
 from imgnorm._core.layout import check_channels, suspected_layout, to_canonical, unchanged
+from imgnorm._core.messages import DataWarning, LayoutWarning, warn
 from imgnorm._core.pixels import Pixels
-from imgnorm._core.warnings import DataWarning, LayoutWarning, warn
 
 _MAX_TABLE_COLUMNS = 16
 

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from imgnorm._backends.host import view_as_array
-from imgnorm._core.arrays import Array, is_store, is_tensor, memory_map_under
-from imgnorm._core.dtypes import numpy_type, type_name
+from imgnorm._core.arrays import Array, is_store, is_tensor, memory_map_under, numpy_type, type_name
 from imgnorm._engine import memory
 
 

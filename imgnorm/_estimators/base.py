@@ -10,16 +10,16 @@ from sklearn.utils.validation import validate_data
 
 from imgnorm._backends.backend import Backend
 from imgnorm._core import parameters
-from imgnorm._core.arrays import to_numpy
-from imgnorm._core.dtypes import INVERSE_TYPES, OUTPUT_TYPES, parse_dtype
+from imgnorm._core.arrays import INVERSE_TYPES, OUTPUT_TYPES, parse_dtype, to_numpy
 from imgnorm._core.formula import Formula, Options
+from imgnorm._core.messages import DataWarning, warn
 from imgnorm._core.statistics import NOTHING, Statistics
-from imgnorm._core.warnings import DataWarning, warn
-from imgnorm._engine.plan import Plan
-from imgnorm._estimators import handing_on
-from imgnorm._estimators.plans import cached_plan
+from imgnorm._engine.transform import Plan
+from imgnorm._estimators.export import Constants, mean_std, to_display
+from imgnorm._estimators.plan_cache import cached_plan
 from imgnorm._estimators.step import Step
-from imgnorm._sources import kinds, open_source
+from imgnorm._sources import open_source
+from imgnorm._sources.base import is_column_of_files
 from imgnorm._sources.xarray import channel_labels
 
 if TYPE_CHECKING:
@@ -140,7 +140,7 @@ class Transformer(Step):
         plan = self._plan()
         return Normalize._from_formula(plan.formula, plan.backend.n_threads)
 
-    def mean_std(self, max_value: float | None = 1) -> handing_on.Constants:
+    def mean_std(self, max_value: float | None = 1) -> Constants:
         """Give the constants for torchvision, timm, albumentations, Hugging Face and the like.
 
         Parameters
@@ -155,7 +155,7 @@ class Transformer(Step):
             ``(x - mean) / std`` equals ``transform``. It is an error where no two constants can
             do that, and where full brightness is not known.
         """
-        return handing_on.mean_std(self._plan().formula, self._fitted_statistics(), max_value)
+        return mean_std(self._plan().formula, self._fitted_statistics(), max_value)
 
     def to_display(self, Y: Any) -> Any:
         """Undo the normalising, and give images for ``imshow``.
@@ -172,7 +172,7 @@ class Transformer(Step):
             where that is not known, the fitted minimum and maximum are 0 and 255. Missing pixels
             are 0.
         """
-        return handing_on.to_display(self._plan(), self._fitted_statistics(), Y)
+        return to_display(self._plan(), self._fitted_statistics(), Y)
 
     def _fitted_statistics(self) -> Statistics:
         return self._statistics
@@ -363,4 +363,4 @@ def _check_same(name: str, normalizers: list[Any]) -> None:
 
 def _has_features(X: Any) -> bool:
     """The columns of a data frame are channels, unless it is one column of paths."""
-    return hasattr(X, "columns") and not kinds.is_column_of_files(X)
+    return hasattr(X, "columns") and not is_column_of_files(X)

@@ -11,13 +11,12 @@ from sklearn.base import clone
 from sklearn.utils import Tags, check_random_state, get_tags
 
 from imgnorm._core import parameters
-from imgnorm._core.formula import Draws
-from imgnorm._core.jitter import Jitter, generator_for_call
+from imgnorm._core.formula import Jitter, JitterDraws, generator_for_call
 from imgnorm._core.statistics import Statistics
-from imgnorm._engine.plan import Plan
+from imgnorm._engine.transform import Plan
 from imgnorm._estimators.base import NORMALIZERS, Transformer
 from imgnorm._estimators.learner import Learner
-from imgnorm._estimators.locks import lock_of
+from imgnorm._estimators.step import lock_of
 from imgnorm._sources import open_source
 
 if TYPE_CHECKING:
@@ -128,7 +127,7 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
         generator = generator_for_call(self._seed(), call)
         drawn = [np.empty((3, 0))]
 
-        def draw(n_images: int) -> Draws:
+        def draw(n_images: int) -> JitterDraws:
             drawn.append(generator.random((n_images, 3)).T)
             return jitter.from_uniform(drawn[-1])
 

@@ -11,16 +11,16 @@ from sklearn.utils import Tags
 
 from imgnorm._backends.backend import Backend
 from imgnorm._core import brightness, parameters
-from imgnorm._core.caches import keep
+from imgnorm._core.arrays import keep
+from imgnorm._core.fit_spec import FitSpec
 from imgnorm._core.formula import Options
-from imgnorm._core.saved import statistics_from_plain, statistics_to_plain
+from imgnorm._core.serialization import statistics_from_plain, statistics_to_plain
 from imgnorm._core.statistics import NOTHING, Statistics
 from imgnorm._core.units import Units
-from imgnorm._core.wanted import Wanted
-from imgnorm._engine.accumulator import Accumulator
+from imgnorm._engine.fit import Accumulator
 from imgnorm._estimators.base import Normalizer, no_data
-from imgnorm._estimators.locks import lock_of
-from imgnorm._estimators.plans import IMMUTABLE_TYPES
+from imgnorm._estimators.plan_cache import IMMUTABLE_TYPES
+from imgnorm._estimators.step import lock_of
 from imgnorm._sources import open_source
 
 Self = TypeVar("Self", bound="Learner")
@@ -28,7 +28,7 @@ Self = TypeVar("Self", bound="Learner")
 _SAVED_STATISTICS = "_summary"  # their key in a pickle
 
 # Checking the parameters takes as long as measuring an image, so plain ones are checked once.
-_checked: dict[Any, tuple[Wanted, Options, Backend]] = {}
+_checked: dict[Any, tuple[FitSpec, Options, Backend]] = {}
 
 
 @dataclass(eq=False, repr=False)
@@ -43,7 +43,7 @@ class Learner(Normalizer):
     _decide_what_is_learned: ClassVar[tuple[str, ...]] = ()  # parameters
     _read_by_transform: ClassVar[tuple[str, ...]] = ()  # attributes
 
-    def _wanted(self) -> Wanted:
+    def _fit_spec(self) -> FitSpec:
         """Check the parameters of this class, and say what they need measured."""
         raise NotImplementedError
 
@@ -89,7 +89,7 @@ class Learner(Normalizer):
         is_plain = IMMUTABLE_TYPES.issuperset(key[2])
         settings = _checked.get(key) if is_plain else None
         if settings is None:
-            settings = self._wanted(), self._options(), self._backend()
+            settings = self._fit_spec(), self._options(), self._backend()
             if is_plain:
                 keep(_checked, key, settings)
         return Accumulator(*settings, kind.__name__, earlier, sample_weight)
@@ -134,7 +134,7 @@ class Learner(Normalizer):
         if not fitted:
             raise NotFittedError("None of these normalisers has seen any data. Fit one first.")
         parts = [each._statistics for each in fitted]
-        statistics = self._accumulator().wanted.merged(parts)
+        statistics = self._accumulator().spec.merged(parts)
         brightness.warn_if_units_differ(parts)
         return fitted[0]._columns_of(None, resume=True) | self._state_for(statistics)
 

@@ -8,11 +8,11 @@ import numpy as np
 from sklearn.utils import Tags
 
 from imgnorm._core import brightness, parameters
+from imgnorm._core.fit_spec import FitSpec
 from imgnorm._core.formula import Formula, Options
 from imgnorm._core.layout import canonical_axes
 from imgnorm._core.statistics import Statistics
 from imgnorm._core.units import Units
-from imgnorm._core.wanted import Wanted
 from imgnorm._estimators.base import Normalizer
 from imgnorm._estimators.learner import Learner
 from imgnorm._formats.mean_image import is_caffe_file, read_mean_image
@@ -75,12 +75,12 @@ class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
 
     _copied_from = None  # the file that fit read
 
-    def _wanted(self) -> Wanted:
+    def _fit_spec(self) -> FitSpec:
         parameters.check_flag("crop", self.crop)
         parameters.check_per_channel("std", self.std, positive=True)
         parameters.check_orders(self.model_order, self.input_order)
         units = Units(model_order=self.model_order, input_order=self.input_order)
-        return Wanted(units, pixel_sums=True)
+        return FitSpec(units, pixel_sums=True)
 
     def _attributes(self, statistics: Statistics) -> dict[str, Any]:
         if statistics.pixel_sums is None:
@@ -132,7 +132,7 @@ class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
         return image
 
     def _formula(self, options: Options) -> Formula:
-        units = self._wanted().units
+        units = self._fit_spec().units
         state = self._fitted_state()
         if self.mean_image is None:
             state["mean_image_"] = self._learned("mean_image_")

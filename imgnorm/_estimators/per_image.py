@@ -8,16 +8,15 @@ from sklearn.utils.metadata_routing import UNUSED
 from sklearn.utils.metaestimators import available_if
 
 from imgnorm._core import parameters
-from imgnorm._core.arrays import to_numpy
-from imgnorm._core.dtypes import INVERSE_TYPES, parse_dtype
-from imgnorm._core.formula import Formula, Measured, Options, OwnStatistics
+from imgnorm._core.arrays import INVERSE_TYPES, parse_dtype, to_numpy
+from imgnorm._core.formula import Formula, Options, PerImageMethod, PerImageScaling
+from imgnorm._core.messages import DataWarning, warn
 from imgnorm._core.units import Units
-from imgnorm._core.warnings import DataWarning, warn
-from imgnorm._engine.collector import Collector
-from imgnorm._engine.plan import Plan
+from imgnorm._engine.per_image import PerImageCollector
+from imgnorm._engine.transform import Plan
 from imgnorm._estimators.base import Normalizer
 from imgnorm._sources import open_source, refuse_stream
-from imgnorm._sources.source import Source
+from imgnorm._sources.base import Source
 
 
 class ImageStatistics(NamedTuple):
@@ -126,7 +125,7 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
         if mask is None:
             self._warn_if_mask_is_due("statistics")
         plan, _, measured = self._measure(X, mask)
-        own = plan.formula.measured(Measured(*map(to_numpy, measured)))
+        own = plan.formula.measured(PerImageScaling(*map(to_numpy, measured)))
         return ImageStatistics(own.mean - own.offset * own.std, own.std)
 
     def restore(self, Y: Any, statistics: Any, *, dtype: Any = None) -> Any:
@@ -156,12 +155,12 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
                 f"as statistics(X) gives; got shape {pair.shape}."
             )
         (offset, scale), plan = pair, self._plan()
-        plain = OwnStatistics("z", (0, 100), True, False)
+        plain = PerImageMethod("z", (0, 100), True, False)
         formula = replace(plan.formula, own_statistics=plain, n_channels=offset.shape[1])
         plan = Plan(
             formula, plan.backend, inverse=True, inverse_type=parse_dtype(dtype, INVERSE_TYPES)
         )
-        rows = _Rows(Measured(offset, np.zeros_like(offset), scale, offset, offset))
+        rows = _Rows(PerImageScaling(offset, np.zeros_like(offset), scale, offset, offset))
         restored = open_source(Y, plan.source_layout, key=plan.key).apply(plan, None, rows.take)
         if rows.n_taken < len(offset):
             raise rows.mismatch("only")
@@ -184,18 +183,18 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
     def _recorded(self, X: Any, resume: bool) -> dict[str, Any]:
         return (self._fitted_state() if resume else {}) | super()._recorded(X, resume)
 
-    def _measure(self, X: Any, mask: Any) -> tuple[Plan, Source, Measured]:
+    def _measure(self, X: Any, mask: Any) -> tuple[Plan, Source, PerImageScaling]:
         plan = self._plan()
         self._check_columns(X)
         source, collector = (
             open_source(X, self.layout, key=plan.key),
-            Collector(plan),
+            PerImageCollector(plan),
         )
         source.measure(collector, mask)
         return plan, source, collector.collected()
 
     def _formula(self, options: Options) -> Formula:
-        own = OwnStatistics(
+        own = PerImageMethod(
             parameters.check_choice("method", self.method, ("z", "minmax")),
             parameters.check_percentiles("percentiles", self.percentiles),
             parameters.check_flag("per_channel", self.per_channel),
@@ -210,10 +209,10 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
 class _Rows:
     """Hands each batch the statistics of its own images."""
 
-    def __init__(self, measured: Measured) -> None:
+    def __init__(self, measured: PerImageScaling) -> None:
         self._measured, self.n_taken = measured, 0
 
-    def take(self, n_images: int) -> Measured:
+    def take(self, n_images: int) -> PerImageScaling:
         self.n_taken += n_images
         if self.n_taken > len(self._measured.std):
             raise self.mismatch("at least")

@@ -11,7 +11,8 @@ from sklearn.utils.validation import check_array, validate_data
 
 from imgnorm._core.arrays import Array, is_tensor
 from imgnorm._estimators.step import Step
-from imgnorm._sources import kinds, open_source
+from imgnorm._sources import open_source
+from imgnorm._sources.base import is_dask_array
 
 
 @dataclass(eq=False, repr=False)
@@ -110,7 +111,7 @@ class Unflatten(Step):
 
 def _as_batch(X: Any, fitting: bool = False) -> Array:
     X = open_source(X, "NCHW").stacked()
-    as_it_is = is_tensor(X) or kinds.is_dask_array(X) or np.ma.isMA(X)
+    as_it_is = is_tensor(X) or is_dask_array(X) or np.ma.isMA(X)
     if not as_it_is:
         least = int(fitting)
         X = check_array(X, allow_nd=True, ensure_all_finite=False, ensure_min_samples=least)

@@ -1,8 +1,11 @@
 """What every Pipeline step here shares: scikit-learn's manners, and a versioned pickle."""
 
 import copy
+import os
+import threading
 from functools import lru_cache
 from typing import Any, ClassVar, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from sklearn.base import BaseEstimator, TransformerMixin
@@ -10,10 +13,12 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from imgnorm._core.arrays import is_tensor, to_numpy
-from imgnorm._core.saved import FORMAT_VERSION, check_format_version
+from imgnorm._core.serialization import FORMAT_VERSION, check_format_version
 from imgnorm._sources import refuse_stream
 
 Self = TypeVar("Self", bound="Step")
+
+_locks: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 class Step(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
@@ -86,3 +91,12 @@ class Step(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type
 @lru_cache(maxsize=256)
 def _fitted_names(names: tuple[str, ...], private: tuple[str, ...]) -> list[str]:
     return [n for n in names if (n.endswith("_") and not n.startswith("_")) or n in private]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_locks.clear)  # the threads that held them are gone
+
+
+def lock_of(estimator: Any) -> Any:
+    """Held through ``partial_fit``. It is kept outside the estimator, which must still pickle."""
+    return _locks.setdefault(estimator, threading.RLock())

@@ -6,15 +6,24 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from imgnorm._core.warnings import LayoutWarning, warn
-from imgnorm._formats import caffe, mxnet, npy
+from imgnorm._core.messages import LayoutWarning, warn
+from imgnorm._formats.array_codecs import (
+    MXNET_MAGIC,
+    NPY_MAGIC,
+    decode_caffe,
+    decode_mxnet,
+    decode_npy,
+    encode_caffe,
+    encode_mxnet,
+    encode_npy,
+)
 from imgnorm._formats.atomic import atomic_write
 
 _ENCODERS = {
-    ".npy": npy.encode,
-    ".nd": mxnet.encode,
-    ".bin": mxnet.encode,
-    ".binaryproto": caffe.encode,
+    ".npy": encode_npy,
+    ".nd": encode_mxnet,
+    ".bin": encode_mxnet,
+    ".binaryproto": encode_caffe,
 }
 
 # What is mistaken for a mean image, by its first bytes.
@@ -109,7 +118,7 @@ def write_mean_image(path: str | os.PathLike[str], array: ArrayLike) -> None:
         if np.ma.is_masked(array):
             raise ValueError("it has masked values. Replace them with array.filled(value)")
         image = _as_mean_image(np.asarray(array))
-        content = encode(image if encode is npy.encode else _as_exact_floats(image))
+        content = encode(image if encode is encode_npy else _as_exact_floats(image))
     except ValueError as error:
         raise ValueError(f"Cannot write a mean image to {path}: {error}.") from None
     _warn_if_channels_last(image, path)
@@ -120,7 +129,7 @@ def write_mean_image(path: str | os.PathLike[str], array: ArrayLike) -> None:
 def is_caffe_file(path: str | os.PathLike[str]) -> bool:
     """Whether `read_mean_image` would parse the file as a BlobProto, which has no magic number."""
     with Path(path).open("rb") as file:
-        return not file.read(len(mxnet.MAGIC)).startswith((npy.MAGIC, mxnet.MAGIC))
+        return not file.read(len(MXNET_MAGIC)).startswith((NPY_MAGIC, MXNET_MAGIC))
 
 
 def _decode(content: bytes) -> np.ndarray:
@@ -130,12 +139,12 @@ def _decode(content: bytes) -> np.ndarray:
         if content.startswith(start):
             raise ValueError(f"{description}. Pass a .npy, MXNet NDArray or .binaryproto file")
 
-    if content.startswith(npy.MAGIC):
-        decode, verdict = npy.decode, "it is a .npy file, but"
-    elif content.startswith(mxnet.MAGIC):
-        decode, verdict = mxnet.decode, "it is an MXNet file, but"
+    if content.startswith(NPY_MAGIC):
+        decode, verdict = decode_npy, "it is a .npy file, but"
+    elif content.startswith(MXNET_MAGIC):
+        decode, verdict = decode_mxnet, "it is an MXNet file, but"
     else:
-        decode, verdict = caffe.decode, "it is no .npy or MXNet file, and as a Caffe BlobProto"
+        decode, verdict = decode_caffe, "it is no .npy or MXNet file, and as a Caffe BlobProto"
     try:
         return decode(content)
     except ValueError as error:

@@ -12,9 +12,51 @@ from typing import Any
 import numpy as np
 
 from imgnorm._core.arrays import is_instance
-from imgnorm._core.warnings import warn
-from imgnorm._formats import hf_processors
+from imgnorm._core.messages import warn
 from imgnorm._formats.json_text import read_json
+
+# Most Hugging Face processors compute (x * rescale_factor - image_mean) / image_std on RGB. The
+# tables have the exceptions in transformers 4.57 and 5.27, by class name less its ImageProcessor.
+USUAL_DEFAULTS = {"do_rescale": True, "rescale_factor": 1 / 255, "do_normalize": True}
+
+# Steps that only some processors know. Each of those gives it a value in a table below.
+EXTRA_STEPS = ("rescale_offset", "offset", "include_top", "do_flip_channel_order")
+
+# Settings that apply where the file is silent.
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "Chameleon": {"rescale_factor": 0.0078},
+    "EfficientNet": {"rescale_offset": False, "include_top": True},
+    "Gemma4": {"do_normalize": False},
+    "Gemma4Unified": {"do_normalize": False},
+    "MobileViT": {"do_flip_channel_order": True},
+    "RTDetr": {"do_normalize": False},
+    "Tipsv2": {"do_normalize": False},
+    "Tipsv2Dpt": {"do_normalize": False},
+    "Tvp": {"do_flip_channel_order": True},
+    "Vivit": {"rescale_factor": 1 / 127.5, "offset": True},
+}
+
+# Settings that apply whatever the file says.
+FIXED: dict[str, dict[str, Any]] = {
+    "GLPN": {"do_normalize": False},
+    "LayoutLMv2": {"do_rescale": False, "do_normalize": False, "do_flip_channel_order": True},
+    "MobileViT": {"do_normalize": False},
+    "Swin2SR": {"do_normalize": False},
+}
+
+# Processors that are refused, and what they do.
+UNSUPPORTED = {
+    "ImageGPT": "turns colours into cluster indices",
+    **dict.fromkeys(
+        ("Kosmos2_5", "Pix2Struct"),
+        "scales each image by its own statistics, like PerImageNormalizer(per_channel=False)",
+    ),
+    **dict.fromkeys(("EfficientLoFTR", "LightGlue", "SuperGlue"), "converts images to grey"),
+    **dict.fromkeys(
+        ("PPLCNet", "PPOCRV5ServerDet", "PPOCRV6SmallRec", "UVDoc"),
+        "reorders channels in a way that its configuration does not record",
+    ),
+}
 
 Config = Mapping[str, Any]
 
@@ -150,16 +192,14 @@ def _effective_settings(config: Config) -> Config:
         or ""
     )
     family = re.sub(r"(ImageProcessor|FeatureExtractor|VideoProcessor)(Fast|Pil)?$", "", class_name)
-    if family in hf_processors.UNSUPPORTED:
-        raise ValueError(
-            f"{class_name} {hf_processors.UNSUPPORTED[family]}. Use that processor for this model"
-        )
+    if family in UNSUPPORTED:
+        raise ValueError(f"{class_name} {UNSUPPORTED[family]}. Use that processor for this model")
     if config.get("do_grayscale"):
         raise ValueError("do_grayscale converts images to grey. Use the model's own processor")
 
-    defaults = hf_processors.DEFAULTS.get(family, {})
-    fixed = hf_processors.FIXED.get(family, {})
-    for step in hf_processors.EXTRA_STEPS:
+    defaults = DEFAULTS.get(family, {})
+    fixed = FIXED.get(family, {})
+    for step in EXTRA_STEPS:
         if config.get(step) and step not in defaults and step not in fixed:
             raise ValueError(
                 f"it sets {step}, and what that does in {class_name or 'an unnamed processor'} "
@@ -170,7 +210,7 @@ def _effective_settings(config: Config) -> Config:
             f"{class_name or 'The processor'} is the model's own code, and may do more than its "
             "configuration says. Compare the two on one image."
         )
-    return {**hf_processors.USUAL_DEFAULTS, **defaults, **config, **fixed}
+    return {**USUAL_DEFAULTS, **defaults, **config, **fixed}
 
 
 def _arguments(

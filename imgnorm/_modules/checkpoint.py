@@ -14,12 +14,17 @@ import numpy as np
 import torch
 
 from imgnorm._core import parameters
-from imgnorm._core.arrays import to_numpy
-from imgnorm._core.dtypes import IMAGE_TYPES
-from imgnorm._core.saved import FORMAT_VERSION, check_format_version
-from imgnorm._modules.settings import check_settings
+from imgnorm._core.arrays import IMAGE_TYPES, Array, to_numpy
+from imgnorm._core.formula import Formula, Jitter, Options, PerImageMethod
+from imgnorm._core.serialization import FORMAT_VERSION, check_format_version
+from imgnorm._core.units import Units
 
 _SIZE = 1024  # most are padded to this, so that tools which pair tensors up find one shape
+
+# The saved keys of each value, in the order of its fields.
+_OPTIONS = ("layout", "output_layout", "dtype", "nodata", "fill_value", "key")
+_UNITS = ("max_value", "model_max_value", "model_order", "input_order")
+_OWN_STATISTICS = ("method", "percentiles", "per_channel", "clip")
 
 
 def encode(content: dict[str, Any], device: torch.device) -> torch.Tensor:
@@ -111,3 +116,74 @@ def _meaning(content: dict[str, Any]) -> dict[str, Any]:
         "scale": settings["scale"],
         "mirror": settings["mirror"],
     }
+
+
+def settings_of(formula: Formula) -> dict[str, Any]:
+    own = formula.own_statistics
+    return {
+        "form": dict(zip(_OPTIONS, formula.options, strict=True)),
+        "units": dict(zip(_UNITS, formula.units, strict=True)),
+        "n_channels": formula.n_channels,
+        "crop": formula.crop,
+        "own_statistics": own and dict(zip(_OWN_STATISTICS, own, strict=True)),
+        "scale": formula.scale,
+        "mirror": formula.mirror,
+        "brightest": formula.brightest,
+        "has_max_value": formula.has_max_value,
+        "order_unknown": formula.order_unknown,
+        "owner": formula.owner,
+    }
+
+
+def check_settings(content: dict[str, Any]) -> None:
+    """Check what a checkpoint says of a module, and give its lists back their tuples."""
+    settings, jitter, seed = content["settings"], content["jitter"], content["seed"]
+    options = Options.checked(*[settings["form"][key] for key in _OPTIONS])
+    settings["form"]["key"] = options.key
+    formula = formula_from(settings, None, None, None, None)
+    parameters.check_max_value(formula.units.max_value)
+    parameters.check_positive("model_max_value", formula.units.model_max_value)
+    parameters.check_orders(formula.units.model_order, formula.units.input_order)
+    parameters.check_positive("scale", formula.scale)
+    if own := settings["own_statistics"]:
+        parameters.check_choice("method", own["method"], ("z", "minmax"))
+        own["percentiles"] = parameters.check_percentiles(
+            "percentiles", np.transpose(own["percentiles"])
+        )
+    if jitter is not None:
+        Jitter(**jitter)
+    if seed is not None:
+        parameters.check_count("seed", seed + 1)
+
+
+def units_from(settings: dict[str, Any]) -> Units:
+    return Units(*[settings["units"][key] for key in _UNITS])
+
+
+def formula_from(
+    settings: dict[str, Any],
+    mean: Array,
+    std: Array,
+    clip: tuple[Array, Array] | None,
+    mean_image: Array | None,
+) -> Formula:
+    own = settings["own_statistics"]
+    return Formula(
+        mean,
+        std,
+        Options(*[settings["form"][key] for key in _OPTIONS]),
+        units_from(settings),
+        n_channels=settings["n_channels"],
+        clip=clip,
+        mean_image=mean_image,
+        crop=settings["crop"],
+        own_statistics=None
+        if own is None
+        else PerImageMethod(*[own[key] for key in _OWN_STATISTICS]),
+        scale=settings["scale"],
+        mirror=settings["mirror"],
+        brightest=settings["brightest"],
+        has_max_value=settings["has_max_value"],
+        order_unknown=settings["order_unknown"],
+        owner=settings["owner"],
+    )

@@ -8,24 +8,25 @@ import torch
 
 from imgnorm._backends.backend import Backend
 from imgnorm._backends.host import is_capturing, is_plain_subclass, is_tracked, like_subclass
-from imgnorm._core.dtypes import INVERSE_TYPES, parse_dtype
+from imgnorm._core.arrays import INVERSE_TYPES, parse_dtype
 from imgnorm._core.formula import (
-    Draws,
     Formula,
+    Jitter,
+    JitterDraws,
     Options,
     fixed_formula,
+    generator_for_call,
 )
-from imgnorm._core.jitter import Jitter, generator_for_call
 from imgnorm._core.layout import axes_of
 from imgnorm._core.units import Units
 from imgnorm._engine.batch import Batch
-from imgnorm._engine.plan import Plan
-from imgnorm._modules.plans import make_plan
+from imgnorm._engine.transform import Plan
+from imgnorm._modules.checkpoint import formula_from
+from imgnorm._modules.plan_cache import make_plan
 from imgnorm._modules.samples import map_images
-from imgnorm._modules.settings import formula_from
 from imgnorm._modules.stateful import BUFFERS, StatefulModule
 from imgnorm._sources import open_source
-from imgnorm._sources.picture import PictureSource
+from imgnorm._sources.files import PictureSource
 
 _get_buffers = attrgetter(*BUFFERS)  # also where a user has made one a Parameter
 
@@ -172,7 +173,7 @@ class Normalize(StatefulModule):
             return self._settings["own_statistics"] is None
         return x.shape[given.index("C") - 4] == n_channels
 
-    def _draw(self, n_images: int, in_graph: bool) -> Draws:
+    def _draw(self, n_images: int, in_graph: bool) -> JitterDraws:
         assert self._jitter is not None
         device = self.std.device
         if in_graph:  # only torch's own generator gives new numbers each time that a graph runs

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from imgnorm._core.arrays import is_instance
-from imgnorm._core.dtypes import type_name
-from imgnorm._core.padded import Padded
+from imgnorm._core.arrays import is_instance, type_name
+from imgnorm._core.layout import Padded
+from imgnorm._core.messages import DataWarning, warn
 from imgnorm._core.parameters import Key
-from imgnorm._core.warnings import DataWarning, warn
-from imgnorm._sources import kinds, records
+from imgnorm._sources import records
+from imgnorm._sources.base import is_pil
 
 _TV = "torchvision.tv_tensors"
 
@@ -93,7 +93,7 @@ def _is_target(value: Any) -> bool:
 
 def _could_be_image(value: Any) -> bool:
     plain = isinstance(value, torch.Tensor | np.ndarray | Padded) and not _is_target(value)
-    return plain or kinds.is_pil(value)
+    return plain or is_pil(value)
 
 
 def _undeclared_images(sample: Any, layout: str) -> list[Any]:
@@ -106,7 +106,7 @@ def _undeclared_images(sample: Any, layout: str) -> list[Any]:
         return _first_entry(sample, layout)
     single = len(layout.replace("N", ""))
     if isinstance(sample, list) and all(
-        element is None or kinds.is_pil(element) or getattr(element, "ndim", None) == single
+        element is None or is_pil(element) or getattr(element, "ndim", None) == single
         for element in sample
     ):
         records.refuse_labels(sample, "The sample")
@@ -159,11 +159,11 @@ def _warn_of_other_images(sample: Any, images: list[Any], others: list[Any], lay
 
 def _has_pixels(value: Any, rank: int) -> bool:
     """Label maps and tables do not."""
-    if kinds.is_pil(value):
+    if is_pil(value):
         return value.mode not in ("P", "1")
     is_padded = isinstance(value, Padded)
     return is_padded or (value.ndim >= rank and type_name(value) not in records.LABEL_TYPES)
 
 
 def _rewrapped(function: Callable[[Any], Any], image: Any) -> Any:
-    return torch.from_numpy(function(image)) if kinds.is_pil(image) else function(image)
+    return torch.from_numpy(function(image)) if is_pil(image) else function(image)

@@ -11,12 +11,12 @@ from imgnorm._backends.torch.devices import has_float64
 from imgnorm._core import brightness, parameters
 from imgnorm._core.arrays import to_numpy
 from imgnorm._core.formula import Formula, Options
-from imgnorm._core.saved import FORMAT_VERSION, check_format_version
+from imgnorm._core.messages import DataWarning, warn
+from imgnorm._core.serialization import FORMAT_VERSION, check_format_version
 from imgnorm._core.units import Units
-from imgnorm._core.warnings import DataWarning, warn
 from imgnorm._modules import checkpoint
-from imgnorm._modules.plans import KeptPlans
-from imgnorm._modules.settings import settings_of, units_from
+from imgnorm._modules.checkpoint import settings_of, units_from
+from imgnorm._modules.plan_cache import KeptPlans
 
 BUFFERS = ("mean", "std", "low", "high", "mean_image")
 _RECORDS = ("settings", "n_draws")

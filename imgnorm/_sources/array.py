@@ -1,21 +1,39 @@
-"""An array or a tensor in memory, or anything that NumPy can make one of."""
+"""An array or a tensor: in memory, or in a store that is read a tile at a time."""
 
+import contextlib
+import itertools
+import math
+import mmap
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from sklearn.utils import check_array
 
-from imgnorm._core.arrays import Array, is_tensor
-from imgnorm._core.dtypes import REAL_TYPES, type_name
-from imgnorm._core.formula import PerImage
+from imgnorm._core.arrays import (
+    REAL_TYPES,
+    Array,
+    is_store,
+    is_tensor,
+    memory_map_under,
+    numpy_type,
+    type_name,
+)
+from imgnorm._core.formula import PerImageTerms
 from imgnorm._core.layout import axes_of
-from imgnorm._engine.accumulator import Accumulator
-from imgnorm._engine.batch import Batch
-from imgnorm._engine.plan import Plan
-from imgnorm._sources import kinds, masks, tiles
-from imgnorm._sources.source import Draw, Source
+from imgnorm._core.pixels import split
+from imgnorm._engine import outputs
+from imgnorm._engine.batch import Batch, index_of
+from imgnorm._engine.fit import Accumulator
+from imgnorm._engine.transform import Plan
+from imgnorm._sources import masks
+from imgnorm._sources.base import NextTerms, Source, is_column_of_files
+
+TILE_BYTES = 32 << 20
+_MAX_OVERSIZE = 4  # a tile may be this many times larger, to avoid cutting through chunks
+_MAX_IMAGE_CHANNELS = 1 << 17  # in one tile, because each has moments of its own
 
 
 class ArraySource(Source):
@@ -24,9 +42,9 @@ class ArraySource(Source):
     @staticmethod
     def accepts(X: Any) -> bool:
         if isinstance(X, np.ndarray):
-            if X.dtype.kind in "OSTU" and kinds.is_column_of_files(X):
+            if X.dtype.kind in "OSTU" and is_column_of_files(X):
                 return False
-            return X.nbytes <= tiles.TILE_BYTES or not tiles.is_read_in_tiles(X)
+            return X.nbytes <= TILE_BYTES or not is_read_in_tiles(X)
         return is_tensor(X)
 
     def batch(self, *, single: bool = True) -> Batch:
@@ -74,17 +92,19 @@ class ArraySource(Source):
             batch = masks.applied(masks.checked(mask, batch), batch)
         accumulator.add(batch)
 
-    def apply(self, plan: Plan, out: Any = None, draw: Draw | None = None) -> Any:
+    def apply(self, plan: Plan, out: Any = None, draw: NextTerms | None = None) -> Any:
         batch = self.batch()
         if batch.axes == "NC":
             batch.warn_if_wide_table(self.layout)
         draws = None if draw is None else draw(batch.length("N"))
-        if self.is_lazy or (out is not None and tiles.is_read_in_tiles(out)):
+        if self.is_lazy or (out is not None and is_read_in_tiles(out)):
             return self._apply_in_parts(plan, batch, out, draws)
         return plan.prepare(batch, out, draws)()
 
-    def _apply_in_parts(self, plan: Plan, batch: Batch, out: Any, draws: PerImage | None) -> Any:
-        return tiles.apply_in_tiles(plan, batch, out, draws)
+    def _apply_in_parts(
+        self, plan: Plan, batch: Batch, out: Any, draws: PerImageTerms | None
+    ) -> Any:
+        return apply_in_tiles(plan, batch, out, draws)
 
     def peek(self) -> Iterator[Batch | None]:
         yield self.batch(single=False)
@@ -109,3 +129,135 @@ class LazyArraySource(ArraySource):
 
 def _checked_table(table: Any) -> np.ndarray:
     return check_array(table, ensure_all_finite=False, ensure_min_samples=0, input_name="X")
+
+
+class StoreSource(LazyArraySource):
+    @staticmethod
+    def accepts(X: Any) -> bool:
+        return is_read_in_tiles(X)
+
+    def _converted(self) -> tuple[Array, np.ndarray | None]:
+        return ArraySource._converted(self) if isinstance(self.X, np.ndarray) else (self.X, None)
+
+    def measure(self, accumulator: Accumulator, mask: Any) -> None:
+        batch = self.batch(single=accumulator.takes_one_image)
+        accumulator.check(batch)
+        mask = None if mask is None else masks.checked(mask, batch)
+        tiles = regions(batch, whole_images=accumulator.spec.whole_images)
+        for rows, group in itertools.groupby(tiles, lambda region: region.get("N", slice(0, 1))):
+            accumulator.add_tiles(_read(batch, mask, group), rows.stop - rows.start)
+
+
+def _read(batch: Batch, mask: Any, regions: Iterator[dict[str, slice]]) -> Iterator[Batch]:
+    for region in regions:
+        yield masks.applied(masks.part_of(mask, region, batch.axes), batch.tile(region))
+        release_pages(batch.values)
+        release_pages(mask)
+
+
+def is_read_in_tiles(array: Array) -> bool:
+    """Whether touching all of an array at once would bring all of it into memory."""
+    if isinstance(array, np.ndarray):
+        return array.nbytes > TILE_BYTES and _shared_mapping(array) is not None
+    return is_store(array)
+
+
+def apply_in_tiles(plan: Plan, batch: Batch, out: Any, draws: PerImageTerms | None) -> Array:
+    """For a store, or into one."""
+    batch = batch.in_colour() if plan.formula.n_channels == 3 else batch
+    x = batch.values
+    if out is not None:
+        outputs.check_out_kind(out)
+    elif not plan.copy and isinstance(x, np.ndarray) and outputs.is_writable(x):
+        return plan(batch, None, draws)
+    result = plan.describe(batch, out)
+    if out is None:
+        out = np.empty(result.shape, numpy_type(result.dtype))
+    outputs.check_out_memory(out, batch.values)
+    if not plan.inverse:  # a tile for a store is computed apart from it, but in its type
+        options = plan.formula.options._replace(dtype=result.dtype)
+        plan = replace(plan, formula=replace(plan.formula, options=options))
+    for region in regions(
+        batch,
+        whole_images=plan.formula.needs_whole_images or draws is not None,
+        itemsize=out.dtype.itemsize,
+        chunks=chunks_by_letter(out, result.axes, writing=True),
+    ):
+        own = None if draws is None else draws.select(region.get("N", slice(None)))
+        plan.write_into(batch.tile(region), out, index_of(region, result.axes), own)
+        release_pages(batch.values)
+        release_pages(out)
+    return out
+
+
+def regions(
+    batch: Batch, *, whole_images: bool, itemsize: int = 0, chunks: dict[str, int] | None = None
+) -> Iterator[dict[str, slice]]:
+    """Slices by letter that follow the store's chunks, sorted by image. Each has every channel.
+
+    ``itemsize`` and ``chunks`` are those of an output, if there is one to respect as well.
+    """
+    values, axes = batch.values, batch.axes
+    if isinstance(values, np.ndarray):  # cutting the longest strides first reads a file in order
+        axes = "".join(sorted(axes, key=lambda a: -abs(values.strides[batch.axes.index(a)])))
+    lengths = {letter: batch.length(letter) for letter in axes}
+    whole = [letter for letter in axes if letter == "C" or (whole_images and letter != "N")]
+    limit = TILE_BYTES // max(values.dtype.itemsize, itemsize)
+    chunkings = [chunks_by_letter(values, batch.axes), chunks or {}]
+    grain = _grain(lengths, whole, chunkings, _MAX_OVERSIZE * limit)
+
+    n_images = batch.length("N")
+    group = max(_MAX_IMAGE_CHANNELS // batch.length("C"), 1)
+    if group > grain.get("N", 1):
+        group -= group % grain.get("N", 1)
+    for first in range(0, n_images, group):
+        shape = [min(group, n_images - first) if a == "N" else lengths[a] for a in axes]
+        indices = split(shape, limit, [axes.index(a) for a in whole], [grain[a] for a in axes])
+        found = [dict(zip(axes, index, strict=True)) for index in indices]
+        if "N" in axes:
+            for tile in found:
+                tile["N"] = slice(first + tile["N"].start, first + tile["N"].stop)
+            found.sort(key=lambda tile: tile["N"].start)
+        yield from found
+
+
+def _grain(
+    lengths: dict[str, int], whole: list[str], chunkings: list[dict[str, int]], limit: int
+) -> dict[str, int]:
+    """The shape of the smallest tile: one that covers a chunk of each store, if that is bearable.
+
+    Chunks that hold a little of many images, or lie across the output's, would make it most of
+    the array. It is better to decode them several times.
+    """
+    grain = {
+        letter: min(max(chunks.get(letter, 1) for chunks in chunkings), length) or 1
+        for letter, length in lengths.items()
+        if letter not in whole
+    }
+    uncut = {letter: lengths[letter] for letter in whole}
+    limit = max(limit, *[math.prod(chunks.values()) for chunks in chunkings])
+    while math.prod(grain.values()) > max(limit // max(math.prod(uncut.values()), 1), 1):
+        longest = max(grain, key=grain.__getitem__)
+        grain[longest] = (grain[longest] + 1) // 2
+    return grain | uncut
+
+
+def chunks_by_letter(array: Any, axes: str, *, writing: bool = False) -> dict[str, int]:
+    """What a store handles in one piece. zarr reads single chunks, but rewrites whole shards."""
+    chunks = (writing and getattr(array, "shards", None)) or getattr(array, "chunks", None)
+    return dict(zip(axes, chunks, strict=True)) if chunks else {}
+
+
+def release_pages(array: Any) -> None:
+    """Let go of a memory map's pages. The file and the system's cache keep their contents."""
+    mapping = _shared_mapping(array) if isinstance(array, np.ndarray) else None
+    if mapping is not None and hasattr(mmap, "MADV_DONTNEED"):
+        with contextlib.suppress(OSError):
+            mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def _shared_mapping(array: Any) -> mmap.mmap | None:
+    whole = memory_map_under(array)
+    # Changes to a copy-on-write map exist only in its pages.
+    shared = whole is not None and whole.mode != "c"
+    return whole.base if shared and isinstance(whole.base, mmap.mmap) else None

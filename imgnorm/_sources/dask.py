@@ -2,40 +2,37 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from imgnorm import _sources
-from imgnorm._core.arrays import Array, is_instance, is_tensor, to_numpy
-from imgnorm._core.dtypes import numpy_type
-from imgnorm._core.formula import PerImage
+from imgnorm._core.arrays import Array, is_tensor, numpy_type, to_numpy
+from imgnorm._core.fit_spec import FitSpec
+from imgnorm._core.formula import PerImageTerms
 from imgnorm._core.layout import rearrange
 from imgnorm._core.statistics import Statistics
-from imgnorm._core.wanted import Wanted
-from imgnorm._engine.accumulator import Accumulator
 from imgnorm._engine.batch import Batch
-from imgnorm._engine.plan import Plan
-from imgnorm._sources import kinds, masks
+from imgnorm._engine.fit import Accumulator
+from imgnorm._engine.transform import Plan
+from imgnorm._sources import masks
 from imgnorm._sources.array import ArraySource, LazyArraySource
-from imgnorm._sources.collection import StreamSource
-from imgnorm._sources.record import names_an_entry
+from imgnorm._sources.base import is_dask_array
 
-_FAN_IN = 16
+FAN_IN = 16
 
 
-class _ShowsDasksProgress:
+class ShowsDasksProgress:
     def progress_bar(self, accumulator: Accumulator) -> Any:
         from tqdm.dask import TqdmCallback
 
         return TqdmCallback(desc="Fitting")
 
 
-class DaskArraySource(_ShowsDasksProgress, LazyArraySource):
-    accepts = staticmethod(kinds.is_dask_array)
+class DaskArraySource(ShowsDasksProgress, LazyArraySource):
+    accepts = staticmethod(is_dask_array)
 
     def load(self, n_threads: int | None = None) -> ArraySource:
         return ArraySource(self.X.compute(), self.layout, self.name, self.is_entry)
@@ -47,8 +44,8 @@ class DaskArraySource(_ShowsDasksProgress, LazyArraySource):
         if self.is_entry:  # small, and not worth a graph
             self.load().measure(accumulator, mask)
             return
-        batch, wanted = self.batch(single=accumulator.takes_one_image), accumulator.wanted
-        X, axes = _rechunked(batch, wanted.spread is not None or wanted.whole_images), batch.axes
+        batch, spec = self.batch(single=accumulator.takes_one_image), accumulator.spec
+        X, axes = _rechunked(batch, spec.spread is not None or spec.whole_images), batch.axes
         accumulator.check(batch)
         weights = None
         if accumulator.weights is not None:
@@ -60,7 +57,7 @@ class DaskArraySource(_ShowsDasksProgress, LazyArraySource):
             mask_axes = masks.axes_of_mask(mask, axes)
             mask = rearrange(_in_blocks_like(X, mask, axes, mask_axes), mask_axes, axes)
 
-        if wanted.own_statistics is not None:  # which must come in order
+        if spec.own_statistics is not None:  # which must come in order
             masked = itertools.repeat(None)
             if mask is not None:
                 masked = dask.array.broadcast_to(mask, X.shape, X.chunks).blocks.ravel()
@@ -72,19 +69,21 @@ class DaskArraySource(_ShowsDasksProgress, LazyArraySource):
         measure = partial(_measure_block, accumulator.on_one_thread(), axes)
         parts = dask.array.map_blocks(measure, X, mask, weights, chunks=(1,) * X.ndim, meta=meta)
         n_cut_axes = max(sum(n_blocks > 1 for n_blocks in X.numblocks), 1)
-        merge = partial(_merge_boxed, wanted)
+        merge = partial(_merge_boxed, spec)
         total = dask.array.reduction(
             parts,
             merge,
             merge,
             keepdims=True,
             dtype=object,
-            split_every=dict.fromkeys(range(X.ndim), max(int(_FAN_IN ** (1 / n_cut_axes)), 2)),
+            split_every=dict.fromkeys(range(X.ndim), max(int(FAN_IN ** (1 / n_cut_axes)), 2)),
             meta=meta,
         )
         accumulator.add_statistics(total.compute().item())
 
-    def _apply_in_parts(self, plan: Plan, batch: Batch, out: Any, draws: PerImage | None) -> Any:
+    def _apply_in_parts(
+        self, plan: Plan, batch: Batch, out: Any, draws: PerImageTerms | None
+    ) -> Any:
         """A lazy array. It holds the plan, so refitting the estimator does not change it."""
         import dask.array
 
@@ -118,24 +117,6 @@ class DaskArraySource(_ShowsDasksProgress, LazyArraySource):
         )
 
 
-class DaskBagSource(_ShowsDasksProgress, StreamSource):
-    @staticmethod
-    def accepts(X: Any) -> bool:
-        return is_instance(X, "dask.bag", "Bag")
-
-    def measure(self, accumulator: Accumulator, mask: Any) -> None:
-        if accumulator.wanted.own_statistics is not None:
-            raise ValueError("A Dask bag's images come in no order. Use bag.map(norm.statistics).")
-        if accumulator.weights is not None or not (mask is None or names_an_entry(mask)):
-            raise ValueError(
-                "A Dask bag takes no sample_weight or mask. Use a Dask array for them."
-            )
-        measure = partial(_measure_partition, accumulator.on_one_thread(), mask)
-        total = self.X.reduction(measure, accumulator.wanted.merged, split_every=_FAN_IN)
-        # Without a cluster a bag would start processes, but threads are enough for the kernels.
-        accumulator.add_statistics(total.to_delayed().compute())
-
-
 def _measure_block(
     make_accumulator: Callable[..., Accumulator],
     axes: str,
@@ -153,19 +134,8 @@ def _measure_block(
     return _boxed(statistics if is_first else statistics._replace(n_images=0), len(axes))
 
 
-def _measure_partition(
-    make_accumulator: Callable[..., Accumulator], mask: Any, partition: Iterable[Any]
-) -> Statistics:
-    accumulator = make_accumulator()
-    options = accumulator.options
-    _sources.open_source(iter(partition), options.layout, key=options.key).measure(
-        accumulator, mask
-    )
-    return accumulator.total()
-
-
-def _merge_boxed(wanted: Wanted, parts: np.ndarray, axis: Any, keepdims: bool) -> np.ndarray:
-    return _boxed(wanted.merged(parts.flat), parts.ndim)
+def _merge_boxed(spec: FitSpec, parts: np.ndarray, axis: Any, keepdims: bool) -> np.ndarray:
+    return _boxed(spec.merged(parts.flat), parts.ndim)
 
 
 def _boxed(statistics: Statistics, ndim: int) -> np.ndarray:
@@ -175,7 +145,7 @@ def _boxed(statistics: Statistics, ndim: int) -> np.ndarray:
 
 
 def _transform_block(
-    plan: Plan, axes: str, draws: PerImage | None, block: Array, rows: Any = slice(None)
+    plan: Plan, axes: str, draws: PerImageTerms | None, block: Array, rows: Any = slice(None)
 ) -> Array:
     return plan(ArraySource(block, axes).batch(), None, draws and draws.select(rows))
 
@@ -208,6 +178,6 @@ def _in_blocks_like(X: Any, array: Any, axes: str, own_axes: str) -> Any:
         lengths if sum(lengths) == length else (length,)
         for lengths, length in zip(theirs, array.shape, strict=True)
     )
-    if kinds.is_dask_array(array):
+    if is_dask_array(array):
         return array.rechunk(chunks)
     return dask.array.from_array(to_numpy(array) if is_tensor(array) else array, chunks, name=False)

@@ -1,4 +1,4 @@
-"""Image files: a folder, an archive, a glob, paths, encoded images or ``ImageFiles``."""
+"""Pictures and image files: a PIL image, a folder, an archive, a glob, paths or ``ImageFiles``."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from imgnorm._backends.cpu.threads import default_thread_count
+from imgnorm._core.arrays import Array
+from imgnorm._core.layout import canonical_axes, rearrange
 from imgnorm._core.messages import Cure, Message
-from imgnorm._engine.accumulator import Accumulator
 from imgnorm._engine.batch import Batch
-from imgnorm._formats.images import (
+from imgnorm._engine.fit import Accumulator
+from imgnorm._io import (
     Declared,
     ImageFiles,
     ImagePieces,
@@ -19,22 +21,98 @@ from imgnorm._formats.images import (
     SkippedFile,
     decode_files,
     masks_of,
+    pil_to_array,
+    read_named,
     stored_order,
 )
-from imgnorm._sources import kinds, masks
-from imgnorm._sources.picture import FileSource, PictureSource
-from imgnorm._sources.several import Several
+from imgnorm._io.storage import is_file
+from imgnorm._sources import masks
+from imgnorm._sources.array import ArraySource
+from imgnorm._sources.base import Source, is_column_of_files, is_path, is_pil
+from imgnorm._sources.composite import CompositeSource
 
 # Is shown each path with its image and what the file declares.
 Observer = Callable[[str, np.ndarray | ImagePieces, Declared], None]
 
 
-class FilesSource(Several):
+def colour_of(shape: tuple[int, ...], is_physical: bool) -> str:
+    if is_physical and len(shape) > 3:  # Its channels are modalities or times.
+        return "bands"
+    return {1: "L", 3: "RGB", 4: "RGBA"}.get(shape[0], "bands")
+
+
+class PictureSource(ArraySource):
+    """X is a PIL image, or a ``(C, H, W)`` or ``(C, D, H, W)`` array from a decoder."""
+
+    accepts = staticmethod(is_pil)
+    is_physical = False
+
+    @classmethod
+    def of_file(
+        cls, image: np.ndarray, declared: Declared, layout: str, name: str
+    ) -> "PictureSource":
+        source = cls(image, layout, name)
+        source.is_physical = declared.is_physical
+        return source
+
+    def batch(self, *, single: bool = True) -> Batch:
+        """Arranged as the layout has one image."""
+        layout, name = self.layout, self.name
+        if isinstance(self.X, np.ndarray):
+            values, missing = self._converted()
+        else:
+            values, missing = pil_to_array(self.X), None
+        stored = self._stored_axes(values.ndim)
+        if "C" not in layout and len(values) > 1:
+            raise ValueError(
+                f"{name} has {len(values)} channels, but layout={layout!r} has no C. "
+                "Use a layout with C, or convert it to grey."
+            )
+        axes, colour = layout.replace("N", ""), colour_of(values.shape, self.is_physical)
+        missing = None if missing is None else rearrange(missing, stored, axes)
+        values = rearrange(values, stored, axes)
+        return Batch(values, axes, missing, None, colour, name, self.is_physical)
+
+    def _stored_axes(self, rank: int) -> str:
+        """The layout's letters for the axes as they were decoded."""
+        name, layout = self.name, self.layout
+        if rank == 3:
+            if "H" not in layout or "W" not in layout:
+                raise ValueError(
+                    f"{name} is a picture, which needs a layout with H and W; got {layout!r}."
+                )
+            return "CHW"
+        pixel_axes = canonical_axes(layout)[2:]
+        if len(pixel_axes) != rank - 1:
+            cause = f"{name} is a volume of shape {self.X.shape}, but layout={layout!r} does not "
+            cause += f"have its {rank - 1} pixel axes. To use it, "
+            raise ValueError(Message(cause, Cure("layout", "NCDHW" if rank == 4 else None), "."))
+        return "CZYX" if sorted(pixel_axes) == list("XYZ") else "C" + pixel_axes
+
+
+class FileSource(Source):
+    """A path or an encoded image among other entries, where it stands for one image."""
+
+    def load(self, n_threads: int | None = None) -> PictureSource:
+        image, declared, _ = read_named(self.X, self.name)
+        return PictureSource.of_file(image, declared, self.layout, self.name)
+
+    def measure(self, accumulator: Accumulator, mask: Any) -> None:
+        self.load().measure(accumulator, mask)
+
+    def stacked(self) -> Array:
+        return self.load().stacked()
+
+    def paths(self) -> list[Any] | None:
+        return [self.X] if is_path(self.X) else None
+
+
+class FilesSource(CompositeSource):
     @staticmethod
     def accepts(X: Any) -> bool:
         if isinstance(X, list | tuple):
-            return bool(X) and all(map(kinds.is_file, X))
-        return isinstance(X, ImageFiles) or kinds.is_file(X) or kinds.is_column_of_files(X)
+            return bool(X) and all(map(is_file, X))
+        return isinstance(X, ImageFiles) or is_file(X) or is_column_of_files(X)
 
     def __init__(self, X: Any, layout: str, name: str = "X", is_entry: bool = False) -> None:
         super().__init__(X if isinstance(X, ImageFiles) else ImageFiles(X), layout, name, is_entry)
@@ -87,10 +165,10 @@ def measure_files(
     files: ImageFiles, mask: Any, layout: str, accumulator: Accumulator, observe: Observer
 ) -> None:
     """``mask`` is None, what ``masks_of`` gave for these files, or arrays."""
-    in_tiles = mask is None and not accumulator.wanted.whole_images
+    in_tiles = mask is None and not accumulator.spec.whole_images
     n_threads, order = accumulator.backend.thread_count(), stored_order(files)
     are_files = isinstance(mask, ImageFiles)
-    keeps_rows = accumulator.wanted.own_statistics is not None  # which go by position
+    keeps_rows = accumulator.spec.own_statistics is not None  # which go by position
     if order and (mask is not None or keeps_rows):
         files._warn_if_sequential(files.paths[order[-1]])
         order = order if are_files and not keeps_rows else None

@@ -7,23 +7,22 @@ from typing import Any
 import numpy as np
 
 from imgnorm._backends.host import view_as_array, view_as_tensor
-from imgnorm._core.arrays import Array, is_store, is_tensor
-from imgnorm._core.dtypes import type_name
+from imgnorm._core.arrays import Array, is_store, is_tensor, type_name
 from imgnorm._core.layout import rearrange, rearranged_shape
 from imgnorm._engine.batch import Batch, index_of
-from imgnorm._sources import kinds
+from imgnorm._sources.base import is_dask_array, is_path, is_xarray
 
 
 def checked(mask: Any, batch: Batch) -> Array:
     """The mask, unread, if it has the batch's axes, those without C, or the pixel axes alone."""
-    if kinds.is_path(mask):
+    if is_path(mask):
         raise ValueError(
             f"mask={mask!r} names files or a record's entry, but {batch.name} is an array. "
             "Pass the mask as an array too."
         )
-    if kinds.is_xarray(mask):
+    if is_xarray(mask):
         mask = mask.data
-    if not (is_tensor(mask) or is_store(mask) or kinds.is_dask_array(mask)):
+    if not (is_tensor(mask) or is_store(mask) or is_dask_array(mask)):
         mask = np.asarray(mask)
     if type_name(mask) != "bool":
         raise ValueError(
@@ -79,7 +78,7 @@ def applied(mask: Array | None, batch: Batch) -> Batch:
 
 def paired(entries: Iterable[Any], masks: Any, layout: str = "") -> Iterator[tuple[Any, Any]]:
     """Each entry of a list with its own mask. One that has only the pixel axes serves all."""
-    if kinds.is_path(masks):
+    if is_path(masks):
         raise ValueError(
             f"mask={masks!r} names files, which pair with image files by name, but X holds other "
             "things than paths. Give a list with a mask for each entry, as an array."

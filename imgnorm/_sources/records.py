@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from imgnorm._core.dtypes import type_name
-from imgnorm._core.padded import Padded
-from imgnorm._formats.images import ImageFiles
-from imgnorm._sources import kinds
+from imgnorm._core.arrays import type_name
+from imgnorm._core.layout import Padded
+from imgnorm._io import ImageFiles
+from imgnorm._io.storage import is_file
+from imgnorm._sources.base import is_array_like, is_numbers, is_path, is_pil
 
 IMAGE_KEYS = ("image", "images", "pixel_values", "img")
 LABEL_TYPES = ("int64", "int32", "bool")
@@ -32,7 +33,7 @@ def images_in(item: Any, layout: str, name: str) -> Any:
         if all(_is_image_mapping(element) for element in item):
             return [images_in(element, layout, name) for element in item]
         padded = [element for element in item if isinstance(element, Padded)]
-        if len(padded) == 1 and not kinds.is_array_like(item[0]):
+        if len(padded) == 1 and not is_array_like(item[0]):
             return padded[0]
         _refuse_if_ambiguous(item, layout, name)
         return read_whole(item[0], layout, name)
@@ -41,7 +42,7 @@ def images_in(item: Any, layout: str, name: str) -> Any:
 
 def is_record(item: Any) -> bool:
     if isinstance(item, Mapping):
-        return not kinds.is_file(item)
+        return not is_file(item)
     return isinstance(item, list | tuple) and not (_is_images(item) or is_array_of_numbers(item))
 
 
@@ -77,22 +78,22 @@ def holds_anywhere(item: Any, key: Any) -> bool:
 
 
 def read_whole(value: Any, layout: str, name: str) -> Any:
-    if isinstance(value, list | tuple) and not (_is_images(value) or kinds.is_numbers(value)):
+    if isinstance(value, list | tuple) and not (_is_images(value) or is_numbers(value)):
         refuse_labels(value, name)
         return [read_whole(element, layout, name) for element in value]
     return images_in(value, layout, name)
 
 
 def _is_images(value: Any) -> bool:
-    if kinds.is_array_like(value):
+    if is_array_like(value):
         return getattr(value, "ndim", None) != 0
-    return isinstance(value, Padded | ImageFiles) or kinds.is_file(value)
+    return isinstance(value, Padded | ImageFiles) or is_file(value)
 
 
 def is_array_of_numbers(value: Any) -> bool:
     """Whether nested lists hold only numbers, in rows of one length."""
     try:
-        return kinds.is_numbers(value) and np.asarray(value).dtype.kind in "biufc"
+        return is_numbers(value) and np.asarray(value).dtype.kind in "biufc"
     except (TypeError, ValueError):
         return False
 
@@ -115,15 +116,15 @@ def _refuse_if_ambiguous(record: Any, layout: str, name: str) -> None:
 
 
 def _is_picture_or_array(value: Any) -> bool:
-    return kinds.is_pil(value) or getattr(value, "ndim", 0) >= 2
+    return is_pil(value) or getattr(value, "ndim", 0) >= 2
 
 
 def signature(value: Any, layout: str) -> Any:
     """What two elements share if they could both be images of one collection."""
-    if kinds.is_pil(value):
+    if is_pil(value):
         # A palette usually means a label map. These are all read as RGB.
         return "RGB" if value.mode in ("RGBA", "RGBX", "CMYK", "YCbCr") else value.mode
-    if kinds.is_path(value):
+    if is_path(value):
         return os.path.isfile(value)  # noqa: PTH113 (Path raises on text that is too long)
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         axes = layout if len(value.shape) == len(layout) else layout.replace("N", "")

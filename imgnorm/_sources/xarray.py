@@ -8,36 +8,31 @@ from typing import Any
 
 import numpy as np
 
-from imgnorm import _sources
-from imgnorm._core.arrays import Array
-from imgnorm._core.dtypes import INTEGER_RANGES, as_held_by, type_name
-from imgnorm._core.formula import PerImage
-from imgnorm._core.messages import Cure, Message
-from imgnorm._core.warnings import DataWarning, warn
-from imgnorm._engine.accumulator import Accumulator
+from imgnorm._core.arrays import INTEGER_RANGES, Array, as_held_by, type_name
+from imgnorm._core.formula import PerImageTerms
+from imgnorm._core.messages import Cure, DataWarning, Message, warn
 from imgnorm._engine.batch import Batch
-from imgnorm._engine.plan import Plan
-from imgnorm._sources import kinds
-from imgnorm._sources.array import ArraySource
-from imgnorm._sources.source import Draw, Source
+from imgnorm._engine.fit import Accumulator
+from imgnorm._engine.transform import Plan
+from imgnorm._sources.array import ArraySource, StoreSource
+from imgnorm._sources.base import NextTerms, Source, is_dask_array, is_xarray
+from imgnorm._sources.dask import DaskArraySource
 
 _NEW_DIMENSION = "channel"
 
 
 class DataArraySource(Source):
-    accepts = staticmethod(kinds.is_xarray)
+    accepts = staticmethod(is_xarray)
 
     def _data(self) -> ArraySource:
-        data = _sources.open_source(
-            _with_fill_masked(self.X), self.layout, self.name, is_entry=self.is_entry
-        )
-        assert isinstance(data, ArraySource)
-        return data
+        data = _with_fill_masked(self.X)
+        kind = next((k for k in (DaskArraySource, StoreSource) if k.accepts(data)), ArraySource)
+        return kind(data, self.layout, self.name, self.is_entry)
 
     def measure(self, accumulator: Accumulator, mask: Any) -> None:
         self._data().measure(accumulator, _aligned(mask, self.X))
 
-    def apply(self, plan: Plan, out: Any = None, draw: Draw | None = None) -> Any:
+    def apply(self, plan: Plan, out: Any = None, draw: NextTerms | None = None) -> Any:
         data = self._data()
         batch = data.batch()
         draws = None if draw is None else draw(batch.length("N"))
@@ -65,9 +60,9 @@ class DataArraySource(Source):
 
 def channel_labels(X: Any, layout: str) -> list[list[str]]:
     """The channel coordinate of a ``DataArray``, or of each in a list, where there is one."""
-    if isinstance(X, list | tuple) and X and kinds.is_xarray(X[0]):
+    if isinstance(X, list | tuple) and X and is_xarray(X[0]):
         return [labels for each in X for labels in channel_labels(each, layout)]
-    if not kinds.is_xarray(X) or "C" not in layout:
+    if not is_xarray(X) or "C" not in layout:
         return []
     axes = layout if X.ndim == len(layout) else layout.replace("N", "")
     dimension = X.dims[axes.index("C")] if X.ndim == len(axes) else None
@@ -89,7 +84,7 @@ def _with_fill_masked(X: Any) -> Array:
     fills = [value for value in held if value is not None and not math.isnan(value)]
     if not fills:
         return data
-    if kinds.is_dask_array(data):
+    if is_dask_array(data):
         return data.map_blocks(_masked, fills, meta=np.ma.empty((0,) * data.ndim, data.dtype))
     masked = _masked(np.asarray(data), fills)
     return masked if masked.mask.any() else data
@@ -118,7 +113,7 @@ def _filling_gaps(plan: Plan, data: Array, name: str) -> Plan:
 
 def _aligned(mask: Any, X: Any) -> Any:
     """A mask whose dimensions are X's goes by their names and labels, and any other by position."""
-    if not kinds.is_xarray(mask) or not set(mask.dims) <= set(X.dims):
+    if not is_xarray(mask) or not set(mask.dims) <= set(X.dims):
         return mask
     if mask.dims == tuple(f"dim_{n}" for n in range(mask.ndim)):  # xarray's, for want of names
         return mask
@@ -130,7 +125,9 @@ def _aligned(mask: Any, X: Any) -> Any:
     return mask.expand_dims([name for name in X.dims if name not in mask.dims]).transpose(*X.dims)
 
 
-def _labelled_like(X: Any, result: Array, plan: Plan, batch: Batch, draws: PerImage | None) -> Any:
+def _labelled_like(
+    X: Any, result: Array, plan: Plan, batch: Batch, draws: PerImageTerms | None
+) -> Any:
     """Coordinates follow their pixels. Attributes such as units no longer hold, so they go."""
     axes = plan.describe(batch).axes
     names = dict(zip(batch.axes, X.dims, strict=True))

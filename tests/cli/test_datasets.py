@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import imgnorm
 from tests.cli.files import files_in, pixels_of, read_tiff
-from tests.formats.images.datasets import blob, photo, serving, write_archive, write_tree
+from tests.io.datasets import blob, photo, serving, write_archive, write_tree
 
 
 def test_the_cure_for_pooled_masks_works_as_typed(cli, rng):

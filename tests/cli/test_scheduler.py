@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from tests.cli.files import pixels_of, write_png
-from tests.formats.images.datasets import blob, photo, serving, write_archive
+from tests.io.datasets import blob, photo, serving, write_archive
 
 distributed = pytest.importorskip("distributed")
 

@@ -13,10 +13,10 @@ import tifffile
 
 import imgnorm
 from tests.cli.files import files_in, write_tiff
-from tests.formats.images.samples import assert_same, noise
-from tests.formats.images.scenes import POSITION, by_gdal, write_scene
-from tests.formats.images.test_dicom import SHIPPED
-from tests.formats.images.test_stacks import write_pages
+from tests.io.samples import assert_same, noise
+from tests.io.scenes import POSITION, by_gdal, write_scene
+from tests.io.test_dicom import SHIPPED
+from tests.io.test_stacks import write_pages
 
 AFFINE = np.array([[0, -0.5, 0, 9], [0.75, 0, 0, -7], [0, 0, 2.5, 3], [0, 0, 0, 1]])
 WORLD = "10\n0\n0\n-10\n1005\n2005\n"

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import imgnorm
-from imgnorm._core.presets import PRESETS
+from imgnorm._core.formula import PRESETS
 from tests.cli.files import write_tiff
 
 

@@ -8,7 +8,7 @@ import pytest
 import tifffile
 
 import imgnorm
-from imgnorm._cli.wording import for_command_line
+from imgnorm._cli.messages import for_command_line
 from imgnorm._core.messages import message_of
 from tests.cli.files import write_png, write_tiff
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from imgnorm._core.warnings import LayoutWarning
+from imgnorm._core.messages import LayoutWarning
 from imgnorm._formats.mean_image import is_caffe_file, read_mean_image, write_mean_image
 
 IMAGE = np.arange(24, dtype="<f4").reshape(2, 3, 4) * 3

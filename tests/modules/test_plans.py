@@ -6,7 +6,7 @@ import torch
 
 from imgnorm import MeanImageSubtractor
 from imgnorm._backends.backend import Backend
-from imgnorm._modules import normalize, plans
+from imgnorm._modules import normalize, plan_cache
 from imgnorm.nn import Normalize
 from tests.oracle import assert_close
 
@@ -24,13 +24,13 @@ def place(backend, monkeypatch):
 
     def device_plan(read_formula, buffers, _, inverse, dtype):
         own = {"read_formula": read_formula, "buffers": buffers}
-        return plans.DevicePlan(
+        return plan_cache.DevicePlan(
             read_formula(), Backend("torch"), inverse=inverse, inverse_type=dtype, **own
         )
 
     if backend.name in ("plain", "interpreter"):
         monkeypatch.setattr(normalize, "make_plan", device_plan)
-        monkeypatch.setattr(plans, "_stamp", lambda buffer, _: id(buffer))
+        monkeypatch.setattr(plan_cache, "_stamp", lambda buffer, _: id(buffer))
     return lambda module: module.cuda() if backend.name == "cuda" else module
 
 

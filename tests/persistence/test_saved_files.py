@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import imgnorm
-from imgnorm._core.saved import FORMAT_VERSION
+from imgnorm._core.serialization import FORMAT_VERSION
 from tests.fixtures import make
 from tests.fixtures.make import FITTED, LATER, QUERY, RAGGED
 from tests.oracle import standardised

@@ -12,7 +12,7 @@ from sklearn.compose import ColumnTransformer
 from sklearn.pipeline import make_pipeline
 
 from imgnorm import FixedNormalizer, Flatten, ImageFiles, ZNormalizer, pad_images, read_image
-from tests.formats.images.datasets import encode, photo, write_tree
+from tests.io.datasets import encode, photo, write_tree
 from tests.oracle import assert_exact_statistics
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from imgnorm import ImageFiles, ImageNetNormalizer, MinMaxNormalizer, ZNormalizer
-from imgnorm._formats.images import pieces
+from imgnorm._io import streaming
 from tests.oracle import assert_close, assert_exact_statistics, imagenet
 
 
@@ -81,8 +81,8 @@ def test_mixed_band_counts_name_the_files(folder):
 
 @pytest.fixture
 def scene(tmp_path, rng, monkeypatch):
-    monkeypatch.setattr(pieces, "LARGE_BYTES", 1000)
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 4000)
+    monkeypatch.setattr(streaming, "LARGE_BYTES", 1000)
+    monkeypatch.setattr(streaming, "PIECE_BYTES", 4000)
     X = rng.integers(0, 50, (1, 3, 96, 80), "uint16") * np.arange(96, dtype="uint16")[:, None]
     nodata = [(42113, "s", 0, "0", True)]
     options = {"photometric": "rgb", "tile": (16, 16), "compression": "zlib", "extratags": nodata}

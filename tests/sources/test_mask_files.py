@@ -8,7 +8,7 @@ import pytest
 import tifffile
 
 from imgnorm import DataWarning, ImageFiles, PerImageNormalizer, ZNormalizer
-from tests.formats.images.datasets import blob, encode, opened, photo, write_archive, write_tree
+from tests.io.datasets import blob, encode, opened, photo, write_archive, write_tree
 from tests.oracle import assert_exact_statistics
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -8,10 +8,10 @@ import pytest
 import rasterio
 
 from imgnorm import DataWarning, ImageFiles, ZNormalizer, read_image
-from tests.formats.images.samples import assert_same, noise
-from tests.formats.images.scenes import by_gdal, write_scene
-from tests.formats.images.test_nifti import save
-from tests.formats.images.test_stacks import write_pages
+from tests.io.samples import assert_same, noise
+from tests.io.scenes import by_gdal, write_scene
+from tests.io.test_nifti import save
+from tests.io.test_stacks import write_pages
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -7,7 +7,8 @@ import torch
 import zarr
 
 from imgnorm import MeanImageSubtractor, PerImageNormalizer, VGG16MeanSubtractor, ZNormalizer
-from imgnorm._sources import open_source, tiles
+from imgnorm._sources import array as tiles
+from imgnorm._sources import open_source
 from tests.oracle import VGG16_MEAN, assert_close, assert_exact_statistics, from_nchw, standardised
 from tests.sources.cases import (
     LEARNERS,

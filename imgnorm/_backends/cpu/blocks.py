@@ -1,17 +1,15 @@
 """Getting any array to a kernel: as it is where possible, otherwise a converted block at a time."""
 
 import math
+from typing import Any, NamedTuple
 
 import numpy as np
+from numba import types
 
-from imgnorm._backends.cpu.compiler import is_kernel_safe
+from imgnorm._backends.cpu.compiler import array_type, is_kernel_safe
+from imgnorm._backends.cpu.intrinsics import STORAGE_TYPES
 from imgnorm._backends.cpu.threads import default_thread_count
-from imgnorm._core.dtypes import (
-    INTEGER_RANGES,
-    NARROW_TYPES,
-    saturation_limits,
-    type_name,
-)
+from imgnorm._core.arrays import INTEGER_RANGES, NARROW_TYPES, saturation_limits, type_name
 from imgnorm._core.pixels import Pixels
 
 KERNEL_TYPES = ("uint8", "uint16", "int16", "float16", "bfloat16", "float32", "float64")
@@ -79,3 +77,49 @@ def store(floats: np.ndarray, out: np.ndarray, fill: float) -> None:
         out[...] = floats
     if not math.isnan(fill):
         out[missing] = fill
+
+
+class FitVariant(NamedTuple):
+    """What a kernel is compiled for. A step is in elements along a row; 0 means any."""
+
+    source: str
+    source_step: int
+    mask_step: int | None
+    nodata: bool
+
+    @property
+    def value_type(self) -> str:
+        return "float32" if self.source in STORAGE_TYPES else self.source
+
+    def signature(self, *others: object) -> tuple:
+        """Pixels, their mask, the mask's value on valid pixels and nodata, then ``others``."""
+        return (
+            array_type(STORAGE_TYPES.get(self.source, self.source), 4),
+            types.none if self.mask_step is None else array_type("uint8", 4),
+            types.intp,
+            getattr(types, self.value_type) if self.nodata else types.none,
+            *others,
+        )
+
+
+def kernel_call(
+    block: Pixels, nodata: float | None, any_step: bool = False
+) -> tuple[FitVariant, tuple[Any, ...]]:
+    """The variant for a block of rows, and the arguments with which every kernel begins."""
+    if not is_readable(block):
+        block, nodata = Pixels(as_floats(block, nodata)), None
+    values, missing, valid = block
+    mask = missing if valid is None else valid
+    name = type_name(values)
+    variant = FitVariant(
+        name,
+        0 if any_step else literal_step(values),
+        None if mask is None else 0 if any_step else literal_step(mask),
+        nodata is not None,
+    )
+    return variant, (
+        values.view(np.uint16) if name in STORAGE_TYPES else values,
+        None if mask is None else mask.view(np.uint8),
+        int(valid is not None),
+        nodata,
+    )

@@ -9,9 +9,9 @@ import numpy as np
 from numba import types
 
 from imgnorm._backends.cpu import blocks
+from imgnorm._backends.cpu.blocks import FitVariant, kernel_call
 from imgnorm._backends.cpu.compiler import array_type, compile_kernel
-from imgnorm._backends.cpu.elements import decode, is_valid, pointer, reinterpret
-from imgnorm._backends.cpu.reduce_kernels import Variant, kernel_call
+from imgnorm._backends.cpu.intrinsics import decode, is_valid, pointer, reinterpret
 from imgnorm._backends.cpu.threads import run_tasks
 from imgnorm._core.histogram import MAX_KEYS, Counts, Histogram
 from imgnorm._core.pixels import Pixels, as_rows, split
@@ -86,7 +86,7 @@ def _count(block: Pixels, nodata: float | None, weights: np.ndarray, shift: int)
 
 
 @cache
-def _kernel(variant: Variant) -> Callable[..., bool]:
+def _kernel(variant: FitVariant) -> Callable[..., bool]:
     """Adds weights to a hash table of one channel's keys. Gives up if there are too many."""
     source, masked = variant.source, variant.mask_step is not None
 

@@ -1,22 +1,23 @@
-"""The moments of host arrays: cutting the work up for threads, and putting it together again."""
+# mypy: disable-error-code="no-untyped-def"
+"""The moments and per-pixel sums of host arrays, shared among threads."""
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from imgnorm._backends.cpu import blocks
-from imgnorm._backends.cpu.elements import STORAGE_TYPES
+from imgnorm._backends.cpu.blocks import FitVariant, kernel_call
+from imgnorm._backends.cpu.compiler import array_type, compile_kernel
+from imgnorm._backends.cpu.intrinsics import STORAGE_TYPES, decode, is_valid, pointer
 from imgnorm._backends.cpu.moments_kernel import moments_kernel, pool_kernel
-from imgnorm._backends.cpu.reduce_kernels import Variant, kernel_call
 from imgnorm._backends.cpu.scan import lane_count
 from imgnorm._backends.cpu.threads import run_tasks
-from imgnorm._core.arrays import form_of
-from imgnorm._core.caches import keep
-from imgnorm._core.dtypes import type_name
-from imgnorm._core.moments import Moments
+from imgnorm._core.arrays import form_of, keep, type_name
+from imgnorm._core.moments import Moments, PixelSums
 from imgnorm._core.pixels import Pixels, Rows, as_rows, split
 
 # Per-image results held at once, in images times channels, which bounds fit's memory.
@@ -24,7 +25,7 @@ _MAX_RESULTS = 1 << 15
 _SMALLEST_PART = 1 << 20
 
 # For single images, choosing the views and the kernel would take longer than measuring.
-_launches: dict[Any, tuple[Rows, Variant] | None] = {}
+_launches: dict[Any, tuple[Rows, FitVariant] | None] = {}
 
 
 def moments(
@@ -51,7 +52,7 @@ def moments(
     return [Moments(*(table if each_image or n_images == 1 else _pooled(table)))]
 
 
-def _launch_for(values: np.ndarray, nodata: float | None) -> tuple[Rows, Variant] | None:
+def _launch_for(values: np.ndarray, nodata: float | None) -> tuple[Rows, FitVariant] | None:
     """None unless the kernel can take the whole array as it is."""
     rows = Rows.of([values])
     if len(rows.size) > 2 or not blocks.is_direct(values) or type_name(values) in STORAGE_TYPES:
@@ -107,7 +108,7 @@ def _shares(part: Pixels, task_size: int, n_threads: int) -> list[slice]:
     return [slice(n_images * i // n_tasks, n_images * (i + 1) // n_tasks) for i in range(n_tasks)]
 
 
-def _run(variant: Variant, arguments: tuple[Any, ...], table: np.ndarray) -> None:
+def _run(variant: FitVariant, arguments: tuple[Any, ...], table: np.ndarray) -> None:
     if arguments[0].shape[3] < lane_count(variant.source):
         variant = variant._replace(source_step=0)
     if not moments_kernel(variant, False)(*arguments, table):
@@ -125,3 +126,61 @@ def _pooled(table: np.ndarray) -> np.ndarray:
 def _merged(tables: np.ndarray) -> np.ndarray:
     """``(6, parts, N, C)`` as ``(6, N, C)``."""
     return _pooled(tables.reshape(*tables.shape[:2], -1)).reshape(6, *tables.shape[2:])
+
+
+def pixel_sums(
+    pixels: Pixels, nodata: float | None, weights: np.ndarray | None, n_threads: int | None
+) -> PixelSums:
+    shape = pixels.values.shape
+    sums = np.zeros((2, *shape[1:]))
+    direct = blocks.is_readable(pixels)
+    limit = blocks.TASK_SIZE if direct else blocks.CONVERTED_SIZE
+    n_threads = blocks.thread_count(n_threads, pixels.values.size, not direct)
+    per_image = np.broadcast_to(1.0, shape[0]) if weights is None else weights
+
+    # Threads share out the pixels, not the images, so no two add to the same sum.
+    def work(task: tuple[Pixels, np.ndarray, np.ndarray]) -> None:
+        variant, arguments = kernel_call(task[0], nodata)
+        _pixel_sums_kernel(variant)(*arguments, *task[1:])
+
+    group = max(limit * n_threads // max(sums[0].size, 1), 1)
+    for start in range(0, shape[0] if sums.size else 0, group):
+        images = slice(start, start + group)
+        tasks = [
+            (Pixels(*views).select(index), per_image[images], target[(slice(None), *index[1:])])
+            for *views, target in as_rows((*pixels.select((images,)), sums), keep_order=True)
+            for index in split(views[0].shape, limit, whole=(0, 1))
+        ]
+        run_tasks(work, tasks, n_threads)
+    return PixelSums(*sums)
+
+
+@cache
+def _pixel_sums_kernel(variant: FitVariant) -> Callable[..., None]:
+    """Adds to ``sums``, which has the fields of ``PixelSums`` as ``(2, C, rows, width)``."""
+    source, source_step, mask_step, _ = variant
+    masked = mask_step is not None
+    tile = 1024
+
+    def pixel_sums(x, masks, valid_flag, nodata, weights, sums):
+        n_images, n_channels, n_rows, width = x.shape
+        step, valid_step = source_step if source_step else x.strides[3] // x.itemsize, 0
+        if masked:
+            valid_step = masks.strides[3]
+        for row in range(n_rows):
+            for start in range(0, width, tile):
+                for n in range(n_images):
+                    weight = weights[n]
+                    for c in range(n_channels if weight > 0 else 0):
+                        pixels = pointer(x, (n, c, row, start))
+                        mask = pointer(masks, (n, c, row, start))
+                        counts = pointer(sums, (0, c, row, start))
+                        totals = pointer(sums, (1, c, row, start))
+                        for i in range(min(tile, width - start)):
+                            value = decode(pixels[i * step], source)
+                            valid = is_valid(value, nodata, mask, i * valid_step, valid_flag)
+                            counts[i] += weight if valid else 0.0
+                            totals[i] += weight * value if valid else 0.0
+
+    others = array_type("float64", 1), array_type("float64", 4, writable=True)
+    return compile_kernel(pixel_sums, variant, variant.signature(*others))

@@ -11,9 +11,9 @@ from functools import cache
 import numpy as np
 from numba import njit
 
+from imgnorm._backends.cpu.blocks import FitVariant
 from imgnorm._backends.cpu.compiler import array_type, compile_kernel
-from imgnorm._backends.cpu.elements import decode, greater, is_valid, lesser, pointer
-from imgnorm._backends.cpu.reduce_kernels import Variant
+from imgnorm._backends.cpu.intrinsics import decode, greater, is_valid, lesser, pointer
 from imgnorm._backends.cpu.scan import lane_count, scan
 
 _TABLE = array_type("float64", 3, writable=True)
@@ -21,7 +21,7 @@ _PREFETCH_BYTES = 2048
 
 
 @cache
-def moments_kernel(variant: Variant, skips_nan: bool) -> Callable[..., bool]:
+def moments_kernel(variant: FitVariant, skips_nan: bool) -> Callable[..., bool]:
     """Fills ``table`` with the fields of ``Moments`` as ``(6, N, C)``.
 
     Looking for NaN takes a third longer. A kernel that does not gives up at one, and returns False.

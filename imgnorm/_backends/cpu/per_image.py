@@ -8,29 +8,29 @@ import numpy as np
 
 from imgnorm._backends.cpu import blocks
 from imgnorm._backends.cpu.apply import Block, Launcher
+from imgnorm._backends.cpu.blocks import FitVariant, kernel_call
 from imgnorm._backends.cpu.compiler import array_type, compile_kernel
-from imgnorm._backends.cpu.elements import is_valid, pointer
+from imgnorm._backends.cpu.intrinsics import is_valid, pointer
 from imgnorm._backends.cpu.moments import moments
-from imgnorm._backends.cpu.reduce_kernels import Variant, kernel_call
 from imgnorm._backends.cpu.threads import run_tasks
-from imgnorm._core.dtypes import FLOAT_TYPES, INTEGER_RANGES, type_name
-from imgnorm._core.formula import Measured, OwnStatistics
+from imgnorm._core.arrays import FLOAT_TYPES, INTEGER_RANGES, type_name
+from imgnorm._core.formula import PerImageMethod, PerImageScaling
 from imgnorm._core.moments import NOISE, Moments
 from imgnorm._core.pixels import Pixels, as_rows, split
 
 
 def own_statistics(
-    pixels: Pixels, nodata: float | None, wanted: OwnStatistics, n_threads: int | None
-) -> Measured:
+    pixels: Pixels, nodata: float | None, method: PerImageMethod, n_threads: int | None
+) -> PerImageScaling:
     own = Moments.concatenate(list(moments(pixels, nodata, n_threads, each_image=True)))
-    if not wanted.per_channel:
+    if not method.per_channel:
         own = Moments(*[field[:, None] for field in Moments(*[field.T for field in own]).pool()])
     own.check_finite("X")
     fields = np.array((own.average(), np.sqrt(own.variance()), own.minimum, own.maximum))
     fields[:, own.weight == 0] = 0
     mean, std, low, high = fields
-    if wanted.needs_percentiles:
-        percents = np.broadcast_to(np.reshape(wanted.percentiles, (2, -1)).T, (low.shape[1], 2))
+    if method.needs_percentiles:
+        percents = np.broadcast_to(np.reshape(method.percentiles, (2, -1)).T, (low.shape[1], 2))
         rows = as_rows(pixels)
         if (
             type_name(pixels.values) in INTEGER_RANGES
@@ -40,7 +40,7 @@ def own_statistics(
             _count_percentiles(Pixels(*rows[0]), nodata, percents, low, high, n_threads)
         else:
             _sort_percentiles(pixels, nodata, percents, low, high)
-    return Measured(mean, np.zeros_like(std), std, low, high)
+    return PerImageScaling(mean, np.zeros_like(std), std, low, high)
 
 
 def _sort_percentiles(
@@ -77,7 +77,7 @@ def _count_percentiles(
 
 
 @cache
-def _percentiles_kernel(variant: Variant) -> Callable[..., None]:
+def _percentiles_kernel(variant: FitVariant) -> Callable[..., None]:
     masked = variant.mask_step is not None
     n_values = 256 ** np.dtype(variant.source).itemsize
 

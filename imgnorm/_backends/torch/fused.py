@@ -7,9 +7,9 @@ import torch
 
 from imgnorm._backends.torch.devices import Terms
 from imgnorm._core.affine import Affine
-from imgnorm._core.dtypes import type_name
+from imgnorm._core.arrays import type_name
+from imgnorm._core.messages import warn
 from imgnorm._core.pixels import Pixels, are_single_pixels, as_one_image, as_rows
-from imgnorm._core.warnings import warn
 
 DEVICE_TYPES = ("cuda",)
 _TYPES = ("uint8", "uint16", "int16", "float16", "bfloat16", "float32")
@@ -78,8 +78,7 @@ def moments(
     tiny = n_images > 1024 and pixels.values.numel() < 16 * n_images * n_channels
     if tiny or not _takes(pixels.values):
         return None
-    from imgnorm._backends.torch.kernels.moments import measure
-    from imgnorm._backends.torch.kernels.pool import pool
+    from imgnorm._backends.torch.kernels.moments import measure, pool
 
     mask = pixels.missing if pixels.valid is None else pixels.valid
     if pixels.missing is not None and pixels.valid is not None:

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from imgnorm._backends.host import is_tracked, view_as_array
-from imgnorm._backends.torch import devices, fused, host_arrays, plain
+from imgnorm._backends.torch import devices, fused, plain
 from imgnorm._backends.torch.devices import (
     Terms,
+    apply_to_host_array,
     cached_terms,
     find_device,
     has_float64,
@@ -19,13 +20,11 @@ from imgnorm._backends.torch.devices import (
     send_block,
     widest_float,
 )
-from imgnorm._backends.torch.histogram import histogram
+from imgnorm._backends.torch.plain import histogram
 from imgnorm._core.affine import Affine
-from imgnorm._core.arrays import Array
-from imgnorm._core.dtypes import type_name
-from imgnorm._core.formula import Measured, OwnStatistics
-from imgnorm._core.moments import Moments, infinity_error
-from imgnorm._core.pixel_sums import PixelSums
+from imgnorm._core.arrays import Array, type_name
+from imgnorm._core.formula import PerImageMethod, PerImageScaling
+from imgnorm._core.moments import Moments, PixelSums, infinity_error
 from imgnorm._core.pixels import Pixels, split
 
 __all__ = [
@@ -47,7 +46,7 @@ def bind(pixels: Pixels, affine: Affine, out: Array, device: torch.device, in_pl
     if 0 in out.shape:
         return lambda *_: None
     if isinstance(out, np.ndarray):
-        return partial(host_arrays.apply, device=device, write=_write_once)
+        return partial(apply_to_host_array, device=device, write=_write_once)
     if out.device != device or (in_place and affine.order is not None):
         return partial(_write_through_copy, device=device)
     return _bind_on_device(pixels, out)
@@ -129,19 +128,19 @@ def _block_moments(block: Pixels, nodata: float | None) -> torch.Tensor:
     return plain.moments(block, nodata) if table is None else table
 
 
-def own_statistics(pixels: Pixels, nodata: float | None, wanted: OwnStatistics) -> Measured:
+def own_statistics(pixels: Pixels, nodata: float | None, method: PerImageMethod) -> PerImageScaling:
     x = pixels.values
     if is_tracked(x):
-        return plain.own_statistics(pixels, nodata, wanted)
+        return plain.own_statistics(pixels, nodata, method)
     table = None
-    if not wanted.needs_percentiles:
-        table = fused.moments(pixels, nodata, each_image=True, per_channel=wanted.per_channel)
+    if not method.needs_percentiles:
+        table = fused.moments(pixels, nodata, each_image=True, per_channel=method.per_channel)
     if table is not None:
         own = plain.measured(*table)
     else:
         indices = split(x.shape, devices.block_size(x.device), range(1, x.ndim))
-        parts = [plain.own_statistics(pixels.select(index), nodata, wanted) for index in indices]
-        own = Measured(*map(torch.cat, zip(*parts, strict=True)))
+        parts = [plain.own_statistics(pixels.select(index), nodata, method) for index in indices]
+        own = PerImageScaling(*map(torch.cat, zip(*parts, strict=True)))
     if x.is_cpu and not own.mean.isfinite().all():  # on a device, looking would mean waiting
         raise infinity_error("X")
     return own

@@ -3,13 +3,24 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 
+from imgnorm._backends.host import view_as_array
+from imgnorm._backends.torch import devices
 from imgnorm._backends.torch.devices import Terms, widest_float
 from imgnorm._core.affine import Affine
-from imgnorm._core.dtypes import INTEGER_RANGES, saturation_limits
-from imgnorm._core.formula import Measured, OwnStatistics
-from imgnorm._core.pixels import Pixels
+from imgnorm._core.arrays import (
+    INTEGER_RANGES,
+    INVERSE_TYPES,
+    NARROW_TYPES,
+    as_held_by,
+    saturation_limits,
+    type_name,
+)
+from imgnorm._core.formula import Formula, PerImageMethod, PerImageScaling
+from imgnorm._core.histogram import MAX_KEYS, Counts, Histogram
+from imgnorm._core.pixels import Pixels, split
 
 
 def apply(pixels: Pixels, affine: Affine, terms: Terms, target: str) -> torch.Tensor:
@@ -98,23 +109,23 @@ def pixel_sums(pixels: Pixels, nodata: float | None, weights: torch.Tensor) -> t
     return torch.stack([(valid * weights).sum(0), (x * weights).sum(0)])
 
 
-def own_statistics(pixels: Pixels, nodata: float | None, wanted: OwnStatistics) -> Measured:
+def own_statistics(pixels: Pixels, nodata: float | None, method: PerImageMethod) -> PerImageScaling:
     x, valid = [part[..., None].flatten(2) for part in _widened(pixels, nodata)]
-    if not wanted.per_channel:
+    if not method.per_channel:
         x, valid = x.flatten(1)[:, None], valid.flatten(1)[:, None]
     fields = _moments(x, valid)
     own, count = measured(*fields), fields[0]
-    if not wanted.needs_percentiles:
+    if not method.needs_percentiles:
         return own
     ordered = torch.where(valid, x, math.inf).sort(-1).values
     low, high = [
         torch.where(count > 0, _percentile(ordered, count, percent), 0.0)
-        for percent in wanted.percentiles
+        for percent in method.percentiles
     ]
-    return Measured(own.mean, own.residual, own.std, low, high)
+    return PerImageScaling(own.mean, own.residual, own.std, low, high)
 
 
-def measured(*fields: torch.Tensor) -> Measured:
+def measured(*fields: torch.Tensor) -> PerImageScaling:
     """From the fields of ``Moments``."""
     count, mean, residual, squares, low, high = fields
     varies = (low < high) & (squares > 0)
@@ -122,7 +133,7 @@ def measured(*fields: torch.Tensor) -> Measured:
     # The square root has no gradient at 0, so a constant image must not reach it.
     std = torch.where(varies, torch.where(varies, squares / count.clamp(min=1), 1.0).sqrt(), 0.0)
     low, high = torch.where(count > 0, low, 0.0), torch.where(count > 0, high, 0.0)
-    return Measured(mean, residual, std, low, high)
+    return PerImageScaling(mean, residual, std, low, high)
 
 
 def _fraction(percent: Any, like: torch.Tensor) -> Any:
@@ -136,3 +147,67 @@ def _percentile(ordered: torch.Tensor, count: torch.Tensor, percent: Any) -> tor
     position = ((count - 1).clamp(min=0) * _fraction(percent, count))[..., None]
     below, above = [ordered.gather(-1, rank.long()) for rank in (position.floor(), position.ceil())]
     return (below + (above - below) * (position - position.floor()))[..., 0]
+
+
+@torch.no_grad()
+def histogram(pixels: Pixels, nodata: float | None, weights: np.ndarray | None) -> Histogram:
+    values = pixels.values
+    factors = None if weights is None else values.new_tensor(weights, dtype=torch.float64)
+    tables = []
+    for c in range(values.shape[1]):
+        channel = pixels.select((slice(None), slice(c, c + 1)))
+        table = Counts.of_values(np.empty(0))
+        for index in split(channel.values.shape, devices.block_size(values.device)):
+            own = None if factors is None else factors[index[0]]
+            table = table.merge(_count(channel.select(index), nodata, own, table.shift))
+        tables.append(table)
+    return Histogram(tuple(tables))
+
+
+def _count(block: Pixels, nodata: float | None, factors: torch.Tensor | None, shift: int) -> Counts:
+    """With at least ``shift`` bits dropped, as the table that this one will join has."""
+    x = block.values
+    if x.dtype == torch.uint8 and factors is block.missing is block.valid is None:
+        tally = view_as_array(torch.bincount(x.flatten())).astype(np.float64)
+        seen = np.flatnonzero((tally > 0) & (np.arange(len(tally)) != nodata))
+        return Counts.of_values(seen, tally[seen])
+
+    floats = x.float() if type_name(x) in NARROW_TYPES else x.double()
+    valid = valid_pixels(block, floats, nodata)
+    if factors is not None:
+        factors = factors.reshape(-1, *[1] * (x.ndim - 1)).expand(x.shape)
+        valid &= factors > 0
+    bits = (floats[valid].float() + 0.0).view(torch.int32)  # -0 becomes 0
+    keys, order = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).sort()  # those of Counts.of_values
+    while True:
+        distinct, repeats = torch.unique_consecutive(keys >> shift, return_counts=True)
+        if len(distinct) <= MAX_KEYS:
+            break
+        shift += 1
+    if factors is not None and len(distinct):
+        repeats = torch.segment_reduce(factors[valid][order], "sum", lengths=repeats)
+    return Counts(view_as_array(distinct), view_as_array(repeats).astype(np.float64), shift)
+
+
+def refusing_other_types(x: torch.Tensor, formula: Formula) -> torch.Tensor:
+    """``x``, behind a check: ``torch.jit.trace`` would use one type's constants for any other."""
+    if not torch.jit.is_tracing() or torch.onnx.is_in_onnx_export():  # ONNX inputs have a type
+        return x
+
+    def constants(name: str) -> tuple[object, ...]:
+        is_auto = formula.units.max_value == "auto" and name in INTEGER_RANGES
+        full = {"int32": "uint8", "int64": "uint8"}.get(name, name) if is_auto else None
+        nodata = formula.options.nodata
+        return full, as_held_by(name, nodata) is None
+
+    wrong = [name for name in INVERSE_TYPES if constants(name) != constants(type_name(x))]
+    examples = [torch.empty(0, dtype=getattr(torch, name)) for name in wrong]
+    return _refuse(x, examples) if examples else x
+
+
+@torch.jit.script_if_tracing
+def _refuse(x: torch.Tensor, examples: list[torch.Tensor]) -> torch.Tensor:
+    for example in examples:
+        if x.dtype == example.dtype:
+            raise TypeError("This normaliser was traced on another type. Trace it on this one.")
+    return x

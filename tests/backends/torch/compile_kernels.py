@@ -27,7 +27,7 @@ from imgnorm import (
     ZNormalizer,
 )
 from imgnorm._backends.torch import fused
-from imgnorm._backends.torch.kernels import terms
+from imgnorm._backends.torch.kernels import apply as terms
 
 
 def forms():

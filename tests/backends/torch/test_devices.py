@@ -16,8 +16,8 @@ from imgnorm import (
     PerImageNormalizer,
     ZNormalizer,
 )
-from imgnorm._backends.torch import devices, fused, host_arrays, operations
-from imgnorm._engine import plan
+from imgnorm._backends.torch import devices, fused, operations
+from imgnorm._engine import transform as plan
 from tests import every_backend
 from tests.oracle import assert_close, assert_exact_statistics, imagenet, standardised
 
@@ -109,8 +109,8 @@ def test_blocks_of_a_host_array_overlap_and_are_read_only_when_they_have_arrived
 
     write, streams = operations._write_once, [Stream() for _ in range(3)]
     runtime = SimpleNamespace(Event=Event, stream=on_stream)
-    monkeypatch.setattr(host_arrays, "_runtime", lambda _: runtime)
-    monkeypatch.setattr(host_arrays, "_streams", lambda _: streams)
+    monkeypatch.setattr(devices, "_runtime", lambda _: runtime)
+    monkeypatch.setattr(devices, "_streams", lambda _: streams)
     monkeypatch.setattr(operations, "_write_once", write_late)
     monkeypatch.setattr(devices, "block_size", lambda _: X[0].size)
     assert_close(ImageNetNormalizer(device="cpu").transform(X), imagenet(X))

@@ -125,7 +125,7 @@ def test_one_form_at_any_alignment_touches_nothing_around_it(backend, rng, layou
 def test_fit(backend, rng, monkeypatch, name, layout, dtype, nodata):
     shape = SHAPES[name]
     # A few programs, so that each takes several steps.
-    monkeypatch.setattr("imgnorm._backends.torch.kernels.pool.ENOUGH_PROGRAMS", 4)
+    monkeypatch.setattr("imgnorm._backends.torch.kernels.moments.ENOUGH_PROGRAMS", 4)
     X = (rng.integers(0, 200, shape) + np.arange(shape[1])[:, None, None]).astype(dtype)
     norm = ZNormalizer(layout=layout, nodata=nodata, **backend.params).fit(put(backend, X, layout))
     counted = np.where(nodata == X, np.nan, X)
@@ -144,7 +144,7 @@ def test_offsets_in_64_bits(backend, rng, monkeypatch, layout):
 
 
 def test_the_longest_part_of_the_brightest_bytes(backend, monkeypatch):
-    monkeypatch.setattr("imgnorm._backends.torch.kernels.pool.ENOUGH_PROGRAMS", 1)
+    monkeypatch.setattr("imgnorm._backends.torch.kernels.moments.ENOUGH_PROGRAMS", 1)
     X = np.full((1, 1, 512, 512), 255, "uint8")
     X[0, 0, 7, 7] = 254
     assert_exact_statistics(ZNormalizer(**backend.params).fit(backend.put(X)), X)

@@ -1,0 +1,222 @@
+"""The saved form of ``Statistics``: plain dicts and arrays, whose keys are spelled out here."""
+
+import base64
+import zlib
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from imgnorm._core.histogram import MAX_KEYS, Counts, Histogram
+from imgnorm._core.moments import Moments, PixelSums
+from imgnorm._core.statistics import Statistics
+
+# Of pickles, JSON and state_dicts alike. Raise it, and migrate on loading, when their content
+# changes; tests/fixtures keeps files of every version.
+FORMAT_VERSION = 2
+
+# The saved keys of each value, in the order of its fields.
+_MOMENTS = ("weight", "mean", "residual", "squares", "minimum", "maximum")
+_PIXEL_SUMS = ("weight", "total")
+_LONGEST_PLAIN_TABLE = 256
+_LOWEST_KEY = -(2**31)
+
+_PACKED_TYPES = ("<u1", "<u2", "<u4", "<f8")
+
+
+def check_format_version(version: Any, what: str) -> None:
+    if type(version) is not int or version < 1:
+        raise ValueError(f"{what} has the format version {version!r}; expected a positive integer.")
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"{what} was saved in format version {version}, but this imgnorm reads versions up "
+            f"to {FORMAT_VERSION}. Upgrade scikit-imgnorm."
+        )
+
+
+def statistics_to_plain(statistics: Statistics, *, packed: bool = False) -> dict[str, Any]:
+    """If ``packed``, long tables of counts become text."""
+    parts: dict[str, Any] = {
+        name: dict(zip(keys, part, strict=True))
+        for name, keys, part in (
+            ("pixels", _MOMENTS, statistics.pixels),
+            ("image_means", _MOMENTS, statistics.image_means),
+            ("image_spreads", _MOMENTS, statistics.image_spreads),
+            ("pixel_sums", _PIXEL_SUMS, statistics.pixel_sums),
+        )
+        if part is not None
+    }
+    if statistics.histogram is not None:
+        tables = [_table(table, packed) for table in statistics.histogram.channels]
+        parts["histogram"] = {"channels": tables, "divisor": statistics.histogram.divisor}
+    return {
+        "n_images": statistics.n_images,
+        "n_channels": statistics.n_channels,
+        "recipe": statistics.recipe,
+        "grey": statistics.grey,
+        "depths": sorted(statistics.depths),
+        "statistics": parts,
+    }
+
+
+def _table(table: Counts, packed: bool) -> dict[str, Any]:
+    if not packed or len(table.keys) <= _LONGEST_PLAIN_TABLE:
+        return {"keys": table.keys, "weights": table.weights, "shift": table.shift}
+    steps = np.diff(table.keys.astype(np.int64), prepend=_LOWEST_KEY)
+    return {"key_steps": _pack(steps), "weights": _pack(table.weights), "shift": table.shift}
+
+
+def statistics_from_plain(plain: dict[str, Any]) -> Statistics:
+    """Raises ValueError for what no fit could have produced."""
+    n_images = read_count("n_images", plain["n_images"])
+    n_channels = read_count("n_channels", plain["n_channels"], least=1)
+    grey, depths = plain["grey"], plain["depths"]
+    _require(grey is False or (grey is True and n_channels == 1), "grey is true or false")
+    _require(
+        isinstance(depths, list | tuple) and all(isinstance(depth, str) for depth in depths),
+        "depths is a list of strings",
+    )
+    readers = {
+        "pixels": _moments,
+        "image_means": _moments,
+        "image_spreads": _spreads,
+        "histogram": _histogram,
+        "pixel_sums": _pixel_sums,
+    }
+    saved = plain["statistics"]
+    check_keys("statistics", saved, ["pixels"], readers)
+    parts: list[Any] = [
+        read(saved[name], n_channels) if name in saved else None for name, read in readers.items()
+    ]
+    pixels, means, spreads, histogram, sums = parts
+    names = dict.fromkeys(depths, "the earlier data")
+    return Statistics(
+        pixels, means, spreads, histogram, sums, n_images, plain["recipe"], grey, depths=names
+    )
+
+
+def check_keys(
+    name: str,
+    mapping: Any,
+    required: Collection[str] = (),
+    optional: Collection[str] = (),
+    *,
+    open_ended: bool = False,
+) -> None:
+    if not isinstance(mapping, dict):
+        raise ValueError(f"{name} must be keys and values, in braces; got {mapping!r:.80}.")
+    known = list(dict.fromkeys([*required, *optional]))
+    if not open_ended and (unknown := [key for key in mapping if key not in known]):
+        cure = f"Its keys are {', '.join(known)}" if known else "It must be empty"
+        raise ValueError(f"{name} cannot have {unknown}. {cure}.")
+    if missing := [key for key in required if key not in mapping]:
+        raise ValueError(f"{name} lacks {missing}. Restore what is missing, or fit again.")
+
+
+def read_count(name: str, value: Any, least: int = 0) -> int:
+    if type(value) is not int or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}; got {value!r:.80}.")
+    return value
+
+
+def read_numbers(name: str, value: Any) -> np.ndarray:
+    """As float64. NumPy alone would take true, null and "1" for numbers."""
+    if not isinstance(value, np.ndarray):
+        value = np.array(value, dtype=object)
+        if not set(map(type, value.ravel())) <= {int, float}:
+            raise ValueError(
+                f"{name} must hold numbers, in rows of one length; got {value.tolist()!r:.80}."
+            )
+    return value.astype(np.float64)
+
+
+def _arrays(name: str, fields: Any, keys: Collection[str]) -> list[np.ndarray]:
+    check_keys(name, fields, keys)
+    return [read_numbers(key, fields[key]) for key in keys]
+
+
+def _moments(fields: Any, n_channels: int) -> Moments:
+    moments = Moments(*_arrays("a set of moments", fields, _MOMENTS))
+    _require(
+        all(field.shape == (n_channels,) for field in moments),
+        f"moments have a value for each of the {n_channels} channel(s)",
+    )
+    _require(np.isfinite(moments[:4]).all(), "moments are finite")
+    _require((moments.weight >= 0).all(), "a number of pixels is never negative")
+    _require((moments.squares >= 0).all(), "a variance is never negative")
+    ordered = (moments.minimum <= moments.maximum) | (moments.weight == 0)
+    _require(ordered.all(), "a minimum is never above its maximum")
+    return moments
+
+
+def _spreads(fields: Any, n_channels: int) -> Moments:
+    spreads = _moments(fields, n_channels)
+    _require(not (spreads.average() < 0).any(), "a variance is never negative")
+    return spreads
+
+
+def _histogram(fields: Any, n_channels: int) -> Histogram:
+    check_keys("histogram", fields, ("channels", "divisor"))
+    tables, divisor = fields["channels"], read_numbers("divisor", fields["divisor"])
+    _require(
+        isinstance(tables, list | tuple) and len(tables) == n_channels,
+        "a histogram has a table for each channel",
+    )
+    _require(divisor.ndim == 0 and 0 < divisor < np.inf, "a divisor is positive")
+    return Histogram(tuple(map(_counts, tables)), float(divisor))
+
+
+def _counts(fields: Any) -> Counts:
+    if isinstance(fields, dict) and "key_steps" in fields:
+        check_keys("a histogram's table", fields, ("key_steps", "weights", "shift"))
+        steps, weights = (_unpack(fields[name], MAX_KEYS) for name in ("key_steps", "weights"))
+        keys = _LOWEST_KEY + np.cumsum(steps)
+    else:
+        check_keys("a histogram's table", fields, ("keys", "weights", "shift"))
+        keys, weights = (read_numbers(name, fields[name]) for name in ("keys", "weights"))
+    shift = read_count("shift", fields["shift"])
+    _require(shift <= 16, "a shift is from 0 to 16")
+    _require(keys.shape == weights.shape == (keys.size,), "each key has one weight")
+    _require(((keys == np.rint(keys)) & (abs(keys) <= 2**31 - 1)).all(), "keys are int32")
+    _require(keys.size <= MAX_KEYS and (keys[:-1] < keys[1:]).all(), "keys are in order")
+    _require((np.isfinite(weights) & (weights > 0)).all(), "weights are positive")
+    return Counts(keys.astype(np.int32), weights, shift)
+
+
+def _pixel_sums(fields: Any, n_channels: int) -> PixelSums:
+    sums = PixelSums(*_arrays("pixel_sums", fields, _PIXEL_SUMS))
+    _require(
+        sums.weight.shape == sums.total.shape and sums.total.shape[:1] == (n_channels,),
+        f"pixel sums have the shape of an image of {n_channels} channel(s)",
+    )
+    _require(np.isfinite(sums).all(), "pixel sums are finite")
+    _require((sums.weight >= 0).all(), "a number of pixels is never negative")
+    return sums
+
+
+def _require(condition: Any, rule: str) -> None:
+    if not condition:
+        raise ValueError(f"the statistics break the rule that {rule}. Restore them, or fit again.")
+
+
+def _pack(values: np.ndarray) -> dict[str, str]:
+    """In the narrowest type that holds them exactly, deflated, in base 64."""
+    with np.errstate(invalid="ignore"):
+        dtype = next(each for each in _PACKED_TYPES if (values.astype(each) == values).all())
+    # The first bytes of all the numbers, then the second: high bytes are mostly alike.
+    planes = values.astype(dtype).view(np.uint8).reshape(len(values), -1).T
+    return {"type": dtype, "packed": base64.b64encode(zlib.compress(planes.tobytes(), 1)).decode()}
+
+
+def _unpack(fields: dict[str, Any], max_length: int) -> np.ndarray:
+    try:
+        if set(fields) != {"type", "packed"} or fields["type"] not in _PACKED_TYPES:
+            raise ValueError("it needs a type and its packed text")
+        dtype, inflater = np.dtype(fields["type"]), zlib.decompressobj()
+        data = inflater.decompress(base64.b64decode(fields["packed"]), max_length * 8 + 1)
+        if not inflater.eof:
+            raise ValueError("it is cut short, or too long")
+        planes = np.frombuffer(data, np.uint8).reshape(dtype.itemsize, -1)
+    except (ValueError, TypeError, zlib.error) as error:
+        raise ValueError(f"a packed table is damaged: {error}. Restore it, or fit again.") from None
+    return np.ascontiguousarray(planes.T).view(dtype).ravel().astype(np.float64)

@@ -1,0 +1,110 @@
+"""A normaliser's constants for other libraries, and its results for the screen."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from imgnorm._core import parameters
+from imgnorm._core.arrays import IMAGE_TYPES, is_tensor, to_numpy
+from imgnorm._core.formula import Formula
+from imgnorm._core.layout import Padded, axes_of, canonical_axes, rearrange
+from imgnorm._core.statistics import Statistics
+from imgnorm._core.units import Units
+from imgnorm._engine.transform import Plan
+from imgnorm._sources import open_source
+
+Constants = tuple[tuple[float, ...], tuple[float, ...]]
+
+
+def full_brightness(formula: Formula, statistics: Statistics) -> float | None:
+    """In the model's units, or None if neither the parameters nor the fitted pixels say."""
+    units = formula.units
+    if not statistics.n_channels:
+        return units.model_max_value if units.max_value is not None else formula.brightest
+    low, high = statistics.pixels.minimum.min(), statistics.pixels.maximum.max()
+    if units.max_value is not None:  # "auto" leaves floats as they are, whatever their range
+        is_scaled = units.max_value != "auto" or (low > -0.25 and high < 1.25)
+        return 1.0 if is_scaled else None
+    if "8-bit" in statistics.depths:
+        return 255.0 if low >= 0 and high <= 255 else None
+    is_floats = all("float" in depth for depth in statistics.depths)
+    return 1.0 if is_floats and low >= -1e-6 and high <= 1 + 1e-6 else None
+
+
+def mean_std(formula: Formula, statistics: Statistics, max_value: Any) -> Constants:
+    obstacles = {
+        "uses each image's own statistics": formula.own_statistics is not None,
+        "has a mean for each pixel": formula.mean_image is not None,
+        "clips": formula.clip is not None,
+        "mirrors": formula.mirror,
+        f"rounds to {formula.options.dtype}": formula.options.dtype in IMAGE_TYPES,
+    }
+    if found := [what for what, applies in obstacles.items() if applies]:
+        raise ValueError(
+            f"This {formula.owner} {found[0]}, which a mean and a std cannot do. "
+            "Use to_torch() in place of the other library's normalising."
+        )
+    factor = 1.0
+    if max_value is not None:
+        wanted = parameters.check_positive("max_value", max_value)
+        if not _model_order(formula).startswith("RGB"):
+            raise ValueError(
+                f"This {formula.owner} gives {_model_order(formula)}, and a mean and a std cannot "
+                "reorder RGB. mean_std(None) gives the constants in that order and its own units."
+            )
+        full = full_brightness(formula, statistics)
+        if full is None:
+            other = " Or make it with a max_value, such as 4095." if formula.has_max_value else ""
+            raise ValueError(
+                f"This {formula.owner} does not know what full brightness is. mean_std(None) gives "
+                f"the constants in its own units.{other}"
+            )
+        factor = wanted / full
+    channels = np.ones(formula.n_channels or 1)
+    mean, std = formula.mean * channels * factor, formula.std * channels * factor / formula.scale
+    return tuple(mean.tolist()), tuple(std.tolist())
+
+
+def to_display(plan: Plan, statistics: Statistics, Y: Any) -> Any:
+    formula = plan.formula
+    low, high = 0.0, full_brightness(formula, statistics)
+    if high is None and statistics.n_channels:
+        low, high = statistics.pixels.minimum.min(), statistics.pixels.maximum.max()
+    if high is None:
+        other = " Or make it with a max_value and a model_max_value."
+        raise ValueError(
+            f"This {formula.owner} does not know what full brightness is. Scale "
+            f"inverse_transform(Y) yourself.{other if formula.has_max_value else ''}"
+        )
+    order = _model_order(formula)
+    shown = "RGBA"[: len(order)]
+    units = Units(model_order=order, input_order=shown if set(shown) == set(order) else None)
+    options = formula.options._replace(nodata=None)
+    formula = replace(formula, units=units, options=options)
+    inverse = Plan(formula, plan.backend, inverse=True, inverse_type="float32")
+    layout = options.layout
+
+    def as_bytes(x: Any) -> Any:
+        if x is None or isinstance(x, list):
+            return x and [as_bytes(each) for each in x]
+        if isinstance(x, dict):
+            return {key: as_bytes(each) for key, each in x.items()}
+        x = x.images if isinstance(x, Padded) else x
+        x = to_numpy(x) if is_tensor(x) else np.asarray(x)
+        axes = axes_of(x.shape, layout, False, True)
+        last = "".join(a for a in canonical_axes(layout) if a in axes and a != "C") + "C"
+        x = rearrange(x, axes, last)
+        if x.shape[-1] not in (1, 3, 4):
+            raise ValueError(
+                f"A screen shows 1, 3 or 4 channels, but these images have {x.shape[-1]}. "
+                "Pick some from inverse_transform(Y)."
+            )
+        levels = np.nan_to_num((x - low) * (255 / (high - low or 1))).clip(0, 255)
+        return np.ascontiguousarray(np.rint(levels), np.uint8)
+
+    return as_bytes(open_source(Y, inverse.source_layout, key=inverse.key).apply(inverse))
+
+
+def _model_order(formula: Formula) -> str:
+    return formula.units.model_order or formula.units.input_order or "RGB"

@@ -1,0 +1,30 @@
+"""Image files as arrays of shape (C, H, W), or (C, D, H, W) for a volume.
+
+A ``Search`` finds the names of the images, and a ``Storage`` opens a name, wherever the file is.
+A decoder turns one format into a ``Raster``, and ``ReadOptions`` turns any ``Raster`` into the
+array that was asked for. Every format's library, and fsspec, is imported on first use.
+"""
+
+from imgnorm._io.decoders.pictures import pil_to_array
+from imgnorm._io.errors import ImageReadError, SkippedFile
+from imgnorm._io.image_files import ImageFiles
+from imgnorm._io.masks import masks_of
+from imgnorm._io.mismatch import Inspection
+from imgnorm._io.raster import Declared
+from imgnorm._io.read import read_image, read_named
+from imgnorm._io.streaming import ImagePieces, decode_files, stored_order
+
+__all__ = [
+    "Declared",
+    "ImageFiles",
+    "ImagePieces",
+    "ImageReadError",
+    "Inspection",
+    "SkippedFile",
+    "decode_files",
+    "masks_of",
+    "pil_to_array",
+    "read_image",
+    "read_named",
+    "stored_order",
+]

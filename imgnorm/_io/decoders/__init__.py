@@ -1,0 +1,105 @@
+"""The table of image formats. A file's first bytes choose its decoder."""
+
+import importlib
+import re
+from collections.abc import Callable
+from typing import BinaryIO, NamedTuple
+
+from imgnorm._io.decoders.dicom import DICOM, decode_dicom, dicom_holds_image
+from imgnorm._io.decoders.jpeg import (
+    JPEG_2000,
+    JPEG_XL,
+    decode_jpeg,
+    decode_jpeg2000,
+    decode_jpegxl,
+)
+from imgnorm._io.decoders.nifti import decode_nifti, is_nifti
+from imgnorm._io.decoders.npy import NpyImage, npy_holds_image
+from imgnorm._io.decoders.pictures import (
+    AVIF,
+    HEIC,
+    decode_avif,
+    decode_bmp,
+    decode_gif,
+    decode_heic,
+    decode_png,
+    decode_pnm,
+    decode_webp,
+)
+from imgnorm._io.decoders.tiff import open_tiff
+from imgnorm._io.errors import BadFile, Damaged, Refusal
+from imgnorm._io.raster import Admit, Raster, ReadSidecar, WindowedImage
+
+SIGNATURE_BYTES = 512
+
+
+class Format(NamedTuple):
+    """``decode`` and ``holds_image`` take a seekable file, and the bytes already read from it."""
+
+    name: str
+    extensions: str  # In lower case, separated by spaces.
+    signature: bytes | Callable[[bytes], bool]  # A regular expression for the first bytes.
+    decode: Callable[..., Raster | WindowedImage]
+    holds_image: Callable[[BinaryIO, bytes], bool] | None = None  # If not all of its files do.
+    needs: tuple[str, str] | None = None  # A module, and the extra that installs it.
+
+    def missing_extra(self) -> str | None:
+        """Say what to install, if the format cannot be read without it."""
+        if self.needs is not None:
+            module, extra = self.needs
+            try:
+                importlib.import_module(module)
+            except ImportError:
+                return (
+                    f"{self.name} needs {module}, from the {extra} extra. In a clone of imgnorm, "
+                    f'run: pip install ".[{extra}]"'
+                )
+        return None
+
+
+FORMATS = (
+    Format("JPEG", ".jpg .jpeg .jpe .jfif", rb"\xff\xd8\xff", decode_jpeg),
+    Format("PNG", ".png", rb"\x89PNG\r\n\x1a\n", decode_png),
+    # Before TIFF, which its preamble may imitate.
+    Format("DICOM", ".dcm .dicom", DICOM, decode_dicom, dicom_holds_image, ("pydicom", "medical")),
+    Format("TIFF", ".tif .tiff", rb"II[*+]\0|MM\0[*+]", open_tiff),
+    Format("BMP", ".bmp", rb"BM.{13}\0\0\0", decode_bmp),
+    Format("WebP", ".webp", rb"RIFF.{4}WEBP", decode_webp),
+    Format("GIF", ".gif", rb"GIF8[79]a", decode_gif),
+    Format("PNM", ".pbm .pgm .pnm .ppm", rb"P[1-6]\s+(#|\d+\s+[#\d])", decode_pnm),
+    Format("AVIF", ".avif", AVIF, decode_avif),
+    Format("HEIC", ".heic .heif .hif", HEIC, decode_heic, needs=("pi_heif", "heif")),
+    Format("JPEG 2000", ".jp2 .j2k .j2c .jpc .jpf .jpx", JPEG_2000, decode_jpeg2000),
+    Format("JPEG XL", ".jxl", JPEG_XL, decode_jpegxl),
+    Format("NIfTI", ".nii .nii.gz", is_nifti, decode_nifti, needs=("nibabel", "medical")),
+    Format(".npy", ".npy", rb"\x93NUMPY", NpyImage, npy_holds_image),
+)
+FORMAT_NAMES = f"{', '.join(row.name for row in FORMATS[:-1])} or {FORMATS[-1].name}"
+_SIGNATURES: list[tuple[Callable[[bytes], object], Format]] = [
+    (row.signature if callable(row.signature) else re.compile(row.signature, re.DOTALL).match, row)
+    for row in FORMATS
+]
+
+
+def identify(head: bytes) -> Format | None:
+    """Return the format whose files start with ``head``, if there is one."""
+    for matches, row in _SIGNATURES:
+        if matches(head):
+            return row
+    return None
+
+
+def open_image(
+    file: BinaryIO, admit: Admit, pages: str | None, read_sidecar: ReadSidecar
+) -> Raster | WindowedImage:
+    """Decode ``file``, or only its header if its pixels can be read a part at a time."""
+    head = file.read(SIGNATURE_BYTES)
+    if not head:
+        raise Damaged("the file is empty")
+    if (row := identify(head)) is None:
+        raise BadFile(f"it is not a {FORMAT_NAMES} image; it starts with {head[:12]!r}.")
+    if advice := row.missing_extra():
+        raise Refusal(advice)
+    if row.decode is open_tiff:  # It alone needs more than the file.
+        return open_tiff(file, pages, read_sidecar)
+    return row.decode(file, head, admit)

@@ -1,1 +1,0 @@
-"""Images of different sizes in one batch."""

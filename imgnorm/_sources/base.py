@@ -1,0 +1,118 @@
+"""What every kind of X can do, and how the kinds are told apart without importing them."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from numbers import Number
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from imgnorm._core.arrays import Array, is_instance
+from imgnorm._core.formula import PerImageTerms
+from imgnorm._core.parameters import Key
+from imgnorm._engine.batch import Batch
+from imgnorm._engine.fit import Accumulator
+from imgnorm._engine.transform import Plan
+from imgnorm._io.storage import is_file
+
+if TYPE_CHECKING:
+    from imgnorm._sources.array import ArraySource
+
+NextTerms = Callable[[int], PerImageTerms]  # jitter or own statistics, for the next so many images
+
+
+class Source:
+    """One X, opened but not yet read. ``name`` stands for it in messages."""
+
+    key: Key = None  # where the images of its records are
+
+    def __init__(self, X: Any, layout: str, name: str = "X", is_entry: bool = False) -> None:
+        self.X, self.layout, self.name, self.is_entry = X, layout, name, is_entry
+
+    @staticmethod
+    def accepts(X: Any) -> bool:
+        raise NotImplementedError
+
+    def measure(self, accumulator: Accumulator, mask: Any) -> None:
+        """Give every image to the accumulator, once, in bounded memory."""
+        raise NotImplementedError
+
+    def apply(self, plan: Plan, out: Any = None, draw: NextTerms | None = None) -> Any:
+        """The transformed images, as the same kind of thing."""
+        raise NotImplementedError
+
+    def load(self, n_threads: int | None = None) -> Any:
+        """A source that is in memory, or a list of what its entries load as."""
+        return self
+
+    def images(self) -> Iterator["ArraySource | None"]:
+        """What takes a slot each in a padded batch, in memory. None is an absent image."""
+        yield self.load()
+
+    def stacked(self) -> Array:
+        """As one array, with the axes that it has, for ``Flatten``."""
+        return self.X
+
+    def paths(self) -> list[Any] | None:
+        """The path of each image, or None for an absent one, if it holds nothing but paths."""
+        return None
+
+    def peek(self) -> Iterator[Batch | None]:
+        """The form of each batch, or None for one that would have to be read."""
+        yield None
+
+    def count(self) -> int | None:
+        """The number of images, or a guess at it, if that takes no reading."""
+        return None
+
+    @contextmanager
+    def progress_bar(self, accumulator: Accumulator) -> Iterator[None]:
+        from tqdm.auto import tqdm
+
+        with tqdm(total=self.count(), unit="image", desc="Fitting") as bar:
+            accumulator.on_progress = bar.update
+            yield
+
+
+def is_pil(X: Any) -> bool:
+    return is_instance(X, "PIL.Image", "Image")
+
+
+def is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def is_column_of_files(X: Any) -> bool:
+    """Whether a Series, a frame of one column or a flat array holds files, going by its first."""
+    is_pandas = is_instance(X, "pandas", "Series") or is_instance(X, "pandas", "DataFrame")
+    if not (is_pandas or isinstance(X, np.ndarray)) or X.size == 0 or X.shape[1:] not in ((), (1,)):
+        return False
+    first = np.asarray(X.head(1) if is_pandas else X).flat[0]
+    try:
+        float(first)  # scikit-learn takes numbers that are written as text
+    except (TypeError, ValueError):
+        return is_file(first)
+    return False
+
+
+def is_dask_array(X: Any) -> bool:
+    return is_instance(X, "dask.array", "Array")
+
+
+def is_xarray(X: Any) -> bool:
+    return is_instance(X, "xarray", "DataArray")
+
+
+def is_numbers(value: object) -> bool:
+    """Whether a list is of numbers, nested or not, going by its first."""
+    if not isinstance(value, list | tuple):
+        return False
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return isinstance(value, Number | np.bool_)
+
+
+def is_array_like(value: object) -> bool:
+    # A sparse matrix counts, so that it is refused in scikit-learn's words.
+    return hasattr(value, "__array__") or is_pil(value) or hasattr(value, "toarray")

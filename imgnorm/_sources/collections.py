@@ -1,0 +1,425 @@
+"""Opening X, and the kinds of X that hold others: lists, streams, records and padded batches."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from imgnorm._core.arrays import (
+    INTEGER_RANGES,
+    Array,
+    is_instance,
+    is_tensor,
+    namespace,
+    saturation_limits,
+    to_numpy,
+    type_name,
+)
+from imgnorm._core.layout import Padded, batch_axes, margins, rearrange, slot, slots
+from imgnorm._core.messages import DataWarning, warn
+from imgnorm._core.parameters import Key
+from imgnorm._core.statistics import Statistics
+from imgnorm._engine import outputs
+from imgnorm._engine.batch import Batch
+from imgnorm._engine.fit import Accumulator
+from imgnorm._engine.transform import Plan
+from imgnorm._io import ImageFiles
+from imgnorm._io.masks import read_mask
+from imgnorm._io.storage import is_file
+from imgnorm._sources import masks, records
+from imgnorm._sources.array import ArraySource, StoreSource
+from imgnorm._sources.base import (
+    NextTerms,
+    Source,
+    is_array_like,
+    is_dask_array,
+    is_numbers,
+    is_path,
+    is_pil,
+    is_xarray,
+)
+from imgnorm._sources.composite import CompositeSource, refuse_out
+from imgnorm._sources.dask import FAN_IN, DaskArraySource, ShowsDasksProgress
+from imgnorm._sources.files import (
+    FileSource,
+    FilesSource,
+    PictureSource,
+    may_be_files,
+    measure_paths,
+)
+from imgnorm._sources.xarray import DataArraySource
+
+Item = tuple[str, Any]  # with its name
+
+
+class ListSource(CompositeSource):
+    """A list or tuple that is not one array of numbers."""
+
+    @staticmethod
+    def accepts(X: Any) -> bool:
+        return isinstance(X, list | tuple) and not records.is_array_of_numbers(X)
+
+    def entries(self) -> Iterator[Source | None]:
+        return self._open_each(self._items())
+
+    def _open_each(
+        self, items: Iterable[Item], as_records: bool = False
+    ) -> Iterator[Source | None]:
+        if isinstance(self.X, list | tuple):
+            records.refuse_labels(self.X, self.name)
+        for name, item in items:
+            yield self._open(item, name, as_records)
+
+    def _items(self) -> Iterator[Item]:
+        return ((f"{self.name}[{number}]", item) for number, item in enumerate(self.X))
+
+    def _open(self, item: Any, name: str, as_record: bool = False) -> Source | None:
+        if type(item) is np.ndarray and item.ndim and not as_record:  # the commonest, so first
+            return open_source(item, self.layout, name, is_entry=True)
+        if (as_record or self.key is not None) and records.is_record(item):
+            record = RecordSource(item, self.layout, name, True)
+            record.key = self.key
+            return record
+        if as_record and item is not None:
+            raise TypeError(
+                f"mask names an entry of each record, but {name} is {records.describe(item)}. "
+                "Pass the masks themselves, as a list."
+            )
+        return _open_entry(records.images_in(item, self.layout, name), self.layout, name)
+
+    def measure(self, accumulator: Accumulator, mask: Any) -> None:
+        items = self._items()
+        if may_be_files(mask):
+            paths, items = self._look_for_paths(items, mask)
+            if any(paths):
+                measure_paths(paths, mask, self.layout, accumulator)
+                return
+        if not names_an_entry(mask):
+            CompositeSource(self._open_each(items), self.layout, self.name).measure(
+                accumulator, mask
+            )
+            return
+        for record in self._open_each(items, as_records=True):
+            if record is None:
+                accumulator.skip()
+            else:
+                record.measure(accumulator, mask)
+
+    def _look_for_paths(self, items: Iterator[Item], mask: Any) -> tuple[list[Any], Iterator[Item]]:
+        """All the images' paths, or none if an item has pixels or that key; and the items again."""
+        paths: list[Any] = []
+        seen: list[Item] = []
+        for name, item in items:
+            seen.append((name, item))
+            has_key = isinstance(mask, str) and records.holds_anywhere(item, mask)
+            own = (
+                None if has_key else CompositeSource([self._open(item, name)], self.layout).paths()
+            )
+            if own is None:
+                return [], itertools.chain(seen, items)
+            paths += own
+        return paths, iter(seen)
+
+    def count(self) -> int | None:
+        has_batches = any(getattr(item, "ndim", 0) == len(self.layout) for item in self.X)
+        return None if has_batches else len(self.X)
+
+
+class StreamSource(ListSource):
+    """A DataLoader, Dataset, generator or the like, which is read once or is too long to hold."""
+
+    @staticmethod
+    def accepts(X: Any) -> bool:
+        if isinstance(X, np.ndarray | list | tuple | Mapping | bytes | ImageFiles):
+            return False
+        indexable = hasattr(X, "__getitem__") and hasattr(X, "__len__")
+        is_whole = is_file(X) or is_array_like(X)
+        return (isinstance(X, Iterable) or indexable) and not is_whole
+
+    @staticmethod
+    def cannot_be_held(X: Any) -> TypeError:
+        return TypeError(
+            f"A {type(X).__name__} can be fitted but not transformed, because the result would "
+            "have to be held whole. Use map(normalizer.transform, batches), or put "
+            "normalizer.to_torch() in your model or dataset."
+        )
+
+    def _items(self) -> Iterator[Item]:
+        items = _one_epoch(self.X)
+        return ((f"{self.name}[{number}]", item) for number, item in enumerate(items))
+
+    def apply(self, plan: Plan, out: Any = None, draw: NextTerms | None = None) -> Any:
+        raise self.cannot_be_held(self.X)
+
+    def stacked(self) -> Array:
+        raise self.cannot_be_held(self.X)
+
+    def peek(self) -> Iterator[Batch | None]:
+        yield None
+
+    def count(self) -> int | None:
+        return _length_of(getattr(self.X, "sampler", self.X))
+
+
+def _one_epoch(X: Any) -> Iterator[Any]:
+    """A loader that has a length and is its own iterator may go round for ever, as Keras's do."""
+    if not isinstance(X, Iterable):  # a map-style Dataset need not raise IndexError at its end
+        yield from (X[i] for i in range(len(X)))
+        return
+    # The length of torch's own may be an estimate, and tqdm's is whatever it was told.
+    libraries = {cls.__module__.partition(".")[0] for cls in type(X).__mro__}
+    length = None if libraries & {"torch", "tqdm"} else _length_of(X) or None
+    items = iter(X)
+    yield from itertools.islice(items, length)
+    is_keras = any("keras" in name for name in libraries) or (
+        items is X and hasattr(X, "__getitem__")
+    )
+    if length is None or is_keras:
+        return
+    for item in itertools.islice(items, 1):
+        beyond = f"This {type(X).__name__} goes on beyond its length of {length}"
+        if items is X:
+            cure = "If it does end, pass (item for item in X) to read all of it."
+            warn(f"{beyond}, so only one epoch was read. {cure}", DataWarning)
+            return
+        cure = "If it has none, pass itertools.islice(X, len(X)); otherwise, iter(X)."
+        warn(f"{beyond}, and is being read to its end. {cure}", DataWarning)
+        yield item
+    yield from items
+
+
+def _length_of(X: Any) -> int | None:
+    try:
+        return len(X)
+    except (TypeError, RuntimeError):  # as loaders of unknown length raise
+        return None
+
+
+class RecordSource(CompositeSource):
+    """An item of a list or a stream; or X itself, as a mapping, an ``.npz`` or a data frame."""
+
+    @staticmethod
+    def accepts(X: Any) -> bool:
+        is_npz = is_path(X) and str(X).lower().endswith(".npz")
+        is_mapping = records.is_record(X) and not isinstance(X, list | tuple)
+        return is_npz or is_mapping or hasattr(X, "columns")
+
+    def __init__(self, X: Any, layout: str, name: str = "X", is_entry: bool = False) -> None:
+        super().__init__(np.load(X) if is_path(X) else X, layout, name, is_entry)
+
+    def entries(self) -> Iterator[Source | None]:
+        if self.key is None:
+            images = records.images_in(self.X, self.layout, self.name)
+            yield _open_entry(images, self.layout, self.name)
+            return
+        for key in self.key if isinstance(self.key, tuple) else (self.key,):
+            value, name = self._entry(key), f"{self.name}[{key!r}]"
+            if self.is_entry:
+                yield _open_entry(records.read_whole(value, self.layout, name), self.layout, name)
+            else:
+                yield open_source(value, self.layout, name)
+
+    def _entry(self, key: Any) -> Any:
+        value = records.entry_of(self.X, key, self.name)
+        return list(value) if hasattr(self.X, "columns") else value
+
+    def measure(self, accumulator: Accumulator, mask: Any) -> None:
+        """Every key's images have the same mask."""
+        keys = getattr(self.X, "columns", self.X)
+        if names_an_entry(mask) and (self.is_entry or mask in keys or not may_be_files(mask)):
+            mask = _nonzero(self._entry(mask))
+        for entry in self.entries():
+            if entry is None:
+                accumulator.skip()
+            else:
+                entry.measure(accumulator, mask)
+
+    def load(self, n_threads: int | None = None) -> Any:
+        loaded = super().load(n_threads)
+        return (
+            dict(zip(self.key, loaded, strict=True)) if isinstance(self.key, tuple) else loaded[0]
+        )
+
+    def apply(self, plan: Plan, out: Any = None, draw: NextTerms | None = None) -> Any:
+        if isinstance(self.key, tuple):
+            return super().apply(plan, out, draw)
+        (entry,) = self.entries()
+        return entry and entry.apply(plan, out, draw)
+
+
+def names_an_entry(mask: Any) -> bool:
+    return isinstance(mask, str | int) and not isinstance(mask, bool)
+
+
+def _nonzero(labels: Any) -> Array | list[Any] | None:
+    if isinstance(labels, list | tuple) and not is_numbers(labels):
+        return [_nonzero(each) for each in labels]
+    if is_pil(labels):  # a palette gives its indices
+        colours = np.atleast_3d(labels)[..., [band != "A" for band in labels.getbands()]]
+        return (colours > (127 if labels.format == "JPEG" else 0)).any(-1)
+    if is_file(labels):
+        return read_mask(labels)
+    if labels is None:
+        return None
+    if np.ma.isMaskedArray(labels):
+        labels = labels.filled(0)
+    if not (is_tensor(labels) or is_dask_array(labels) or is_xarray(labels)):
+        labels = np.asarray(labels)
+    return (labels != 0) & (labels == labels)  # NaN selects nothing
+
+
+class PaddedSource(Source):
+    @staticmethod
+    def accepts(X: Any) -> bool:
+        return isinstance(X, Padded)
+
+    def _whole(self) -> Batch:
+        """The padding included."""
+        axes = slots(self.X, self.layout)[0]
+        return open_source(self.X.images, axes, self.name, is_entry=True).load().batch()
+
+    def _slots(self, whole: Batch) -> Iterator[tuple[dict[str, Any], Batch | None]]:
+        """Each image, or None, after its index by letter."""
+        for index in slots(self.X, self.layout)[1]:
+            if index is None:
+                yield {}, None
+            else:
+                region = dict(zip(whole.axes, index, strict=True))
+                yield region, whole.tile(region)._replace(axes=whole.axes.replace("N", ""))
+
+    def measure(self, accumulator: Accumulator, mask: Any) -> None:
+        whole = self._whole()
+        if isinstance(mask, list | tuple):
+            raise TypeError(
+                "The mask of a padded batch is one array. Use pad_images(masks).images."
+            )
+        mask = None if mask is None else masks.checked(mask, whole)
+        for region, image in self._slots(whole):
+            if image is None:
+                accumulator.skip()
+            else:
+                accumulator.add(masks.applied(masks.part_of(mask, region, whole.axes), image))
+
+    def apply(self, plan: Plan, out: Any = None, draw: NextTerms | None = None) -> Padded:
+        refuse_out(out)
+        whole = self._whole()
+        images = [image for _, image in self._slots(whole)]
+        if not any(images):
+            raise ValueError("The padded batch holds no image, only padding.")
+        result = plan.describe(next(filter(None, images)))
+        axes = batch_axes(result.axes, plan.target_layout)
+        x = rearrange(whole.values, whole.axes, axes)
+        keeps_layout = plan.formula.options.output_layout is None
+        out = outputs.allocate(x, result.dtype, None if keeps_layout else tuple(x.shape))
+        for n, (height, width) in enumerate(to_numpy(self.X.sizes).tolist()):
+            for margin in margins(axes, n, height, width):
+                out[margin] = _saturated(x[margin], result.dtype)
+            draws = None if draw is None else draw(1)
+            if (image := images[n]) is not None:
+                plan.write_into(image, out, slot(axes, n, height, width), draws)
+        return Padded(out, self.X.sizes)
+
+    def images(self) -> Iterator[ArraySource | None]:
+        for n, index in enumerate(slots(self.X, self.layout)[1]):
+            name = f"{self.name}[{n}]"
+            yield (
+                None
+                if index is None
+                else ArraySource(self.X.images[index], self.layout, name, True)
+            )
+
+    def stacked(self) -> Array:
+        return self.X.images
+
+    def peek(self) -> Iterator[Batch | None]:
+        return (image for _, image in self._slots(self._whole()) if image is not None)
+
+    def count(self) -> int:
+        return len(self.X.sizes)
+
+
+def _saturated(padding: Array, target: str) -> Array:
+    padding = padding.detach() if is_tensor(padding) else padding
+    if target not in INTEGER_RANGES or type_name(padding) == target:
+        return padding
+    floats = padding.float() if is_tensor(padding) else padding.astype(np.float64)
+    return namespace(floats).nan_to_num(floats).clip(*saturation_limits(target)).round()
+
+
+class DaskBagSource(ShowsDasksProgress, StreamSource):
+    @staticmethod
+    def accepts(X: Any) -> bool:
+        return is_instance(X, "dask.bag", "Bag")
+
+    def measure(self, accumulator: Accumulator, mask: Any) -> None:
+        if accumulator.spec.own_statistics is not None:
+            raise ValueError("A Dask bag's images come in no order. Use bag.map(norm.statistics).")
+        if accumulator.weights is not None or not (mask is None or names_an_entry(mask)):
+            raise ValueError(
+                "A Dask bag takes no sample_weight or mask. Use a Dask array for them."
+            )
+        measure = partial(_measure_partition, accumulator.on_one_thread(), mask)
+        total = self.X.reduction(measure, accumulator.spec.merged, split_every=FAN_IN)
+        # Without a cluster a bag would start processes, but threads are enough for the kernels.
+        accumulator.add_statistics(total.to_delayed().compute())
+
+
+def _measure_partition(
+    make_accumulator: Callable[..., Accumulator], mask: Any, partition: Iterable[Any]
+) -> Statistics:
+    accumulator = make_accumulator()
+    options = accumulator.options
+    open_source(iter(partition), options.layout, key=options.key).measure(accumulator, mask)
+    return accumulator.total()
+
+
+# The first that accepts X reads it. The commonest come first.
+_KINDS: tuple[type[Source], ...] = (
+    ArraySource,
+    PictureSource,
+    StoreSource,
+    PaddedSource,
+    FilesSource,
+    ListSource,
+    DataArraySource,
+    DaskArraySource,
+    DaskBagSource,
+    StreamSource,
+)
+_KINDS_WITH_KEY: tuple[type[Source], ...] = (RecordSource, *_KINDS)
+
+
+def open_source(
+    X: Any, layout: str, name: str = "X", *, is_entry: bool = False, key: Key = None
+) -> Source:
+    """X as a source of images. An entry of a list or a stream may be one image, and is no table."""
+    for kind in _KINDS if key is None else _KINDS_WITH_KEY:
+        if kind.accepts(X):
+            source = kind(X, layout, name, is_entry)
+            source.key = key
+            return source
+    if isinstance(X, Mapping):
+        raise TypeError(
+            f"{name} is a mapping with the keys {list(X)!r:.200}. Name its images with key, "
+            "or pass the images in it, or a list of such mappings."
+        )
+    return ArraySource(X, layout, name, is_entry)  # whatever NumPy can convert
+
+
+def refuse_stream(X: Any) -> None:
+    """For a call that would fit X and then transform it."""
+    if StreamSource.accepts(X):
+        raise StreamSource.cannot_be_held(X)
+
+
+def _open_entry(images: Any, layout: str, name: str) -> Source | None:
+    """For what has been found in an item or a record."""
+    if images is None:
+        return None
+    if isinstance(images, list) and not is_numbers(images):
+        return CompositeSource([_open_entry(each, layout, name) for each in images], layout, name)
+    if is_file(images):
+        return FileSource(images, layout, str(images) if is_path(images) else name)
+    return open_source(images, layout, name, is_entry=True)

@@ -1,0 +1,107 @@
+"""What lists, streams and folders share: they have entries, which are sources in their turn."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from imgnorm._core.arrays import Array, is_tensor, namespace
+from imgnorm._engine import outputs
+from imgnorm._engine.batch import Batch
+from imgnorm._engine.fit import Accumulator
+from imgnorm._engine.transform import Plan
+from imgnorm._sources import masks
+from imgnorm._sources.array import ArraySource
+from imgnorm._sources.base import NextTerms, Source
+
+
+class CompositeSource(Source):
+    """X is a list of sources, unless a subclass says how else to get them."""
+
+    def entries(self) -> Iterable[Source | None]:
+        """None is an absent image, which keeps its place beside the weights and the labels."""
+        return self.X
+
+    def measure(self, accumulator: Accumulator, mask: Any) -> None:
+        for entry, own_mask in masks.paired(self.entries(), mask, self.layout):
+            if entry is None:
+                accumulator.skip()
+            else:
+                entry.measure(accumulator, own_mask)
+
+    def load(self, n_threads: int | None = None) -> list[Any]:
+        return [entry and entry.load(n_threads) for entry in self.entries()]
+
+    def apply(self, plan: Plan, out: Any = None, draw: NextTerms | None = None) -> Any:
+        """Every entry is checked before any is written, so that an error leaves them all intact."""
+        refuse_out(out)
+        loaded = self.load(plan.backend.n_threads)
+        batches = {leaf: leaf.batch() for leaf in _leaves(loaded) if isinstance(leaf, ArraySource)}
+        in_colour = any(batch.colour == "RGB" for batch in batches.values())
+        # An array that is listed twice would be normalised twice in place.
+        copy = plan.copy or outputs.any_overlap([batch.values for batch in batches.values()])
+
+        def prepare(entry: Any) -> Callable[[], Any]:
+            if isinstance(entry, list):
+                jobs = [prepare(element) for element in entry]
+                return lambda: [job() for job in jobs]
+            if isinstance(entry, dict):
+                job = prepare(list(entry.values()))
+                return lambda: dict(zip(entry, job(), strict=True))
+            if entry in batches:
+                batch = batches[entry].in_colour() if in_colour else batches[entry]
+                return plan.prepare(batch, None, draw and draw(batch.length("N")), copy=copy)
+            if entry is None and draw is not None:
+                draw(1)  # so that the draws line up with the list
+            result = entry and entry.apply(plan, None, draw)  # never in place
+            return lambda: result
+
+        return prepare(loaded)()
+
+    def images(self) -> Iterator[ArraySource | None]:
+        for entry in self.entries():
+            yield from [None] if entry is None else entry.images()
+
+    def stacked(self) -> Array:
+        return stack([entry and entry.stacked() for entry in self.entries()])
+
+    def paths(self) -> list[Any] | None:
+        paths: list[Any] = []
+        for entry in self.entries():
+            if (own := [None] if entry is None else entry.paths()) is None:
+                return None
+            paths += own
+        return paths
+
+    def peek(self) -> Iterator[Batch | None]:
+        for entry in filter(None, self.entries()):
+            yield from entry.peek()
+
+
+def refuse_out(out: Any) -> None:
+    if out is not None:
+        raise ValueError(
+            "out takes one array, but X is a collection. Stack its images, or use "
+            "pad_images(X, normalizer=...) to normalise them into one batch."
+        )
+
+
+def stack(images: list[Any]) -> Array:
+    if not images:
+        return images
+    shapes = {tuple(np.shape(image)) for image in images}
+    if len(shapes) > 1:
+        raise ValueError(
+            f"X has images of shapes {sorted(shapes)[:4]}, but needs one. Use ImagePadder."
+        )
+    if is_tensor(images[0]):
+        return namespace(images[0]).stack(images)
+    return np.ma.stack(images) if np.ma.isMaskedArray(images[0]) else np.stack(images)
+
+
+def _leaves(loaded: Any) -> Iterator[Source | None]:
+    if isinstance(loaded, list | dict):
+        for entry in loaded.values() if isinstance(loaded, dict) else loaded:
+            yield from _leaves(entry)
+    else:
+        yield loaded
