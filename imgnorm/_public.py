@@ -3,20 +3,22 @@
 from imgnorm._core.layout import Padded
 from imgnorm._core.messages import DataWarning, LayoutWarning, RangeWarning
 from imgnorm._estimators.fixed import FixedNormalizer, ImageNetNormalizer, VGG16MeanSubtractor
+from imgnorm._estimators.grouped import GroupedNormalizer
 from imgnorm._estimators.jitter import JitterNormalizer
 from imgnorm._estimators.mean_image import MeanImageSubtractor
+from imgnorm._estimators.padding import ImagePadder, pad_images, unpad_images, valid_mask
 from imgnorm._estimators.per_image import ImageStatistics, PerImageNormalizer
+from imgnorm._estimators.persistence import load, save
 from imgnorm._estimators.reshape import Flatten, Unflatten
-from imgnorm._estimators.scalers import MinMaxNormalizer, ZNormalizer
+from imgnorm._estimators.scalers import MinMaxNormalizer, RobustNormalizer, ZNormalizer
 from imgnorm._formats.mean_image import read_mean_image, write_mean_image
 from imgnorm._io import ImageFiles, read_image
-from imgnorm._padding import ImagePadder, pad_images, unpad_images, valid_mask
-from imgnorm._persistence import load, save
 
 __all__ = [
     "DataWarning",
     "FixedNormalizer",
     "Flatten",
+    "GroupedNormalizer",
     "ImageFiles",
     "ImageNetNormalizer",
     "ImagePadder",
@@ -28,6 +30,7 @@ __all__ = [
     "Padded",
     "PerImageNormalizer",
     "RangeWarning",
+    "RobustNormalizer",
     "Unflatten",
     "VGG16MeanSubtractor",
     "ZNormalizer",

@@ -5,9 +5,11 @@ from typing import Any, TypeVar
 
 import torch.distributed
 
+from imgnorm._estimators.base import Transformer, merge_in_order
+
 __all__ = ["merge_across_ranks"]
 
-Normalizer = TypeVar("Normalizer")
+Normalizer = TypeVar("Normalizer", bound=Transformer)
 
 
 def merge_across_ranks(normalizer: Normalizer, group: Any = None) -> Normalizer:
@@ -42,7 +44,7 @@ def merge_across_ranks(normalizer: Normalizer, group: Any = None) -> Normalizer:
     # A rank that raised before the exchange would leave the others waiting, so it sends its error.
     message: bytes | str
     try:
-        if not hasattr(normalizer, "_check_alike"):
+        if not isinstance(normalizer, Transformer):
             raise TypeError(f"expected one of imgnorm's normalisers, but got {normalizer!r:.80}")
         message = pickle.dumps(normalizer)
     except Exception as error:
@@ -53,14 +55,4 @@ def merge_across_ranks(normalizer: Normalizer, group: Any = None) -> Normalizer:
         if isinstance(received, str):
             raise TypeError(f"Rank {rank} has nothing to merge: {received}.")
 
-    first, *others = map(pickle.loads, messages)
-    for rank, other in enumerate(others, 1):
-        try:
-            first._check_alike((other,))
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"Ranks 0 and {rank} differ. {error}") from None
-    try:
-        merged = first.merge(*others)
-    except ValueError as error:
-        raise type(error)(f"The data of the ranks cannot be merged. {error}") from None
-    return normalizer._with_state_of(merged)  # type: ignore[attr-defined]
+    return merge_in_order(normalizer, list(map(pickle.loads, messages)))

@@ -9,8 +9,8 @@ import numpy as np
 
 from imgnorm._backends.host import view_as_tensor
 from imgnorm._core import parameters
+from imgnorm._estimators.padding import check_pad_value
 from imgnorm._modules.normalize import Normalize
-from imgnorm._padding import check_pad_value
 from imgnorm._public import ImageNetNormalizer, Padded, ZNormalizer, pad_images
 from imgnorm._sources import records
 

@@ -89,6 +89,12 @@ class Backend(NamedTuple):
             return cpu_apply.Launcher(pixels, affine, out, self.n_threads, in_place)
         return self._write_by_way_of_host
 
+    @staticmethod
+    def with_affine(write: Write, affine: Affine) -> Callable[[Array, Array], None]:
+        """What ``bind`` gave, for pixels without a mask and an affine that stays the same."""
+        direct = write.with_affine(affine) if type(write) is cpu_apply.Launcher else None
+        return direct or (lambda values, out: write(Pixels(values), affine, out))
+
     def _write_by_way_of_host(self, pixels: Pixels, affine: Affine, out: Array) -> None:
         pixels, result = _on_host(pixels), view_as_array(out.new_empty(out.shape, device="cpu"))
         cpu_apply.Launcher(pixels, affine, result, self.n_threads, False)(pixels, affine, result)
@@ -124,13 +130,13 @@ class Backend(NamedTuple):
             return _torch().histogram(pixels, nodata, weights)
         return cpu_histogram.histogram(_on_host(pixels), nodata, weights, self.n_threads)
 
-    def own_statistics(
+    def per_image_scaling(
         self, pixels: Pixels, nodata: float | None, method: PerImageMethod
     ) -> PerImageScaling:
         """As arrays or tensors, where the pixels are."""
         if not isinstance(pixels.values, np.ndarray):
-            return _torch().own_statistics(pixels, nodata, method)
-        return cpu_per_image.own_statistics(pixels, nodata, method, self.n_threads)
+            return _torch().per_image_scaling(pixels, nodata, method)
+        return cpu_per_image.per_image_scaling(pixels, nodata, method, self.n_threads)
 
     def bind_z_score(self, pixels: Pixels, affine: Affine, out: np.ndarray) -> Write:
         """As ``bind``, but each image is standardised first. See ``fuses_z_score``."""

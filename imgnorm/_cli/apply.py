@@ -18,11 +18,11 @@ from imgnorm import ImageFiles
 from imgnorm._backends.backend import Backend
 from imgnorm._cli.files import check_spares_inputs, check_writable, open_normalizer
 from imgnorm._cli.messages import counted, progress_bar
-from imgnorm._core.arrays import IMAGE_TYPES, INTEGER_RANGES, arithmetic_type, as_held_by
+from imgnorm._core.arrays import IMAGE_TYPES, INTEGER_RANGES, arithmetic_type
 from imgnorm._core.formula import Formula, Options
 from imgnorm._core.messages import DataWarning, Message, message_of, warn
 from imgnorm._engine.transform import Plan
-from imgnorm._estimators.base import Transformer
+from imgnorm._estimators.base import Transformer, plan_of
 from imgnorm._io import Declared, decode_files, stored_order
 from imgnorm._io.names import is_archive, is_url, without_query
 from imgnorm._io.writers import (
@@ -45,13 +45,15 @@ class Converter:
     """Images are (C, H, W) or (C, D, H, W), and RGB. Results are floats in the model's order."""
 
     def __init__(self, normalizer: Transformer) -> None:
-        formula = normalizer._plan().formula
+        formula = plan_of(normalizer).formula
         saved, fill_value = formula.options, formula.options.fill_value
         if fill_value is not None and saved.dtype in IMAGE_TYPES:  # It is in the output's units.
             fill_value /= INTEGER_RANGES[saved.dtype][1]
         self._narrowest = "float64" if saved.dtype == "float64" else "float32"
         self.fill_value = fill_value
-        self._formula = replace(formula, options=Options(nodata=saved.nodata))
+        self._formula = replace(
+            formula, options=Options(nodata=saved.nodata, on_mismatch=saved.on_mismatch)
+        )
         self.fingerprint = _fingerprint(formula)
         self.backend = Backend.checked("numpy", None, None)
         self._forward, self._inverse = cache(self._forward_plan), cache(self._inverse_plan)
@@ -74,7 +76,7 @@ class Converter:
         values, layout = np.ma.filled(values, np.nan), _layout_of(values)
         image = ArraySource(values, layout, name).apply(self._inverse(origin.dtype, layout))
         missing = np.isnan(values[..., ::-1] if self._formula.mirror else values)
-        holds_nodata = as_held_by(image.dtype.name, self._formula.options.nodata) is not None
+        holds_nodata = self._formula.options.nodata_in(image.dtype.name) is not None
         if origin.nodata is not None or not (holds_nodata or image.dtype.kind == "f"):
             image = np.ma.MaskedArray(image, missing)
         is_physical = declared.is_physical if origin.physical is None else origin.physical
@@ -171,7 +173,7 @@ def _layout_of(image: np.ndarray) -> str:
 
 def _fingerprint(formula: Formula) -> str:
     """The same for normalisers that give the same numbers, however they were saved."""
-    units, own = formula.units, formula.own_statistics
+    units, own = formula.units, formula.per_image
     words = (units.max_value == "auto", units.model_order, own and own.method, formula.mirror)
     numbers = [formula.mean, formula.std, formula.mean_image, formula.offset, formula.scale]
     numbers += [*(formula.clip or ()), units.model_max_value, *(own.percentiles if own else ())]

@@ -8,7 +8,7 @@ from functools import partial
 from typing import NoReturn
 
 from imgnorm._cli.messages import say
-from imgnorm._core.formula import PRESETS
+from imgnorm._core.presets import PRESETS
 
 _JOBLIB_WARNING = (
     "A joblib file runs code when it is loaded, so use only those that you trust. "

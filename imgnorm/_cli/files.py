@@ -9,7 +9,7 @@ from pathlib import Path
 import joblib
 
 from imgnorm import FixedNormalizer, load, save
-from imgnorm._core.formula import PRESETS
+from imgnorm._core.presets import PRESETS
 from imgnorm._estimators.base import Transformer
 from imgnorm._formats.atomic import atomic_write
 

@@ -40,7 +40,7 @@ def _describe(normalizer: Any) -> Iterator[str | None]:
 
 
 def _constants(formula: Formula) -> Iterator[str | None]:
-    if formula.own_statistics is not None:
+    if formula.per_image is not None:
         yield "Each image is normalised by its own statistics."
         return
     mean = np.atleast_1d(formula.mean)

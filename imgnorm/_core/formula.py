@@ -9,11 +9,11 @@ import math
 import os
 import sys
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from imgnorm._core import brightness, parameters
+from imgnorm._core import parameters
 from imgnorm._core.affine import Affine, replace
 from imgnorm._core.arrays import (
     IMAGE_TYPES,
@@ -25,10 +25,10 @@ from imgnorm._core.arrays import (
     parse_dtype,
 )
 from imgnorm._core.layout import check_layouts
-from imgnorm._core.messages import Cure, Message
+from imgnorm._core.messages import ON_MISMATCH, Cure, Message
 from imgnorm._core.moments import NOISE
 from imgnorm._core.parameters import Interval, Key
-from imgnorm._core.units import Units
+from imgnorm._core.units import Expected, Units
 
 
 class Options(NamedTuple):
@@ -37,23 +37,36 @@ class Options(NamedTuple):
     layout: str = "NCHW"
     output_layout: str | None = None
     dtype: str | None = None
-    nodata: float | None = None
+    nodata: float | tuple[float, ...] | None = None
     fill_value: float | None = None
     key: Key = None
+    on_mismatch: str = "raise"
 
     @classmethod
     def checked(
-        cls, layout: Any, output_layout: Any, dtype: Any, nodata: Any, fill_value: Any, key: Any
+        cls,
+        layout: str,
+        output_layout: str | None,
+        dtype: object,
+        nodata: object,
+        fill_value: object,
+        key: object,
+        on_mismatch: object = "raise",
     ) -> "Options":
         check_layouts(layout, output_layout)
         return cls(
             layout,
             output_layout,
             parse_dtype(dtype, OUTPUT_TYPES),
-            None if nodata is None else parameters.check_number("nodata", nodata),
+            parameters.check_nodata(nodata),
             None if fill_value is None else parameters.check_number("fill_value", fill_value),
             parameters.check_key(key),
+            parameters.check_choice("on_mismatch", on_mismatch, ON_MISMATCH),
         )
+
+    def nodata_in(self, dtype: str) -> float | None:
+        """The first value, as the type holds it. ``Pixels.marking`` sees to any others."""
+        return as_held_by(dtype, self.nodata[0] if isinstance(self.nodata, tuple) else self.nodata)
 
     def fill(self, target: str, masked: bool) -> float:
         if self.fill_value is not None:
@@ -69,6 +82,9 @@ class Options(NamedTuple):
                 "Pass a fill_value, such as fill_value=0."
             )
         return math.nan
+
+
+PER_IMAGE_METHODS = ("z", "minmax", "robust")
 
 
 class PerImageMethod(NamedTuple):
@@ -88,12 +104,23 @@ class PerImageMethod(NamedTuple):
         return self.percentiles != (0, 100) and (self.method == "minmax" or self.clip)
 
 
+class PerImageTerms(Protocol):
+    """What differs from image to image, and is handed to a plan with each batch."""
+
+    @property
+    def mirror(self) -> Array | None: ...
+
+    def select(self, images: slice | np.ndarray) -> "PerImageTerms": ...
+
+    def applied_to(self, formula: "Formula") -> "Formula": ...
+
+
 class PerImageScaling(NamedTuple):
     """Each image's own statistics, ``(N, C or 1)``; 0 where it has no valid pixel."""
 
-    mean: Array
+    mean: Array  # or the median
     residual: Array  # of the mean, which matters on a device without float64
-    std: Array
+    std: Array  # or the interquartile range
     low: Array
     high: Array
 
@@ -101,8 +128,20 @@ class PerImageScaling(NamedTuple):
     def mirror(self) -> None:
         return None
 
-    def select(self, images: Any) -> "PerImageScaling":
+    def select(self, images: slice | np.ndarray) -> "PerImageScaling":
         return PerImageScaling(*[values[images] for values in self])
+
+    def applied_to(self, formula: "Formula") -> "Formula":
+        assert formula.per_image is not None
+        xp = namespace(self.std)
+        mean, residual, std, low, high = self
+        if formula.per_image.method == "minmax":
+            mean, residual, std = low, xp.zeros_like(low), high - low
+        std = xp.where(std > NOISE * abs(mean), std, xp.ones_like(std))
+        offset, clip = -residual / std, None
+        if formula.per_image.clip:
+            clip = ((low - mean) / std + offset, (high - mean) / std + offset)
+        return replace(formula, mean=mean, std=std, offset=offset, clip=clip, per_image=None)
 
 
 class JitterDraws(NamedTuple):
@@ -112,12 +151,11 @@ class JitterDraws(NamedTuple):
     illumination: Array
     mirror: Array | None
 
-    def select(self, images: Any) -> "JitterDraws":
+    def select(self, images: slice | np.ndarray) -> "JitterDraws":
         return JitterDraws(*[None if values is None else values[images] for values in self])
 
-
-# What differs from image to image, and is handed to a plan with each batch.
-PerImageTerms = JitterDraws | PerImageScaling
+    def applied_to(self, formula: "Formula") -> "Formula":
+        return replace(formula, draws=self)
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +163,7 @@ class Formula:
     """``(x - mean - mean_image) / std``, clipped, times ``scale``, mirrored; in the model's units.
 
     ``mean``, ``std`` and the bounds in ``clip`` are float64, of shape ``()``, ``(C,)``, or
-    ``(N, C)`` once ``own_statistics`` have been measured.
+    ``(N, C)`` once ``PerImageTerms`` have been applied.
     """
 
     mean: Array
@@ -137,31 +175,17 @@ class Formula:
     offset: Array | None = None  # added to the result, with own statistics
     mean_image: Array | None = None
     crop: bool = False
-    own_statistics: PerImageMethod | None = None
+    per_image: PerImageMethod | None = None
     scale: float = 1.0
     mirror: bool = False
-    # About the largest value expected, in the model's units, and whether max_value can adapt X.
-    brightest: float | None = None
-    has_max_value: bool = True
+    draws: JitterDraws | None = None
+    expected: Expected = Expected()  # noqa: RUF009 (a tuple)
     order_unknown: bool = False  # the mean image may be RGB or BGR
     owner: str = "the normaliser"
 
     @property
     def needs_whole_images(self) -> bool:
-        return self.mirror or self.mean_image is not None or self.own_statistics is not None
-
-    def measured(self, own: PerImageScaling) -> "Formula":
-        """The formula for images whose own statistics are these."""
-        assert self.own_statistics is not None
-        xp = namespace(own.std)
-        mean, residual, std, low, high = own
-        if self.own_statistics.method == "minmax":
-            mean, residual, std = low, xp.zeros_like(low), high - low
-        std = xp.where(std > NOISE * abs(mean), std, xp.ones_like(std))
-        offset, clip = -residual / std, None
-        if self.own_statistics.clip:
-            clip = ((low - mean) / std + offset, (high - mean) / std + offset)
-        return replace(self, mean=mean, std=std, offset=offset, clip=clip, own_statistics=None)
+        return self.mirror or self.mean_image is not None or self.per_image is not None
 
     def affine(
         self,
@@ -171,7 +195,6 @@ class Formula:
         *,
         colour: str | None = None,
         masked: bool = False,
-        draws: JitterDraws | None = None,
     ) -> Affine:
         """The map from images of type ``source`` to type ``target``."""
         if colour is not None and self.order_unknown:
@@ -184,24 +207,22 @@ class Formula:
                 )
             )
         affine = replace(
-            self._build(source, n_channels, colour, draws),
-            nodata=as_held_by(source, self.options.nodata),
+            self._build(source, n_channels, colour),
+            nodata=self.options.nodata_in(source),
             fill=self.options.fill(target, masked),
         )
         return affine.then(INTEGER_RANGES[target][1]) if target in IMAGE_TYPES else affine
 
     def inverse_affine(self, source: str, target: str, n_channels: int) -> Affine:
         """The map from results of type ``source`` back to input of type ``target``."""
-        forward = self._build(target, n_channels, None, None)
+        forward = self._build(target, n_channels, None)
         if source in IMAGE_TYPES and self.options.dtype in IMAGE_TYPES:
             forward = forward.then(INTEGER_RANGES[source][1])
-        nodata = as_held_by(target, self.options.nodata)
+        nodata = self.options.nodata_in(target)
         return forward.inverse(math.nan if nodata is None else nodata)
 
-    def _build(
-        self, source: str, n_channels: int, colour: str | None, draws: JitterDraws | None
-    ) -> Affine:
-        xp = namespace(self.std)
+    def _build(self, source: str, n_channels: int, colour: str | None) -> Affine:
+        xp, draws = namespace(self.std), self.draws
         mean, std = _as_term(self.mean), _as_term(self.std)
         divisor = self.units.divisor(source)
         mirror = None
@@ -273,7 +294,7 @@ def fixed_formula(
         units,
         n_channels,
         clip,
-        brightest=brightness.of_constants(mean, std, units),
+        expected=Expected.of_constants(mean, std, units),
     )
 
 
@@ -307,22 +328,3 @@ def _rank() -> int:
         return distributed.get_rank()
     rank = os.environ.get("RANK", "")  # all that a spawned worker knows of it
     return int(rank) if rank.isdecimal() else 0
-
-
-def _preset(mean: Any, std: Any, order: str = "RGB", top: int = 1) -> dict[str, Any]:
-    return {
-        "mean": mean,
-        "std": std,
-        "max_value": "auto",
-        "model_max_value": top,
-        "model_order": order,
-    }
-
-
-PRESETS = {
-    "imagenet": _preset((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
-    "vgg16": _preset((103.939, 116.779, 123.68), (1.0, 1.0, 1.0), "BGR", 255),
-    "clip": _preset((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)),
-    "inception": _preset((0.5, 0.5, 0.5), (0.5, 0.5, 0.5)),
-    "detectron2": _preset((103.53, 116.28, 123.675), (1.0, 1.0, 1.0), "BGR", 255),
-}

@@ -1,8 +1,9 @@
 """Streaming percentiles whose result depends on neither chunking nor order.
 
-Values are counted under their float32 bits, turned into keys that sort as the values do. Beyond
-65,536 distinct keys, low bits are dropped until they fit. How many that takes depends on the set
-of values alone, so any order of merging ends in the same table.
+Values are counted under the top 53 of their 64 bits, turned into keys that sort as the values do.
+That is all of a float32, and few enough for JSON. Beyond 65,536 distinct keys, low bits are dropped
+until they fit. How many that takes depends on the set of values alone, so any order of merging ends
+in the same table.
 """
 
 from collections.abc import Sequence
@@ -10,21 +11,25 @@ from typing import NamedTuple
 
 import numpy as np
 
+from imgnorm._core.arrays import Array
+
 MAX_KEYS = 65_536
+CUT_BITS = 11  # of a float64, to make a key
+MAGNITUDE = 2**52 - 1  # the bits of a key below its sign
+FRACTION_BITS = 41
 
 
 class Counts(NamedTuple):
     """One channel's table."""
 
-    keys: np.ndarray  # int32, sorted and distinct
+    keys: np.ndarray  # int64, sorted and distinct
     weights: np.ndarray  # float64, positive
     shift: int = 0  # how many low bits the keys have lost
 
     @classmethod
     def of_values(cls, values: np.ndarray, weights: np.ndarray | None = None) -> "Counts":
-        with np.errstate(over="ignore"):
-            floats = values.astype(np.float32) + np.float32(0)  # -0 becomes 0
-        keys = _flip_negatives(floats.view(np.int32))
+        floats = values.astype(np.float64) + 0.0  # -0 becomes 0
+        keys = flip_negatives(floats.view(np.int64) >> CUT_BITS)
         if weights is None:
             return cls.of_sorted_keys(np.sort(keys), np.ones(len(keys)), 0)
         order = np.argsort(keys, kind="stable")
@@ -35,10 +40,9 @@ class Counts(NamedTuple):
         """The keys may repeat, and there may be too many."""
         if len(keys) == 0:
             return cls(keys, weights, shift)
-        changed_bits = (keys[1:] ^ keys[:-1]).view(np.uint32)
-        dropped = 0
-        while np.count_nonzero(changed_bits >= 1 << dropped) >= MAX_KEYS:
-            dropped += 1
+        changed_bits, dropped = (keys[1:] ^ keys[:-1]).view(np.uint64), 0
+        if np.count_nonzero(changed_bits) >= MAX_KEYS:
+            dropped = int(np.partition(changed_bits, -MAX_KEYS)[-MAX_KEYS]).bit_length()
         starts = np.concatenate([[0], np.flatnonzero(changed_bits >= 1 << dropped) + 1])
         return cls(keys[starts] >> dropped, np.add.reduceat(weights, starts), shift + dropped)
 
@@ -54,30 +58,40 @@ class Counts(NamedTuple):
 
     def values(self) -> np.ndarray:
         """The middle of each bin, which is the value itself while no bit is lost."""
-        middle = (self.keys << self.shift) + np.int32((1 << self.shift) >> 1)
-        return _flip_negatives(middle).view(np.float32).astype(np.float64)
+        middle = (self.keys << self.shift) + ((1 << self.shift) >> 1)
+        return (flip_negatives(middle) << CUT_BITS).view(np.float64)
 
     def percentile(self, percent: float) -> float:
         """As ``np.percentile`` of the values, each repeated by its weight."""
-        if len(self.keys) == 0:
-            return np.nan
-        # Weights under 1 are shares, not repeats: the rarest value still counts once.
-        ends = np.cumsum(self.weights / min(self.weights.min(), 1))
-        rank, fraction = divmod((ends[-1] - 1) * (percent / 100), 1)
-        bins = np.searchsorted(ends, [rank, rank + 1], side="right")
-        return float(np.quantile(self.values()[np.minimum(bins, len(ends) - 1)], fraction))
+        return _percentile(self.values(), self.weights, percent)
+
+    def median_deviation(self) -> float:
+        """The median of the distances from the median."""
+        distances = abs(self.values() - self.percentile(50))
+        order = np.argsort(distances)
+        return _percentile(distances[order], self.weights[order], 50)
 
 
-def _flip_negatives(bits: np.ndarray) -> np.ndarray:
-    """Between float32 bits and integers in the same order. It is its own inverse."""
-    return bits ^ ((bits >> 31) & np.int32(0x7FFFFFFF))
+def _percentile(values: np.ndarray, weights: np.ndarray, percent: float) -> float:
+    if len(values) == 0:
+        return np.nan
+    # Weights under 1 are shares, not repeats: the rarest value still counts once.
+    ends = np.cumsum(weights / min(weights.min(), 1))
+    rank, fraction = divmod((ends[-1] - 1) * (percent / 100), 1)
+    bins = np.searchsorted(ends, [rank, rank + 1], side="right")
+    return float(np.quantile(values[np.minimum(bins, len(ends) - 1)], fraction))
+
+
+def flip_negatives(bits: Array) -> Array:
+    """Between a float's bits and integers in the same order. It is its own inverse."""
+    return bits ^ ((bits >> 63) & MAGNITUDE)
 
 
 class Histogram(NamedTuple):
     """A table for each channel, of values that are yet to be divided by ``divisor``."""
 
     channels: tuple[Counts, ...]
-    divisor: float = 1.0  # kept apart, because 1 / 255 is no float32
+    divisor: float = 1.0  # kept apart, so that integers stay exact
 
     @property
     def n_keys(self) -> int:

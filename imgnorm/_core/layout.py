@@ -3,7 +3,7 @@
 Everything below the sources sees images in the *canonical* order: N, C, the other axes, H, W.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -126,7 +126,7 @@ def check_channels(
             "one for each channel."
         )
     cure = ""
-    for other in _with_channels_moved(layout):
+    for other in with_channels_moved(layout):
         other_axes = matching_axes(axes, layout, other)
         if len(other_axes) == len(shape) and shape[other_axes.index("C")] == expected:
             cure = f" That shape would fit layout={other!r}."
@@ -141,21 +141,17 @@ def check_channels(
     )
 
 
-def _with_channels_moved(layout: str) -> tuple[str, str]:
+def with_channels_moved(layout: str) -> tuple[str, str]:
     """The channels-first and the channels-last form of a layout."""
     rest = layout.replace("C", "")
     return ("NC" + rest[1:] if rest.startswith("N") else "C" + rest), rest + "C"
 
 
-def suspected_layout(shape: tuple[int, ...], axes: str, layout: str) -> str | None:
-    """The layout that a shape suggests, if it has many channels and a side of 1, 3 or 4."""
-    if "C" not in axes or len(axes.replace("N", "")) < 3 or shape[axes.index("C")] <= 4:
-        return None
-    for other in _with_channels_moved(layout):
-        side = shape[matching_axes(axes, layout, other).index("C")]
-        if side in (1, 3, 4) and max(shape[axes.index(a)] for a in axes if a not in "NC") > 4:
-            return other
-    return None
+class Names(NamedTuple):
+    """What a ``DataArray`` calls its axes, by their letters, and its channels."""
+
+    dimensions: Mapping[str, str] = {}
+    labels: Sequence[str] = ()
 
 
 class Padded(NamedTuple):

@@ -1,4 +1,4 @@
-"""Warnings, and messages that carry their cure as data for the command line to word as a flag."""
+"""Reporting mistakes, in messages whose cure the command line can word as a flag."""
 
 import os
 import sys
@@ -7,6 +7,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
+ON_MISMATCH = ("raise", "warn", "ignore")
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
 
@@ -60,7 +61,7 @@ class LayoutWarning(UserWarning):
 
 
 class DataWarning(UserWarning):
-    """Something that the data says about itself is left out, pooled or overruled."""
+    """The data contradicts what it is taken for, or some of it is left out as was asked."""
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
@@ -70,3 +71,12 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+def report(on_mismatch: str, message: str | None, category: type[Warning] = DataWarning) -> None:
+    """Act on what a rule has found, if anything. Every mismatch comes through here."""
+    if message is not None and on_mismatch == "raise":
+        overrule = Cure("on_mismatch", "ignore")
+        raise ValueError(Message(message, " If it is as you meant, ", overrule, "."))
+    if message is not None and on_mismatch == "warn":
+        warn(message, category)

@@ -108,6 +108,9 @@ class Moments(NamedTuple):
             self.maximum / divisor,
         )
 
+    def select(self, rows: slice | np.ndarray) -> "Moments":
+        return Moments(*[field[rows] for field in self])
+
     def take(self, channels: Sequence[int]) -> "Moments":
         return Moments(*[field[..., list(channels)] for field in self])
 

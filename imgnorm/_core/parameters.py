@@ -45,6 +45,15 @@ def check_number(name: str, value: Any) -> float:
     return int(value) if isinstance(value, Integral) else float(value)
 
 
+def check_nodata(value: object) -> float | tuple[float, ...] | None:
+    """A tuple only for several."""
+    if not isinstance(value, list | tuple | np.ndarray):
+        return None if value is None else check_number("nodata", value)
+    listed = np.atleast_1d(value) if isinstance(value, np.ndarray) else value
+    values = tuple([check_number("nodata", each) for each in listed])
+    return values if len(values) > 1 else values[0] if values else None
+
+
 def check_positive(name: str, value: Any, *, or_zero: bool = False) -> float:
     number = check_number(name, value)
     if not (0 < number < math.inf or (or_zero and number == 0)):
@@ -83,6 +92,8 @@ def check_numbers(name: str, value: Any) -> np.ndarray:
 
 def check_per_channel(name: str, value: Any, *, positive: bool = False) -> np.ndarray:
     array = check_numbers(name, value)
+    if array.shape[1:] == (1, 1):  # as written for broadcasting over (C, H, W)
+        array = array[:, 0, 0]
     if array.ndim > 1 or array.size == 0:
         raise ValueError(
             f"{name} must be a number, or a flat list with one number for each channel; "

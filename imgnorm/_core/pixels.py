@@ -8,7 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from imgnorm._core.arrays import INTEGER_RANGES, Array, namespace, permute, strides_of, type_name
+from imgnorm._core.arrays import (
+    Array,
+    as_held_by,
+    bfloat16_as_floats,
+    namespace,
+    permute,
+    strides_of,
+    type_name,
+)
 
 
 class Pixels(NamedTuple):
@@ -26,18 +34,25 @@ class Pixels(NamedTuple):
             None if valid is None else function(valid),
         )
 
-    def without_infinities(self, nodata: float | None) -> "Pixels":
-        """An infinite ``nodata`` stands for both signs, but the kernels look for one value."""
-        values, name = self.values, type_name(self.values)
-        if nodata not in (math.inf, -math.inf) or name in INTEGER_RANGES:
+    def marking(self, nodata: float | tuple[float, ...] | None) -> "Pixels":
+        """The kernels look for one value. This marks any others, and both infinities for one."""
+        if not isinstance(nodata, tuple) and nodata not in (math.inf, -math.inf):
             return self
-        if isinstance(values, np.ndarray) and name == "bfloat16":
-            infinite = values.view(np.uint16) & 0x7FFF == 0x7F80
-        else:
-            infinite = namespace(values).isinf(values)
-        return self._replace(missing=infinite if self.missing is None else infinite | self.missing)
+        values, missing, name = self.values, self.missing, type_name(self.values)
+        if isinstance(values, np.ndarray):
+            values = bfloat16_as_floats(values) if name == "bfloat16" else values
+        elif name == "uint16":  # which torch cannot always compare
+            values = values.float()
+        for value in nodata if isinstance(nodata, tuple) else (nodata,):
+            if (held := as_held_by(name, value)) is not None:
+                found = namespace(values).isinf(values) if math.isinf(held) else values == held
+                missing = found if missing is None else found | missing
+        return Pixels(self.values, missing, self.valid)
 
-    def select(self, index: tuple[slice, ...]) -> "Pixels":
+    def in_order(self, order: tuple[int, ...] | None) -> "Pixels":
+        return self if order is None else self.map(lambda array: array[:, list(order)])
+
+    def select(self, index: tuple[slice | np.ndarray, ...]) -> "Pixels":
         return self.map(lambda array: array[index])
 
 

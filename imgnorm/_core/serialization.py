@@ -7,20 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from imgnorm._core.histogram import MAX_KEYS, Counts, Histogram
+from imgnorm._core.histogram import FRACTION_BITS, MAGNITUDE, MAX_KEYS, Counts, Histogram
 from imgnorm._core.moments import Moments, PixelSums
-from imgnorm._core.statistics import Statistics
+from imgnorm._core.statistics import NOTHING, Statistics
 
 # Of pickles, JSON and state_dicts alike. Raise it, and migrate on loading, when their content
 # changes; tests/fixtures keeps files of every version.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # The saved keys of each value, in the order of its fields.
 _MOMENTS = ("weight", "mean", "residual", "squares", "minimum", "maximum")
 _PIXEL_SUMS = ("weight", "total")
 _LONGEST_PLAIN_TABLE = 256
-_LOWEST_KEY = -(2**31)
-
 _PACKED_TYPES = ("<u1", "<u2", "<u4", "<f8")
 
 
@@ -55,27 +53,32 @@ def statistics_to_plain(statistics: Statistics, *, packed: bool = False) -> dict
         "recipe": statistics.recipe,
         "grey": statistics.grey,
         "depths": sorted(statistics.depths),
+        "scales": sorted(statistics.scales),
         "statistics": parts,
     }
 
 
-def _table(table: Counts, packed: bool) -> dict[str, Any]:
-    if not packed or len(table.keys) <= _LONGEST_PLAIN_TABLE:
-        return {"keys": table.keys, "weights": table.weights, "shift": table.shift}
-    steps = np.diff(table.keys.astype(np.int64), prepend=_LOWEST_KEY)
-    return {"key_steps": _pack(steps), "weights": _pack(table.weights), "shift": table.shift}
+def _table(table: Counts, packed: bool) -> dict[str, object]:
+    """Keys are saved without the low bits that are alike in all, as they are for narrow types."""
+    magnitudes = np.where(table.keys < 0, ~table.keys, table.keys)
+    used = int(np.bitwise_or.reduce(magnitudes)) or 1
+    padding = (used & -used).bit_length() - 1
+    keys, sizes = table.keys >> padding, {"shift": table.shift, "padding": padding}
+    if not packed or len(keys) <= _LONGEST_PLAIN_TABLE:
+        return {"keys": keys, "weights": table.weights, **sizes}
+    steps = _pack(np.diff(keys, prepend=keys[0]))
+    return {"first_key": int(keys[0]), "key_steps": steps, "weights": _pack(table.weights), **sizes}
 
 
 def statistics_from_plain(plain: dict[str, Any]) -> Statistics:
     """Raises ValueError for what no fit could have produced."""
     n_images = read_count("n_images", plain["n_images"])
     n_channels = read_count("n_channels", plain["n_channels"], least=1)
-    grey, depths = plain["grey"], plain["depths"]
+    grey, depths, scales = plain["grey"], plain["depths"], plain.get("scales", [])
     _require(grey is False or (grey is True and n_channels == 1), "grey is true or false")
-    _require(
-        isinstance(depths, list | tuple) and all(isinstance(depth, str) for depth in depths),
-        "depths is a list of strings",
-    )
+    for name, names in (("depths", depths), ("scales", scales)):
+        is_text = isinstance(names, list | tuple) and all(isinstance(each, str) for each in names)
+        _require(is_text, f"{name} is a list of strings")
     readers = {
         "pixels": _moments,
         "image_means": _moments,
@@ -88,10 +91,12 @@ def statistics_from_plain(plain: dict[str, Any]) -> Statistics:
     parts: list[Any] = [
         read(saved[name], n_channels) if name in saved else None for name, read in readers.items()
     ]
-    pixels, means, spreads, histogram, sums = parts
-    names = dict.fromkeys(depths, "the earlier data")
-    return Statistics(
-        pixels, means, spreads, histogram, sums, n_images, plain["recipe"], grey, depths=names
+    return Statistics(*parts)._replace(
+        n_images=n_images,
+        recipe=plain["recipe"],
+        grey=grey,
+        depths=dict.fromkeys(depths, NOTHING.source),
+        scales=dict.fromkeys(scales, NOTHING.source),
     )
 
 
@@ -167,20 +172,35 @@ def _histogram(fields: Any, n_channels: int) -> Histogram:
 
 
 def _counts(fields: Any) -> Counts:
-    if isinstance(fields, dict) and "key_steps" in fields:
-        check_keys("a histogram's table", fields, ("key_steps", "weights", "shift"))
+    is_packed = isinstance(fields, dict) and "key_steps" in fields
+    required = ("key_steps" if is_packed else "keys", "weights", "shift")
+    check_keys("a histogram's table", fields, required, ("padding", "first_key"))
+    if is_packed:
         steps, weights = (_unpack(fields[name], MAX_KEYS) for name in ("key_steps", "weights"))
-        keys = _LOWEST_KEY + np.cumsum(steps)
+        keys = read_numbers("first_key", fields.get("first_key", -(2**31))) + np.cumsum(steps)
     else:
-        check_keys("a histogram's table", fields, ("keys", "weights", "shift"))
         keys, weights = (read_numbers(name, fields[name]) for name in ("keys", "weights"))
-    shift = read_count("shift", fields["shift"])
-    _require(shift <= 16, "a shift is from 0 to 16")
+    shift, padding = (read_count(name, fields.get(name, 0)) for name in ("shift", "padding"))
+    is_narrow = "padding" not in fields  # versions 1 and 2 have the keys of float32 bits
+    _require(shift <= (16 if is_narrow else FRACTION_BITS), "a shift is less than a key's length")
     _require(keys.shape == weights.shape == (keys.size,), "each key has one weight")
-    _require(((keys == np.rint(keys)) & (abs(keys) <= 2**31 - 1)).all(), "keys are int32")
+    largest = 2**31 - 1 if is_narrow else MAGNITUDE >> shift + padding
+    _require(
+        ((keys == np.rint(keys)) & (abs(keys) <= largest)).all(), "keys are whole and in range"
+    )
     _require(keys.size <= MAX_KEYS and (keys[:-1] < keys[1:]).all(), "keys are in order")
     _require((np.isfinite(weights) & (weights > 0)).all(), "weights are positive")
-    return Counts(keys.astype(np.int32), weights, shift)
+    keys = keys.astype(np.int64)
+    if is_narrow:
+        return _widened(keys, weights, shift)
+    return Counts(np.where(keys < 0, ~(~keys << padding), keys << padding), weights, shift)
+
+
+def _widened(keys: np.ndarray, weights: np.ndarray, shift: int) -> Counts:
+    middle = ((keys << shift) + ((1 << shift) >> 1)).astype(np.int32)
+    values = (middle ^ ((middle >> 31) & np.int32(2**31 - 1))).view(np.float32)
+    table, shift = Counts.of_values(values, weights), shift and shift + FRACTION_BITS - 23
+    return Counts.of_sorted_keys(table.keys >> shift, table.weights, shift)
 
 
 def _pixel_sums(fields: Any, n_channels: int) -> PixelSums:

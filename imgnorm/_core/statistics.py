@@ -7,10 +7,8 @@ import numpy as np
 
 from imgnorm._core import parameters
 from imgnorm._core.histogram import Histogram
-from imgnorm._core.messages import DataWarning, ForPython, Message, warn
-from imgnorm._core.moments import NOISE, Moments, PixelSums
-
-_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+from imgnorm._core.messages import ForPython, Message
+from imgnorm._core.moments import Moments, PixelSums
 
 
 class Statistics(NamedTuple):
@@ -24,9 +22,10 @@ class Statistics(NamedTuple):
     n_images: int = 0
     recipe: Mapping[str, Any] = {}  # how they were gathered
     grey: bool = False  # only grey files so far, which count as RGB once colour joins them
-    # For messages: what set the channel count, and the first input of each bit depth.
+    # For messages: what set the channel count, and the first input of each bit depth and scale.
     source: str = "the earlier data"
     depths: Mapping[str, str] = {}
+    scales: Mapping[str, str] = {}
 
     @property
     def n_channels(self) -> int:
@@ -80,6 +79,7 @@ class Statistics(NamedTuple):
             self.grey and other.grey,
             self.source,
             {**self.depths, **other.depths, **self.depths},  # the first name of each, in order
+            {**self.scales, **other.scales, **self.scales},
         )
 
     def take(self, channels: tuple[int, ...]) -> "Statistics":
@@ -103,25 +103,8 @@ class Statistics(NamedTuple):
             return extremes
         if self.histogram is None:
             raise ValueError("Percentiles were not asked for when fitting began. Fit again.")
-        if (np.fmax(-minimum, maximum) > _LARGEST_FLOAT32).any():
-            raise ValueError("Percentiles need values within float32's range. Rescale X.")
         found = np.clip([self.histogram.percentile(each) for each in percents], minimum, maximum)
         return np.where(at_the_end, extremes, found)
-
-    def warn_of_ties(self, low: np.ndarray, high: np.ndarray) -> None:
-        """Of percentiles that cannot be told apart, though the pixels vary."""
-        if self.histogram is None:
-            return
-        bins = np.array([2.0 ** (table.shift - 23) for table in self.histogram.channels])
-        varies = self.pixels.maximum - self.pixels.minimum > NOISE * abs(high)
-        if tied := np.flatnonzero(varies & (high - low <= 2 * bins * abs(high))).tolist():
-            warn(
-                f"Channel(s) {tied} vary, but both their percentiles are about {low[tied[0]]:.7g}, "
-                "so they would be left unscaled or all be clipped. Choose wider percentiles, or "
-                "leave the background out with nodata or a mask. Percentiles have float32's "
-                "precision, so subtract any large offset first.",
-                DataWarning,
-            )
 
 
 NOTHING = Statistics(Moments.empty((0,)))

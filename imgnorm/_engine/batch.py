@@ -1,13 +1,22 @@
-"""Some images, with all that they say about themselves."""
+"""Some images, with all that they say about themselves, and the look at their values."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from imgnorm._core.arrays import Array
-from imgnorm._core.layout import check_channels, suspected_layout, to_canonical, unchanged
-from imgnorm._core.messages import DataWarning, LayoutWarning, warn
-from imgnorm._core.pixels import Pixels
+import numpy as np
 
-_MAX_TABLE_COLUMNS = 16
+from imgnorm._backends.cpu.blocks import as_floats
+from imgnorm._backends.cpu.look import bind_look
+from imgnorm._backends.host import is_capturing, view_as_array
+from imgnorm._core import mismatch
+from imgnorm._core.affine import Affine
+from imgnorm._core.arrays import Array, is_tensor, to_numpy
+from imgnorm._core.formula import Formula, Options
+from imgnorm._core.layout import check_channels, to_canonical, unchanged
+from imgnorm._core.messages import LayoutWarning, RangeWarning, report
+from imgnorm._core.pixels import Pixels, split
+
+_SAMPLE_SIZE = 512  # pixels, each with all its channels
 
 
 class Batch(NamedTuple):
@@ -24,6 +33,8 @@ class Batch(NamedTuple):
     colour: str | None = None
     name: str = "X"
     is_physical: bool = False  # in a scanner's units, whatever its type
+    max_value: float | None = None  # full brightness, if its file declares less than its type's
+    scales: str | None = None  # of a file that can declare some, as text to compare
 
     def length(self, letter: str) -> int:
         return self.values.shape[self.axes.index(letter)] if letter in self.axes else 1
@@ -59,44 +70,75 @@ class Batch(NamedTuple):
         if expected is not None:
             check_channels(shape, self.axes, layout, expected, owner, self.name)
 
-    def warn_if_wide_table(self, layout: str) -> None:
-        if self.axes == "NC" and layout != "NC" and self.length("C") > _MAX_TABLE_COLUMNS:
-            warn(
-                f"X has shape {tuple(self.values.shape)}, which is read as one-pixel images of "
-                f"{self.length('C')} channels. If its rows are flattened images, put "
-                "Unflatten(shape) first; if its columns are channels, pass layout='NC'.",
-                LayoutWarning,
-            )
+    def check_shape(self, options: Options, *, per_image: bool = False) -> None:
+        """For a normaliser that has no number of channels to hold it to."""
+        if self.colour is None:
+            shape, layout = tuple(self.values.shape), options.layout
+            found = mismatch.wrong_shape(shape, self.axes, layout, self.name, per_image=per_image)
+            report(options.on_mismatch, found, LayoutWarning)
 
-    def warn_if_other_layout(self, layout: str) -> None:
-        shape = tuple(self.values.shape)
-        if self.colour is None and (other := suspected_layout(shape, self.axes, layout)):
-            warn(
-                f"{self.name} has shape {shape}, which under layout={layout!r} is "
-                f"{self.length('C')} channels. Did you mean layout={other!r}?",
-                LayoutWarning,
-            )
 
-    def warn_if_volume(self, layout: str) -> None:
-        """Of an item that the default layout would give very many channels."""
-        shape = tuple(self.values.shape)
-        is_item = self.colour is None or self.name.lower().endswith(".npy")
-        if layout != "NCHW" or not is_item or self.length("C") <= _MAX_TABLE_COLUMNS:
+class PixelCheck:
+    """Judges a sample of the input of one type. On a device that means waiting, so only once."""
+
+    def __init__(self, formula: Formula, source: str, limits: mismatch.Limits) -> None:
+        self._formula, self._source, self._limits = formula, source, limits
+        self._nodata, self._has_seen_device = formula.options.nodata_in(source), False
+
+    def bind(self, pixels: Pixels) -> Callable[[Array], bool]:
+        """A quick function that passes most values of this form, which then need no call."""
+        if is_tensor(pixels.values) and not pixels.values.is_cpu:
+            return lambda values: self._has_seen_device
+        look = None
+        if isinstance(pixels.values, np.ndarray) and pixels.missing is None:
+            look = bind_look(pixels.values, self._nodata, self._limits)
+        return look or (lambda values: False)
+
+    def __call__(self, pixels: Pixels, affine: Affine, name: str) -> None:
+        formula, source, shape = self._formula, self._source, pixels.values.shape
+        on_device = is_tensor(pixels.values) and not pixels.values.is_cpu
+        if 0 in shape or (on_device and (self._has_seen_device or is_capturing())):
             return
-        if self.axes == "CHW" and not suspected_layout(shape, self.axes, layout):
-            read_as, load = "one image", "" if self.colour is None else "np.load it and "
-            cure = f"grey images, {load}pass layout='NHW'; for a volume, layout='NDHW'"
-        elif (
-            self.axes == "NCHW" and shape[0] <= 4 and not suspected_layout(shape, self.axes, layout)
-        ):
-            read_as, cure = f"{shape[0]} image(s)", "a volume with channels, pass layout='NCDHW'"
-        else:
-            return
-        warn(
-            f"{self.name} has shape {shape}, which is read as {read_as} of {self.length('C')} "
-            f"channels. For {cure}.",
-            DataWarning,
-        )
+        index = _sparse_index(shape)
+        sample = self._as_floats(pixels.select(index))
+        is_valid = np.isfinite(sample)
+        undone = sample if formula.per_image else _undone(sample, affine, index, shape[2:])
+        found = mismatch.wrong_values(formula, source, sample[is_valid], undone[is_valid], name)
+        if found is None and source == "uint16" and sample[is_valid].max(initial=0) < 4096:
+            parts = (self._as_floats(pixels.select(part)) for part in split(shape, 1 << 20))
+            peak = max(np.fmax.reduce(part, None, initial=0) for part in parts)
+            found = mismatch.too_few_bits(formula, source, peak, name)
+        report(formula.options.on_mismatch, found, RangeWarning)
+        self._has_seen_device |= on_device
+
+    def _as_floats(self, pixels: Pixels) -> np.ndarray:
+        pixels = pixels.map(view_as_array) if is_tensor(pixels.values) else pixels
+        return as_floats(pixels, self._nodata).astype(np.float64)
+
+
+def _sparse_index(shape: tuple[int, ...]) -> tuple[slice, ...]:
+    """Every channel of some pixels from all over. Short axes leave their share to the long."""
+    index, budget = [slice(None)] * len(shape), float(_SAMPLE_SIZE)
+    axes = sorted({*range(len(shape))} - {1}, key=shape.__getitem__)
+    for number, axis in enumerate(axes):
+        count = min(shape[axis], round(budget ** (1 / (len(axes) - number))))
+        step, budget = shape[axis] // count, budget / count
+        index[axis] = slice(step // 2, None, step)
+    return tuple(index)
+
+
+def _undone(
+    sample: np.ndarray, affine: Affine, index: tuple[slice, ...], size: tuple[int, ...]
+) -> np.ndarray:
+    """The input that would give the sample as its result."""
+    own = affine.select(index[0])
+    terms = [to_numpy(term) for term in (own.centre, own.gain, own.bias)]
+    centre, gain, bias = [term.reshape(*term.shape, *[1] * len(size)) for term in terms]
+    if (image := affine.centre_image) is not None:
+        window: Array = affine.cropped(image[None], size)
+        centre = centre + to_numpy(window[(0, *index[1:])])
+    with np.errstate(all="ignore"):
+        return (sample - bias) / gain + centre
 
 
 def index_of(region: dict[str, Any], axes: str) -> tuple[slice, ...]:

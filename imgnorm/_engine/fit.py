@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from imgnorm._backends.backend import Backend
-from imgnorm._core import brightness
-from imgnorm._core.arrays import INTEGER_RANGES, as_held_by, to_numpy, type_name
-from imgnorm._core.fit_spec import FitSpec
+from imgnorm._core import mismatch
+from imgnorm._core.arrays import INTEGER_RANGES, to_numpy, type_name
 from imgnorm._core.formula import Options
 from imgnorm._core.histogram import Histogram
-from imgnorm._core.messages import Message, message_of
+from imgnorm._core.layout import Names
+from imgnorm._core.messages import LayoutWarning, Message, RangeWarning, message_of, report
 from imgnorm._core.moments import Moments, PixelSums
 from imgnorm._core.pixels import Pixels
 from imgnorm._core.statistics import NOTHING, Statistics
+from imgnorm._core.units import Units
 from imgnorm._engine.batch import Batch
-from imgnorm._engine.mismatch import RangeCheck
 
 # Pool in groups: the cost is per call, not per image. These bound a group's memory.
 _MAX_BATCHES = 256
@@ -31,6 +31,39 @@ _DEPTHS = {"uint8": "8-bit", "int8": "8-bit", "uint16": "16-bit", "int16": "16-b
 # Measuring costs about the same for one small image as for dozens, so those go in groups.
 _SMALL_BATCH = 1 << 15  # elements
 _MAX_GROUP = 1 << 20  # elements
+
+
+class FitSpec(NamedTuple):
+    """Each channel's moments are always measured. This says in which units, and what else."""
+
+    units: Units = Units()
+    spread: str | None = None  # of each image, to be averaged: "variance" or "std"
+    ddof: float = 0
+    histogram: bool = False
+    pixel_sums: bool = False
+    has_max_value: bool = False  # whether messages can offer it as a cure
+    on_mismatch: str = "raise"
+
+    @property
+    def recipe(self) -> dict[str, object]:
+        """What must stay the same for statistics to add up. Pickles hold it as it is."""
+        order = self.units.model_order or self.units.input_order
+        return {
+            "spread": self.spread or "pooled",
+            "ddof": self.ddof if self.spread else None,
+            "percentiles": self.histogram,
+            "order": None if order in ("RGB", "RGBA") else order,
+        }
+
+    def merged(self, parts: Iterable[Statistics]) -> Statistics:
+        """The parts as one, if they are in the same units."""
+        total = NOTHING
+        for part in parts:
+            total, earlier = total.merge(part), total
+            if earlier is not NOTHING and self.on_mismatch != "ignore":
+                found = mismatch.mixed_units(earlier, part, self.units, self.has_max_value)
+                report(self.on_mismatch, found, RangeWarning)
+        return total
 
 
 class Weights:
@@ -80,6 +113,15 @@ class Kind(NamedTuple):
     n_channels: int
     colour: str | None
     is_physical: bool
+    max_value: float | None
+    scales: str | None
+
+    @classmethod
+    def of(cls, batch: Batch, pixels: Pixels) -> "Kind":
+        source, n_channels = type_name(pixels.values), pixels.values.shape[1]
+        return cls(
+            source, n_channels, batch.colour, batch.is_physical, batch.max_value, batch.scales
+        )
 
     @property
     def depth(self) -> str | None:
@@ -113,40 +155,52 @@ class Measurement(NamedTuple):
 class Pool:
     """The measurements of one kind that are not yet part of the statistics."""
 
-    def __init__(self, kind: Kind, spec: FitSpec, has_channels: bool) -> None:
+    def __init__(self, kind: Kind, spec: FitSpec, has_channels: bool, name: str) -> None:
         self._kind, self._spec, self._has_channels = kind, spec, has_channels
+        self._units = spec.units.declaring(kind.max_value)
+        try:
+            self._divisor = self._units.divisor(kind.source)
+        except ValueError as error:
+            raise ValueError(Message(f"Cannot fit {name}: ", message_of(error))) from None
         self._clear()
 
     def _clear(self) -> None:
         self._moments: list[Moments] = []
+        self._names: list[str] = []  # of each row
         self._weights: list[np.ndarray] = []
         self._histograms: list[Histogram] = []
         self._pixel_sums: PixelSums | None = None
-        self._n_rows = self._n_keys = 0
+        self._n_keys = 0
 
-    def add(self, measured: Measurement, name: str, at_once: bool) -> Iterator[Statistics]:
-        """Give statistics whenever the pool is full, or else ``at_once``."""
+    def add(
+        self, measured: Measurement, names: Sequence[str], at_once: bool
+    ) -> Iterator[Statistics]:
+        """Give statistics whenever the pool is full, or else ``at_once``.
+
+        The rows belong to the names in equal numbers.
+        """
         self._pixel_sums = measured.pixel_sums
         if measured.histogram is not None:
             self._histograms.append(measured.histogram)
             self._n_keys += measured.histogram.n_keys
         start = 0
         for moments in measured.moments:
+            n_rows = len(moments.weight)
             self._moments.append(moments)
-            self._n_rows += moments.weight.size
+            self._names += [name for name in names for _ in range(n_rows // len(names))]
             if measured.weights is not None:
-                self._weights.append(measured.weights[start : start + len(moments.weight)])
-                start += len(moments.weight)
-            is_full = len(self._moments) >= _MAX_BATCHES or self._n_rows >= _MAX_ROWS
+                self._weights.append(measured.weights[start : start + n_rows])
+                start += n_rows
+            n_values = len(self._names) * self._kind.n_channels
+            is_full = len(self._moments) >= _MAX_BATCHES or n_values >= _MAX_ROWS
             if at_once or is_full or self._n_keys >= _MAX_KEYS:
-                yield self._drained(name)
+                yield from self.drain()
 
     def drain(self) -> list[Statistics]:
-        return [self._drained("X")] if self._moments else []
-
-    def _drained(self, name: str) -> Statistics:
-        kind, spec = self._kind, self._spec
-        each, divisor = Moments.concatenate(self._moments), spec.units.divisor(kind.source)
+        if not self._moments:
+            return []
+        kind, spec, divisor, name = self._kind, self._spec, self._divisor, self._names[0]
+        each = Moments.concatenate(self._moments)
         weights = np.concatenate(self._weights)[:, None] if self._weights else None
         means = spreads = None
         if spec.spread is not None:
@@ -154,8 +208,12 @@ class Pool:
             own = np.sqrt(variances) if spec.spread == "std" else variances
             means = Moments.of_values(each.average(), weights).pool().divided(divisor)
             spreads = Moments.of_values(own, weights).pool()
+        each = each if weights is None else each.weighted(weights)
+        pooled = each.pool()
+        if spec.on_mismatch != "ignore":
+            report(spec.on_mismatch, self._find_mismatch(each, pooled), RangeWarning)
         statistics = Statistics(
-            (each if weights is None else each.weighted(weights)).pool().divided(divisor),
+            pooled.divided(divisor),
             means,
             spreads,
             Histogram.merge(*self._histograms).divided(divisor) if self._histograms else None,
@@ -164,16 +222,36 @@ class Pool:
             grey=kind.colour == "L" and self._has_channels,
             source=name,
             depths={depth: name} if (depth := kind.depth) else {},
+            scales={} if kind.scales is None else {kind.scales: name},
         )
         self._clear()
         order = spec.units.channel_order(kind.n_channels, kind.colour)
-        return statistics.take(order) if order else statistics
+        return [statistics.take(order) if order else statistics]
+
+    def _find_mismatch(self, each: Moments, pooled: Moments) -> Message | None:
+        source, names = self._kind.source, self._names
+        found = mismatch.wrong_max_value(pooled, source, self._units, names[0])
+        if found or source.startswith("uint"):
+            return found
+        low, high = min(pooled.minimum.tolist()), max(pooled.maximum.tolist())
+        if mismatch.unmarked_nodata(low, high, "X"):
+            row = np.fmax(-each.minimum, each.maximum).max(1).argmax()
+            return mismatch.unmarked_nodata(low, high, names[row])
+        # Floats of one kind may still differ in their units.
+        if len(names) == 1 or high < 32 or not (is_dim := each.maximum.max(1) <= 1.25).any():
+            return None
+        dim, bright = [
+            Statistics(each.select(rows).pool(), source=names[rows.argmax()])
+            for rows in (is_dim, ~is_dim)
+        ]
+        return mismatch.mixed_units(dim, bright, Units(), has_max_value=False)
 
 
 class Accumulator:
     """The state of one call to fit. A source gives it batches, and ``total`` gives the result."""
 
     takes_one_image = False  # as X, since it could as well be a batch of grey ones
+    needs_order = False  # whether it must be given every image itself, whole and in X's order
 
     def __init__(
         self,
@@ -182,49 +260,57 @@ class Accumulator:
         backend: Backend,
         owner: str,
         earlier: Statistics = NOTHING,
-        sample_weight: Any = None,
+        sample_weight: object = None,
     ) -> None:
         self.spec, self.options, self.backend, self.owner = spec, options, backend, owner
         self.weights = None if sample_weight is None else Weights(sample_weight)
+        self.names = Names()  # of the first DataArray, which the others follow
+        self.items_are_samples = False  # as a Dataset's are, and never batches
         self.on_progress: Callable[[int], object] | None = None
         self.on_moments: Callable[[Moments, Kind], object] | None = None
         self._statistics, self._n_images = earlier, 0
         self._n_channels = None if earlier.grey else earlier.n_channels or None
-        self._is_first = True
+        self._is_first = self._n_channels is None
         self._pools: dict[Kind, Pool] = {}
         # Copies of small batches that have the form of the last, with their weights and names.
-        self._form: tuple[Any, ...] | None = None
-        self._group: list[tuple[np.ndarray, np.ndarray | None, str]] = []
+        self._form: tuple[object, ...] | None = None
+        self._last: tuple[str, Kind] | None = None
+        self._small: list[tuple[np.ndarray, np.ndarray | None, str]] = []
+
+    @property
+    def needs_whole_images(self) -> bool:
+        return self.needs_order or self.spec.pixel_sums
 
     def check(self, batch: Batch) -> None:
         """Check the whole of what is about to be added in tiles."""
-        layout = self.options.layout
+        options = self.options
         # Grey and colour files mix, so merging judges their channels.
-        batch.check_channels(layout, None if batch.colour else self._n_channels, self.owner)
+        batch.check_channels(options.layout, None if batch.colour else self._n_channels, self.owner)
         if self._is_first:
-            batch.warn_if_wide_table(layout)
-            batch.warn_if_other_layout(layout)
-            if batch.name != "X":
-                batch.warn_if_volume(layout)
+            batch.check_shape(options)
+            if self.items_are_samples:
+                found = mismatch.wrong_sample(tuple(batch.values.shape), batch.axes, batch.name)
+                report(options.on_mismatch, found, LayoutWarning)
             self._is_first = False
 
     def add(self, batch: Batch) -> None:
         """Check and measure whole images."""
         x, is_masked = batch.values, batch.missing is not None or batch.valid is not None
-        form = (x.shape, x.dtype, batch.axes, batch.colour, batch.is_physical)
+        declared = (batch.colour, batch.is_physical, batch.max_value, batch.scales)
+        form = (x.shape, x.dtype, batch.axes, declared)
         if form != self._form:
             self.check(batch)
-        elif not is_masked and 0 < math.prod(x.shape) <= _SMALL_BATCH:
+        elif not (is_masked or self.needs_order) and 0 < math.prod(x.shape) <= _SMALL_BATCH:
             values = x if isinstance(x, np.ndarray) else self.backend.view(x)
             if isinstance(values, np.ndarray):
-                self._add_to_group(values, batch)
+                self._hold(values, batch)
                 return
         self.add_tiles([batch], batch.length("N"))
         self._form = form
 
     def add_tiles(self, tiles: Iterable[Batch], n_images: int) -> None:
         """Measure parts of the same images. Nothing is kept unless the last part arrives."""
-        self._measure_group()
+        self._measure_held()
         self._form = None
         weights = None if self.weights is None else self.weights.take(n_images)
         if n_images == 0:
@@ -233,18 +319,11 @@ class Accumulator:
         measured = None
         for tile in tiles:
             pixels = self._pixels(tile)
-            kind = Kind(
-                type_name(pixels.values), pixels.values.shape[1], tile.colour, tile.is_physical
-            )
-            # Floats of one kind may still differ in their units.
-            may_differ = kind not in self._pools or kind.source not in INTEGER_RANGES
-            if measured is None and may_differ and (check := self._range_check(kind, tile.name)):
-                check(pixels, tile.name)
             more = self._measure(pixels, weights, each_image, [tile.name])
             measured = more if measured is None else measured.with_tile(more, each_image)
         if measured is not None:
-            self._keep(measured, kind, tile.name)
-            self._count(n_images)
+            self._last = tile.axes, Kind.of(tile, pixels)
+            self.keep(measured, self._last[1], [tile.name], n_images)
 
     def on_one_thread(self) -> Callable[..., "Accumulator"]:
         """A function that makes empty accumulators like this one, and can travel to a worker."""
@@ -260,92 +339,76 @@ class Accumulator:
         if self.weights is not None:
             self.weights.take(1)
 
-    def total(self) -> Statistics:
-        if self.weights is not None:
-            self.weights.check_all_used()
-        self._measure_group()
+    def flush(self) -> None:
+        """Measure and pool whatever has been held back."""
+        self._measure_held()
         for pool in self._pools.values():
             for statistics in pool.drain():
                 self.add_statistics(statistics)
+
+    def total(self) -> Statistics:
+        if self.weights is not None:
+            self.weights.check_all_used()
+        self.flush()
         self._statistics.pixels.check_finite("X")
         return self._statistics._replace(n_images=self._statistics.n_images + self._n_images)
+
+    def keep(self, measured: Measurement, kind: Kind, names: Sequence[str], n_images: int) -> None:
+        if self.on_moments is not None or len(names) > 1:
+            measured = measured._replace(moments=[Moments.concatenate(list(measured.moments))])
+        if self.on_moments is not None:
+            self.on_moments(next(iter(measured.moments)), kind)
+        # Pooled at once if it could fail to match the earlier data, so that the error names it.
+        at_once = kind not in self._pools or self.spec.pixel_sums
+        if kind not in self._pools:
+            self._pools[kind] = Pool(kind, self.spec, "C" in self.options.layout, names[0])
+        for statistics in self._pools[kind].add(measured, names, at_once):
+            self.add_statistics(statistics)
+        self._n_images += n_images
+        if self.on_progress is not None:
+            self.on_progress(n_images)
 
     def _pixels(self, batch: Batch) -> Pixels:
         pixels = batch.pixels(self.options.layout)
         if not isinstance(pixels.values, np.ndarray):
             pixels = pixels.map(self.backend.view)
-        nodata = self.options.nodata
-        return pixels if nodata is None else pixels.without_infinities(nodata)
+        return pixels.marking(self.options.nodata)
 
-    def _count(self, n_images: int) -> None:
-        self._n_images += n_images
-        if self.on_progress is not None:
-            self.on_progress(n_images)
-
-    def _add_to_group(self, values: np.ndarray, batch: Batch) -> None:
+    def _hold(self, values: np.ndarray, batch: Batch) -> None:
         weights = None if self.weights is None else self.weights.take(batch.length("N"))
         # A copy, since a generator may fill the same array again.
-        self._group.append((values.copy(), weights, batch.name))
-        if len(self._group) >= _MAX_BATCHES or len(self._group) * values.size >= _MAX_GROUP:
-            self._measure_group()
+        self._small.append((values.copy("K"), weights, batch.name))
+        if len(self._small) >= _MAX_BATCHES or len(self._small) * values.size >= _MAX_GROUP:
+            self._measure_held()
 
-    def _measure_group(self) -> None:
-        if not self._group or self._form is None:
+    def _measure_held(self) -> None:
+        if not self._small or self._last is None:
             return
-        _, _, axes, colour, is_physical = self._form
-        arrays, each_weights, names = zip(*self._group, strict=True)
-        self._group = []
+        (axes, kind), (arrays, each_weights, names) = self._last, zip(*self._small, strict=True)
+        self._small = []
         if "N" in axes:
             pixels = self._pixels(Batch(np.concatenate(arrays, axes.index("N")), axes))
         else:
-            pixels = self._pixels(Batch(np.array(arrays), "N" + axes))
+            pixels = self._pixels(Batch(np.stack(arrays), "N" + axes))
         weights = None if self.weights is None else np.concatenate(each_weights)
-        kind = Kind(type_name(pixels.values), pixels.values.shape[1], colour, is_physical)
-        measured = self._measure(pixels, weights, True, names)
-        moments = Moments.concatenate(list(measured.moments))
-        if kind.source not in INTEGER_RANGES and (check := self._range_check(kind, names[0])):
-            peaks = moments.maximum.reshape(len(names), -1).max(1)
-            for number in np.flatnonzero(check.is_suspect(peaks)):
-                check(self._pixels(Batch(arrays[number], axes)), names[number])
-        self._keep(measured._replace(moments=[moments]), kind, names[0])
-        self._count(len(pixels.values))
-
-    def _range_check(self, kind: Kind, name: str) -> RangeCheck | None:
-        units, depths = self.spec.units, self._statistics.depths
-        if units.max_value is None and kind.source == "uint8" and "8-bit" in depths:
-            return None  # bytes after bytes are in the same units
-        try:
-            units.divisor(kind.source)
-        except ValueError as error:
-            raise ValueError(Message(f"Cannot fit {name}: ", message_of(error))) from None
-        if self.spec.mixes_units({*depths, kind.depth} - {None}):
-            return None  # merging will refuse it, with a better message
-        if units.max_value is None and kind.is_physical:
-            return None  # one scan may well be far brighter than another
-        adaptable = self.spec.has_max_value and units.max_value is not None
-        brightest = brightness.of_statistics(self._statistics, units)
-        return RangeCheck.of(kind.source, self.options.nodata, units, brightest, adaptable)
-
-    def _keep(self, measured: Measurement, kind: Kind, name: str) -> None:
-        if self.on_moments is not None:
-            moments = Moments.concatenate(list(measured.moments))
-            self.on_moments(moments, kind)
-            measured = measured._replace(moments=[moments])
-        # Pooled at once if it could fail to match the earlier data, so that the error names it.
-        at_once = kind not in self._pools or self.spec.pixel_sums
-        if kind not in self._pools:
-            self._pools[kind] = Pool(kind, self.spec, "C" in self.options.layout)
-        for statistics in self._pools[kind].add(measured, name, at_once):
-            self.add_statistics(statistics)
+        self.keep(self._measure(pixels, weights, True, names), kind, names, len(pixels.values))
 
     def _measure(
         self, pixels: Pixels, weights: np.ndarray | None, each_image: bool, names: Sequence[str]
     ) -> Measurement:
-        backend, source = self.backend, type_name(pixels.values)
-        nodata = as_held_by(source, self.options.nodata)
-        moments = backend.moments(pixels, nodata, each_image)
+        return self._with_tables(self._moments(pixels, each_image, names), pixels, weights)
+
+    def _moments(self, pixels: Pixels, each_image: bool, names: Sequence[str]) -> Iterable[Moments]:
+        source = type_name(pixels.values)
+        moments = self.backend.moments(pixels, self.options.nodata_in(source), each_image)
+        return moments if source in INTEGER_RANGES else _checked(moments, names)
+
+    def _with_tables(
+        self, moments: Iterable[Moments], pixels: Pixels, weights: np.ndarray | None
+    ) -> Measurement:
+        backend, nodata = self.backend, self.options.nodata_in(type_name(pixels.values))
         return Measurement(
-            moments if source in INTEGER_RANGES else _checked(moments, names),
+            moments,
             weights,
             backend.histogram(pixels, nodata, weights) if self.spec.histogram else None,
             backend.pixel_sums(pixels, nodata, weights) if self.spec.pixel_sums else None,
@@ -358,6 +421,5 @@ def _checked(groups: Iterable[Moments], names: Sequence[str]) -> Iterator[Moment
         if not moments.is_finite():
             n_rows = len(moments.weight) // len(names)
             for number, name in enumerate(names):
-                rows = slice(number * n_rows, (number + 1) * n_rows)
-                Moments(*[field[rows] for field in moments]).check_finite(name)
+                moments.select(slice(number * n_rows, (number + 1) * n_rows)).check_finite(name)
         yield moments

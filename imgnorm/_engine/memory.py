@@ -26,6 +26,7 @@ if hasattr(os, "register_at_fork"):
 def large_array(nbytes: int) -> np.ndarray:
     """Bytes of any content. Every view of them, however it was made, keeps this array alive."""
     if os.environ.get("IMGNORM_REUSE_MEMORY") == "0" or nbytes > _MAX_IDLE_BYTES:
+        _idle.clear()
         return np.empty(nbytes, np.uint8)
     block = _take_idle(nbytes)
     if block is None:
@@ -40,7 +41,7 @@ def large_array(nbytes: int) -> np.ndarray:
 
 
 def _take_idle(nbytes: int) -> mmap.mmap | None:
-    """If none fits, all but the newest are freed, so that ever new sizes do not pile up."""
+    """If none fits, all are freed, so that they never stand in the way of a new one."""
     others: list[mmap.mmap] = []
     with contextlib.suppress(IndexError):
         while True:
@@ -49,7 +50,6 @@ def _take_idle(nbytes: int) -> mmap.mmap | None:
                 _idle.extend(others)
                 return block
             others.append(block)
-    _idle.extend(others[:1])
     return None
 
 

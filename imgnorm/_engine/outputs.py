@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
@@ -31,6 +32,21 @@ def allocate(like: Array, dtype: str, shape: tuple[int, ...] | None = None) -> A
     if shape is None:
         return torch.empty_like(like, dtype=getattr(torch, dtype))
     return like.new_empty(shape, dtype=getattr(torch, dtype))
+
+
+def is_large(array: Array) -> bool:
+    return isinstance(array, np.ndarray) and array.nbytes >= memory.SMALLEST
+
+
+def allocator(result: Array) -> Callable[[Array], Array]:
+    """A quick function that gives another of a result that is not large, given its input."""
+    shape, dtype = result.shape, result.dtype
+    if not isinstance(result, np.ndarray):
+        strides = result.stride()
+        return lambda like: like.new_empty_strided(shape, strides, dtype=dtype)
+    if result.flags.c_contiguous:
+        return lambda like: np.empty(shape, dtype)
+    return lambda like: np.empty_like(like, dtype)
 
 
 def _large(like: np.ndarray, dtype: np.dtype, shape: tuple[int, ...] | None) -> np.ndarray:

@@ -1,7 +1,8 @@
 """Transforming one batch: from a ``Formula`` to a call of the back end."""
 
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, field
+import dataclasses
+from collections.abc import Callable, Hashable
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from imgnorm._backends.backend import Backend, Write
 from imgnorm._backends.host import (
     is_capturing,
     is_plain_subclass,
+    is_plain_tensor,
     is_tracked,
     like_subclass,
     mark_as_written,
@@ -18,17 +20,17 @@ from imgnorm._backends.host import (
     view_as_tensor,
     without_subclass,
 )
-from imgnorm._core.affine import Affine
+from imgnorm._core import mismatch
+from imgnorm._core.affine import Affine, replace
 from imgnorm._core.arrays import (
     Array,
-    as_held_by,
     default_output_type,
     form_of,
     is_tensor,
     keep,
     type_name,
 )
-from imgnorm._core.formula import Formula, PerImageScaling, PerImageTerms
+from imgnorm._core.formula import Formula, PerImageTerms
 from imgnorm._core.layout import (
     canonical_axes,
     matching_axes,
@@ -36,11 +38,11 @@ from imgnorm._core.layout import (
     rearranged_shape,
     to_canonical,
 )
+from imgnorm._core.messages import RangeWarning, report
 from imgnorm._core.parameters import Key
 from imgnorm._core.pixels import Pixels
 from imgnorm._engine import outputs
-from imgnorm._engine.batch import Batch
-from imgnorm._engine.mismatch import RangeCheck
+from imgnorm._engine.batch import Batch, PixelCheck
 
 _MAX_AFFINES = 64
 _MAX_AFFINE_BYTES = 128 << 20  # each may hold a rounded copy of a mean image
@@ -62,7 +64,8 @@ class _Launch:
     result: Result
     view_input: Callable[[Array], Array]
     view_result: Callable[[Array], Array]
-    range_check: RangeCheck | None
+    check: PixelCheck | None
+    looks_right: Callable[[Array], bool] | None
     in_place: bool
     keeps_memory_order: bool
     fuses_z_score: bool
@@ -73,8 +76,8 @@ class _Launch:
 class Plan:
     """One direction of one normaliser.
 
-    It keeps an ``Affine`` for each type of input, and a launch for each shape and strides. Jitter
-    and per-image scaling use a kept launch with a new affine.
+    ``prepare`` decides once for each form of input: its shape, strides and type. Where the same
+    form would only take the same steps again, it leaves them as one function for ``repeat``.
     """
 
     formula: Formula
@@ -84,16 +87,27 @@ class Plan:
     inverse: bool = False
     inverse_type: str | None = None
     keeps_affines: bool = True  # not under a tracer, whose constants belong to one graph
-    _affines: dict[Any, Affine] = field(default_factory=dict, init=False, repr=False)
-    _launches: dict[Any, _Launch] = field(default_factory=dict, init=False, repr=False)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_affines": {}, "_launches": {}}
 
     def __post_init__(self) -> None:
         options = self.formula.options
         layouts = (options.layout, options.output_layout or options.layout)
         self.source_layout, self.target_layout = layouts[::-1] if self.inverse else layouts
+        self._affines: dict[Hashable, Affine] = {}
+        self._checks: dict[str, PixelCheck | None] = {}
+        self._launches: dict[Hashable, _Launch] = {}
+        self._functions: dict[Hashable, Callable[[Array], Array | None]] = {}
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_affines": {}, "_checks": {}, "_launches": {}, "_functions": {}}
+
+    def repeat(self, x: object) -> Array | None:
+        """The result for a plain array or tensor of a known form, or None if it needs a source."""
+        if not self._functions:
+            return None
+        if type(x) is not np.ndarray and not is_plain_tensor(x):
+            return None
+        function = self._functions.get(form_of(x))
+        return None if function is None else function(x)
 
     @property
     def key(self) -> Key:
@@ -101,27 +115,38 @@ class Plan:
         key = self.formula.options.key
         return key if isinstance(key, tuple) or not self.inverse else None
 
-    def __call__(self, batch: Batch, out: Any = None, draws: PerImageTerms | None = None) -> Array:
-        return self.prepare(batch, out, draws)()
+    def with_options(self, **options: Any) -> "Plan":
+        formula = replace(self.formula, options=self.formula.options._replace(**options))
+        return dataclasses.replace(self, formula=formula)
+
+    def __call__(self, batch: Batch, out: Any = None, terms: PerImageTerms | None = None) -> Array:
+        return self.prepare(batch, out, terms)()
 
     def prepare(
         self,
         batch: Batch,
         out: Any = None,
-        draws: PerImageTerms | None = None,
+        terms: PerImageTerms | None = None,
         *,
         copy: bool = False,
+        repeatable: bool = False,
     ) -> Callable[[], Array]:
-        """Do all that can fail on bad input, and return the function that does the writing."""
+        """Do all that can fail on bad input, and return the function that does the writing.
+
+        It is ``repeatable`` if any X of the same form would have given a batch like this.
+        """
         formula = self.formula
+        if (units := formula.units.declaring(batch.max_value)) is not formula.units:
+            plan = dataclasses.replace(self, formula=replace(formula, units=units))
+            return plan.prepare(batch, out, terms, copy=copy)
         if batch.colour == "L" and formula.n_channels == 3:
             batch = batch.in_colour()
         x = values = batch.values
         if not isinstance(x, np.ndarray):
             if is_plain_subclass(x):
-                return self._prepare_subclass(batch, out, draws, copy)
+                return self._prepare_subclass(batch, out, terms, copy)
             if is_tracked(x):
-                return self._prepare_tracked(batch, out, draws)
+                return self._prepare_tracked(batch, out, terms)
             values = on_host_as_array(x) if isinstance(out, np.ndarray) else self.backend.view(x)
         may_overwrite = not (self.copy or copy) and out is None and outputs.is_writable(x)
         given = out
@@ -130,8 +155,8 @@ class Plan:
             if isinstance(values, np.ndarray):
                 out = on_host_as_array(out)
 
-        mirrors = formula.mirror if draws is None else draws.mirror is not None
-        key = (batch.axes, batch.colour, values is x, may_overwrite, draws is None, mirrors)
+        mirrors = formula.mirror if terms is None else terms.mirror is not None
+        key = (batch.axes, batch.colour, values is x, may_overwrite, terms is None, mirrors)
         forms = (
             form_of(values),
             batch.missing is None or form_of(batch.missing),
@@ -140,22 +165,21 @@ class Plan:
         launch = self._launches.get((key, forms))
         if launch is None:
             launch = self._decide(
-                batch, values, given, may_overwrite and not mirrors, draws is None
+                batch, values, given, may_overwrite and not mirrors, terms is None
             )
             keep(self._launches, (key, forms), launch)
         if given is not None:
             outputs.check_out_memory(given, x)
-        if formula.own_statistics is not None and formula.n_channels is None:  # no fit has looked
-            batch.warn_if_other_layout(self.source_layout)
 
         view = launch.view_input
         pixels = Pixels(view(values), None if batch.missing is None else view(batch.missing))
-        if formula.options.nodata is not None:
-            pixels = pixels.without_infinities(formula.options.nodata)
+        pixels = pixels.marking(formula.options.nodata)
         target_type, fused = launch.result.dtype, launch.fuses_z_score
-        affine = self.affine(pixels, launch.source, target_type, batch.colour, draws, fused)
-        if launch.range_check is not None:
-            launch.range_check(pixels, batch.name)
+        affine = self.affine(pixels, launch.source, target_type, batch.colour, terms, fused)
+        if launch.check and launch.looks_right and not launch.looks_right(pixels.values):
+            launch.check(pixels, affine, batch.name)
+        is_constant = any(affine is each for each in self._affines.values())
+        repeatable &= is_constant and self.copy and out is pixels.missing is None
         if launch.in_place:
             given, out = x, values
         elif out is None:
@@ -171,6 +195,8 @@ class Plan:
                     else self.backend.bind(pixels, affine, target, launch.in_place)
                 )
             launch.write(pixels, affine, target)
+            if repeatable and not outputs.is_large(out):
+                keep(self._functions, form_of(x), self._function(launch, affine, values, x, out))
             if given is None:
                 return out if values is x else view_as_tensor(out)
             if not isinstance(given, np.ndarray):
@@ -178,6 +204,29 @@ class Plan:
             return given
 
         return write
+
+    def _function(
+        self, launch: _Launch, affine: Affine, values: Array, x: Array, out: Array
+    ) -> Callable[[Array], Array | None]:
+        """What ``prepare`` has just done, with every decision made. It holds on to no pixels."""
+        assert launch.write is not None
+        write, looks_right = self.backend.with_affine(launch.write, affine), launch.looks_right
+        view_input, view_result = launch.view_input, launch.view_result
+        allocate = outputs.allocator(out)
+
+        def function(values: Array) -> Array | None:
+            pixels = view_input(values)
+            if looks_right is not None and not looks_right(pixels):
+                return None
+            out = allocate(values)
+            write(pixels, view_result(out))
+            return out
+
+        def by_way_of_numpy(tensor: Array) -> Array | None:
+            out = function(view_as_array(tensor))
+            return None if out is None else view_as_tensor(out)
+
+        return function if values is x else by_way_of_numpy
 
     def _decide(
         self, batch: Batch, values: Array, out: Any, may_overwrite: bool, measures: bool
@@ -191,15 +240,19 @@ class Plan:
             and batch.missing is None
             and (keeps_layout or _is_contiguous(x))
         )
-        own, pixels = self.formula.own_statistics, batch._replace(values=values).pixels(layout)
-        is_new = self.copy and out is None
+        own, pixels = self.formula.per_image, batch._replace(values=values).pixels(layout)
+        pixels = pixels.marking(self.formula.options.nodata)
+        is_new = self.copy and out is None and self.formula.units.input_order is None
         fused = own is not None and own.is_plain_z_score and measures and is_new
+        # A mask may have left out the very pixels that would be found.
+        check = self._check(source) if measures or own is None else None
         return _Launch(
             source,
             result,
             to_canonical(batch.axes, layout),
             to_canonical(result.axes, layout),
-            self._range_check(source),
+            check,
+            None if check is None else check.bind(pixels),
             in_place,
             keeps_memory_order=keeps_layout and batch.colour is None,
             fuses_z_score=fused and self.backend.fuses_z_score(pixels, result.dtype),
@@ -210,6 +263,12 @@ class Plan:
         formula, layout = self.formula, self.source_layout
         n_channels = formula.n_channels if "C" in self.target_layout else formula.n_channels or 1
         batch.check_channels(layout, n_channels, formula.owner)
+        if not self.inverse and formula.options.on_mismatch != "ignore":
+            if formula.per_image is not None and (n_channels is None or batch.axes == "NC"):
+                batch.check_shape(formula.options, per_image=formula.per_image.per_channel)
+            if not (batch.max_value and formula.units.max_value == "auto"):
+                found = mismatch.wrong_type(formula, type_name(batch.values), batch.name)
+                report(formula.options.on_mismatch, found, RangeWarning)
         if formula.mean_image is not None:
             formula.check_size(tuple(map(batch.length, canonical_axes(layout)[2:])), batch.name)
         axes, shape = batch.axes, tuple(batch.values.shape)
@@ -233,58 +292,58 @@ class Plan:
         source: str,
         target: str,
         colour: str | None,
-        draws: PerImageTerms | None,
+        terms: PerImageTerms | None,
         fused: bool = False,
     ) -> Affine:
         """If it is ``fused``, the back end measures each image's own statistics as it writes."""
         formula, masked = self.formula, pixels.missing is not None
         n_channels = pixels.values.shape[1]
-        if isinstance(draws, PerImageScaling):
-            formula, draws = formula.measured(draws), None
-        elif formula.own_statistics is not None and not fused and 0 not in pixels.values.shape:
-            nodata = as_held_by(source, formula.options.nodata)
-            own = self.backend.own_statistics(pixels, nodata, formula.own_statistics)
-            formula = formula.measured(own)
+        if terms is None and formula.per_image and not fused and 0 not in pixels.values.shape:
+            nodata = formula.options.nodata_in(source)
+            ordered = pixels.in_order(formula.units.channel_order(n_channels, colour))
+            terms = self.backend.per_image_scaling(ordered, nodata, formula.per_image)
+        if terms is not None:
+            formula = terms.applied_to(formula)
 
         key = (source, target, n_channels, colour, masked)
-        is_constant = self.keeps_affines and draws is None and formula is self.formula
+        is_constant = self.keeps_affines and terms is None
         if is_constant and (affine := self._affines.get(key)) is not None:
             return affine
         if self.inverse:
             affine = formula.inverse_affine(source, target, n_channels)
         else:
-            affine = formula.affine(
-                source, target, n_channels, colour=colour, masked=masked, draws=draws
-            )
+            affine = formula.affine(source, target, n_channels, colour=colour, masked=masked)
         if is_constant and not (is_tensor(formula.std) and is_capturing()):
             nbytes = 1 if formula.mean_image is None else 2 * formula.mean_image.nbytes
             keep(self._affines, key, affine, min(_MAX_AFFINE_BYTES // nbytes, _MAX_AFFINES))
         return affine
 
     def write_into(
-        self, batch: Batch, out: Any, index: tuple[Any, ...], draws: PerImageTerms | None = None
+        self, batch: Batch, out: Any, index: tuple[Any, ...], terms: PerImageTerms | None = None
     ) -> None:
         """Put the result in ``out[index]``: straight there, unless out is a store or tracked."""
         tensors = [array for array in (batch.values, out) if is_tensor(array)]
         in_memory = isinstance(out, np.ndarray) or is_tensor(out)
         if in_memory and not self.inverse and not (tensors and is_tracked(*tensors)):
-            self(batch, out[index], draws)
+            self(batch, out[index], terms)
             return
-        result = self.prepare(batch, None, draws, copy=True)()
+        result = self.prepare(batch, None, terms, copy=True)()
         out[index] = view_as_array(result) if is_tensor(result) and not is_tensor(out) else result
 
-    def _range_check(self, source: str) -> RangeCheck | None:
-        formula = self.formula
-        brightest = None if self.inverse else formula.brightest
-        return RangeCheck.of(
-            source, formula.options.nodata, formula.units, brightest, formula.has_max_value
-        )
+    def _check(self, source: str) -> PixelCheck | None:
+        if source not in self._checks:
+            formula = self.formula
+            is_off = self.inverse or formula.options.on_mismatch == "ignore"
+            is_decided = is_off or mismatch.wrong_type(formula, source, "X") is not None
+            limits = None if is_decided else mismatch.limits_for(formula, source)
+            self._checks[source] = limits and PixelCheck(formula, source, limits)
+        return self._checks[source]
 
     def _prepare_subclass(
-        self, batch: Batch, out: Any, draws: PerImageTerms | None, copy: bool
+        self, batch: Batch, out: Any, terms: PerImageTerms | None, copy: bool
     ) -> Callable[[], Array]:
         x, plain = batch.values, without_subclass(batch.values)
-        write = self.prepare(batch._replace(values=plain), out, draws, copy=copy)
+        write = self.prepare(batch._replace(values=plain), out, terms, copy=copy)
 
         def write_as_subclass() -> Array:
             result = write()
@@ -293,17 +352,22 @@ class Plan:
         return write_as_subclass
 
     def _prepare_tracked(
-        self, batch: Batch, out: Any, draws: PerImageTerms | None
+        self, batch: Batch, out: Any, terms: PerImageTerms | None
     ) -> Callable[[], Array]:
         if out is not None:
             raise ValueError("Gradients cannot flow into out. Leave it out, or detach X.")
-        values = batch.values.detach()
+        plain, source = batch._replace(values=batch.values.detach()), type_name(batch.values)
         # Under autograd alone, the values can still be looked at.
-        if not is_tracked(values) and (check := self._range_check(type_name(values))):
-            check(Pixels(values), batch.name)
-        return lambda: self.tracked(batch, draws)
+        if not is_tracked(plain.values) and terms is None and (check := self._check(source)):
+            target = self.describe(plain).dtype
+            pixels = plain.pixels(self.source_layout).map(on_host_as_array)
+            pixels = pixels.marking(self.formula.options.nodata)
+            if not check.bind(pixels)(pixels.values):
+                affine = self.formula.affine(source, target, plain.length("C"))
+                check(pixels, affine, batch.name)
+        return lambda: self.tracked(batch, terms)
 
-    def tracked(self, batch: Batch, draws: PerImageTerms | None = None) -> Array:
+    def tracked(self, batch: Batch, terms: PerImageTerms | None = None) -> Array:
         """The result for a tensor, by operations that autograd and torch.compile can follow."""
         from imgnorm._backends.torch import operations
         from imgnorm._backends.torch.plain import refusing_other_types
@@ -314,8 +378,8 @@ class Plan:
             x = refusing_other_types(x, self.formula)
         device = x.device if self.backend.device is None else self.backend.torch_device(x)
         pixels = Pixels(rearrange(x.to(device), batch.axes, canonical))
-        pixels = pixels.without_infinities(self.formula.options.nodata)
-        affine = self.affine(pixels, type_name(x), target, None, draws)
+        pixels = pixels.marking(self.formula.options.nodata)
+        affine = self.affine(pixels, type_name(x), target, None, terms)
         y = operations.apply_tracked(pixels, affine, type_name(x), target)
         y = rearrange(y, canonical, axes).to(x.device)
         return y if self.formula.options.output_layout is None else y.contiguous()

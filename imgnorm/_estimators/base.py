@@ -1,8 +1,10 @@
 """The normalisers' base: a subclass says which ``Formula`` it means, and this does the rest."""
 
 import copy
+import re
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, overload
 
 import numpy as np
 from sklearn.utils.metadata_routing import UNUSED
@@ -12,27 +14,35 @@ from imgnorm._backends.backend import Backend
 from imgnorm._core import parameters
 from imgnorm._core.arrays import INVERSE_TYPES, OUTPUT_TYPES, parse_dtype, to_numpy
 from imgnorm._core.formula import Formula, Options
-from imgnorm._core.messages import DataWarning, warn
+from imgnorm._core.layout import Names
+from imgnorm._core.messages import report
+from imgnorm._core.serialization import check_keys, read_count
 from imgnorm._core.statistics import NOTHING, Statistics
+from imgnorm._core.typing import Batched, Device, DType, Images, Keys
+from imgnorm._core.units import Units
 from imgnorm._engine.transform import Plan
 from imgnorm._estimators.export import Constants, mean_std, to_display
 from imgnorm._estimators.plan_cache import cached_plan
 from imgnorm._estimators.step import Step
 from imgnorm._sources import open_source
-from imgnorm._sources.base import is_column_of_files
-from imgnorm._sources.xarray import channel_labels
+from imgnorm._sources.base import Source, is_column_of_files
+from imgnorm._sources.xarray import aligned, names_of, other_labels
 
 if TYPE_CHECKING:
     from imgnorm._modules.normalize import Normalize
 
 Self = TypeVar("Self", bound="Normalizer")
+AnyTransformer = TypeVar("AnyTransformer", bound="Transformer")
+State = dict[str, Any]
 
 # Every normaliser, by its name in saved files. A class joins by giving ``saved_as``.
 NORMALIZERS: dict[str, Any] = {}
 
-# These say how to compute and where to look,
-# so normalisers that differ in them can still merge.
-_EXECUTION_PARAMETERS = ("copy", "backend", "device", "n_threads", "verbose", "key")
+_NAMES = ("feature_names_in_", "_channel_labels", "_dimensions")
+CHANNELS = ("n_features_in_", "feature_names_in_")
+
+# These say how to compute and where to look, so normalisers that differ in them can still merge.
+_EXECUTION_PARAMETERS = ("copy", "backend", "device", "n_threads", "verbose", "key", "on_mismatch")
 
 _SHARED_PARAMETERS = """\
 layout : str, default="NCHW"
@@ -40,11 +50,13 @@ layout : str, default="NCHW"
     N counts images. Without C there is one channel.
 output_layout : str, default=None
     The same letters in another order, to which C may be added. The result is contiguous in it.
+input_order : str, default=None
+    ``"BGR"`` for OpenCV's arrays. The statistics and the result are then RGB, as for files.
 dtype : str, NumPy dtype or torch dtype, default=None
     The result's type. By default floats keep theirs, and integers give float32. ``"uint8"``
     and ``"uint16"`` give an image: 0..1 becomes the type's full range, rounded and clipped.
-nodata : float, default=None
-    The input value that marks a missing pixel, as NaN always does.
+nodata : float or list of float, default=None
+    The input values that mark a missing pixel, as NaN always does. The inverse writes the first.
 fill_value : float, default=None
     What missing pixels become, in the output's units. By default, NaN.
 copy : bool, default=True
@@ -58,6 +70,8 @@ n_threads : int, default=None
     worker or a Dask block.
 key : str, int or list of them, default=None
     Where a record's images are. With it, X may also be a mapping, an ``.npz`` or a data frame.
+on_mismatch : {"raise", "warn", "ignore"}, default="raise"
+    What to do about input that is all but certainly not as described, such as 0..255 for 0..1.
 """
 
 
@@ -68,11 +82,8 @@ class Transformer(Step):
     __metadata_request__inverse_transform: ClassVar = {"dtype": UNUSED}
     _can_jitter: ClassVar = False  # whether it has the mean and std that JitterNormalizer needs
     # Private state beside the statistics, with its type. JSON holds it without the underscore.
-    _notes: ClassVar[dict[str, type]] = {"_channel_labels": list}
+    _notes: ClassVar[dict[str, type]] = {"_channel_labels": list, "_dimensions": dict}
     _private_state = tuple(_notes)
-    layout: str
-    key: Any
-    _channel_labels: list[str]
     _statistics = NOTHING  # until a normaliser that learns has been fitted
 
     def __init_subclass__(cls, saved_as: str | None = None, **kwargs: Any) -> None:
@@ -86,7 +97,11 @@ class Transformer(Step):
     def _plan(self) -> Plan:
         return cached_plan(self, None, self._build_plan)
 
-    def transform(self, X: Any, *, out: Any = None) -> Any:
+    @overload
+    def transform(self, X: Batched, *, out: None = None) -> Batched: ...
+    @overload
+    def transform(self, X: Images, *, out: Any = None) -> Any: ...
+    def transform(self, X: Images, *, out: Any = None) -> Any:
         """Normalise images.
 
         Parameters
@@ -103,10 +118,15 @@ class Transformer(Step):
             The same kind of thing as X, on the same device.
         """
         plan = self._plan()
-        self._check_columns(X)
-        return open_source(X, plan.source_layout, key=plan.key).apply(plan, out)
+        if out is None and (result := plan.repeat(X)) is not None:
+            return result
+        return self._open(X, plan).apply(plan, out)
 
-    def inverse_transform(self, Y: Any, *, dtype: Any = None) -> Any:
+    @overload
+    def inverse_transform(self, Y: Batched, *, dtype: DType = None) -> Batched: ...
+    @overload
+    def inverse_transform(self, Y: Images, *, dtype: DType = None) -> Any: ...
+    def inverse_transform(self, Y: Images, *, dtype: DType = None) -> Any:
         """Find the input that would give Y, in the input's layout and channel order.
 
         Parameters
@@ -121,11 +141,14 @@ class Transformer(Step):
         images
             The same kind of thing as Y, with ``nodata`` in the place of NaN.
         """
+        plan = self._inverse_plan(dtype)
+        return self._open(Y, plan).apply(plan)
+
+    def _inverse_plan(self, dtype: DType) -> Plan:
         name = parse_dtype(dtype, INVERSE_TYPES)
-        plan = cached_plan(
+        return cached_plan(
             self, ("inverse", name), lambda: replace(self._plan(), inverse=True, inverse_type=name)
         )
-        return open_source(Y, plan.source_layout, key=plan.key).apply(plan)
 
     def to_torch(self) -> "Normalize":
         """Make a torch module that does what ``transform`` does now.
@@ -177,26 +200,63 @@ class Transformer(Step):
     def _fitted_statistics(self) -> Statistics:
         return self._statistics
 
-    def _check_columns(self, X: Any) -> None:
-        if hasattr(self, "feature_names_in_") and _has_features(X):
-            validate_data(self, X, reset=False, skip_check_array=True)
-        if hasattr(self, "_channel_labels"):
-            _check_labels([self._channel_labels, *channel_labels(X, self.layout)])
+    def _open(self, X: Images, plan: Plan) -> Source:
+        """X as a source, with any named axes and channels in the fitted order."""
+        if not plan.inverse:
+            self._check_columns(X)
+        names = self._names(None if plan.inverse else plan.formula.units)
+        X = aligned(X, plan.source_layout, names, plan.formula.options.on_mismatch)
+        return open_source(X, plan.source_layout, key=plan.key)
 
-    def _columns_of(self, X: Any, resume: bool) -> dict[str, Any]:
-        """What the channels are called, if a data frame or a ``DataArray`` has said."""
-        source = self
+    def _check_columns(self, X: Images) -> None:
+        if "feature_names_in_" in vars(self) and _has_features(X):
+            validate_data(self, X, reset=False, skip_check_array=True)
+
+    def _names(self, units: Units | None) -> Names:
+        """The labels are kept in the model's order, and given in that of input in these units."""
+        state = vars(self)
+        labels = state.get("_channel_labels", ())
+        # Versions 1 and 2 saved no dimensions, and the labels in the input's order.
+        if (
+            labels
+            and units
+            and "_dimensions" in state
+            and (order := units.channel_order(len(labels)))
+        ):
+            labels = [labels[channel] for channel in np.argsort(order)]
+        return Names(state.get("_dimensions", {}), labels)
+
+    def _names_after(self, X: Images, names: Names, units: Units, resume: bool) -> State:
+        """What the axes and channels are called, if a data frame or a ``DataArray`` has said."""
         if resume:
             self._check_columns(X)
-        elif _has_features(X) and self.key is None:
-            source = copy.copy(self)._replace_fitted({})
-            validate_data(source, X, skip_check_array=True)
-        else:
-            labels = channel_labels(X, self.layout)
-            _check_labels(labels)
-            return {"_channel_labels": labels[0]} if labels else {}
-        names = vars(source).keys() & {"feature_names_in_", "_channel_labels"}
-        return {name: getattr(source, name) for name in names} if names else {}
+            if kept := self._kept_names():
+                return kept
+        elif _has_features(X) and getattr(self, "key", None) is None:
+            fresh = self._unfitted()
+            validate_data(fresh, X, skip_check_array=True)
+            return fresh._kept_names()
+        state: State = {"_dimensions": dict(names.dimensions)} if any(names) else {}
+        if names.labels:
+            order = units.channel_order(len(names.labels)) or range(len(names.labels))
+            state["_channel_labels"] = [names.labels[channel] for channel in order]
+        return state
+
+    def _kept_names(self) -> State:
+        state = vars(self)
+        return {name: state[name] for name in _NAMES if name in state}
+
+    def _saved_params(self) -> State:
+        """Those that JSON holds in another form than they were given in."""
+        return {}
+
+    def _saved_state(self) -> tuple[State, State]:
+        """The ``"fitted"`` and ``"internal"`` sections of its JSON."""
+        raise NotImplementedError
+
+    def _restore(self: AnyTransformer, fitted: State, internal: State) -> AnyTransformer:
+        """Take those sections back, checking them and the parameters."""
+        raise NotImplementedError
 
     def _check_alike(self, others: tuple[Any, ...]) -> None:
         ours = self._meaning()
@@ -221,16 +281,24 @@ class Transformer(Step):
         }
 
 
-def _check_labels(labels: list[list[str]]) -> None:
-    """The first are those that are fitted."""
-    if others := [each for each in labels if each != labels[0]]:
-        fitted, given = labels[0], others[0]
-        cure = "Select them in that order" if set(given) >= set(fitted) else "Fit on these"
-        warn(
-            f"The channels are labelled {given!r:.200}, but those that were fitted were "
-            f"{fitted!r:.200}. They are matched by position. {cure}, or drop the coordinate.",
-            DataWarning,
-        )
+def plan_of(normalizer: object) -> Plan:
+    """For code outside the estimators that transforms as one of them does."""
+    if not isinstance(normalizer, Transformer):
+        raise TypeError(f"normalizer must be one of imgnorm's normalisers; got {normalizer!r:.80}.")
+    return normalizer._plan()
+
+
+def merge_in_order(own: AnyTransformer, parts: list[AnyTransformer]) -> AnyTransformer:
+    """The parts' merge, which is the same whoever makes it, with the parameters of ``own``."""
+    for rank, part in enumerate(parts[1:], 1):
+        try:
+            parts[0]._check_alike((part,))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"Ranks 0 and {rank} differ. {error}") from None
+    try:
+        return own._with_state_of(parts[0].merge(*parts[1:]))
+    except ValueError as error:
+        raise type(error)(f"The data of the ranks cannot be merged. {error}") from None
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -246,21 +314,25 @@ class Normalizer(Transformer):
     _: KW_ONLY
     layout: str = "NCHW"
     output_layout: str | None = None
-    dtype: Any = None
-    nodata: float | None = None
+    input_order: str | None = None
+    dtype: DType = None
+    nodata: float | Sequence[float] | None = None
     fill_value: float | None = None
     copy: bool = True
     backend: str = "auto"
-    device: Any = None
+    device: Device = None
     n_threads: int | None = None
-    key: Any = None
+    key: Keys = None
+    on_mismatch: str = "raise"
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         before, marker, after = (cls.__doc__ or "").partition("{shared parameters}")
         if marker:
             indent = before[before.rfind("\n") :]
-            cls.__doc__ = before + indent.join(_SHARED_PARAMETERS.splitlines()) + after
+            entries = re.split(r"\n(?=\w)", _SHARED_PARAMETERS)
+            new = [entry for entry in entries if f" {entry.split()[0]} : " not in before]
+            cls.__doc__ = before + indent.join("\n".join(new).splitlines()) + after
 
     def _formula(self, options: Options) -> Formula:
         """Check the parameters of this class, and say what they and the statistics mean."""
@@ -268,7 +340,13 @@ class Normalizer(Transformer):
 
     def _options(self) -> Options:
         return Options.checked(
-            self.layout, self.output_layout, self.dtype, self.nodata, self.fill_value, self.key
+            self.layout,
+            self.output_layout,
+            self.dtype,
+            self.nodata,
+            self.fill_value,
+            self.key,
+            self.on_mismatch,
         )
 
     def _backend(self) -> Backend:
@@ -278,10 +356,13 @@ class Normalizer(Transformer):
     def _build_plan(self) -> Plan:
         formula = self._formula(self._options())
         n_channels = formula.n_channels or getattr(self, "n_features_in_", None)
-        formula = replace(formula, n_channels=n_channels, owner=type(self).__name__)
+        expected = formula.expected._replace(has_max_value=hasattr(self, "max_value"))
+        formula = replace(
+            formula, n_channels=n_channels, expected=expected, owner=type(self).__name__
+        )
         return Plan(formula, self._backend(), copy=bool(self.copy))
 
-    def fit(self: Self, X: Any, y: Any = None) -> Self:
+    def fit(self: Self, X: Images, y: object = None) -> Self:
         """Check the parameters and record the number of channels. There is nothing to learn.
 
         Parameters
@@ -297,16 +378,17 @@ class Normalizer(Transformer):
         """
         return self._replace_fitted(self._recorded(X, resume=False))
 
-    def partial_fit(self: Self, X: Any, y: Any = None) -> Self:
+    def partial_fit(self: Self, X: Images, y: object = None) -> Self:
         """As ``fit``, but X must have the channels that earlier calls had."""
         return self._replace_fitted(self._recorded(X, resume=hasattr(self, "n_features_in_")))
 
-    def _recorded(self, X: Any, resume: bool) -> dict[str, Any]:
-        plan = (self if resume else copy.copy(self)._replace_fitted({}))._build_plan()
+    def _recorded(self, X: Images, resume: bool) -> State:
+        known = self if resume else self._unfitted()
+        plan = known._build_plan()
         plan.backend.check_device()
-        n_channels = _count_channels(X, plan, may_be_empty=resume)
+        n_channels = _count_channels(known._open(X, plan), plan, may_be_empty=resume)
         recorded = {} if n_channels is None else {"n_features_in_": n_channels}
-        return recorded | self._columns_of(X, resume)
+        return recorded | self._names_after(X, names_of(X, self.layout), plan.formula.units, resume)
 
     def merge(self: Self, *others: Self) -> Self:
         """Make a new normaliser, as if fitted on all the data that these have seen.
@@ -325,27 +407,77 @@ class Normalizer(Transformer):
         self._check_alike(others)
         fitted = [each for each in (self, *others) if hasattr(each, "n_features_in_")]
         _check_same("feature_names_in_", fitted)
-        _check_labels([each._channel_labels for each in fitted if hasattr(each, "_channel_labels")])
+        labels = [each._names(None).labels for each in fitted if each._names(None).labels]
+        for theirs in labels[1:]:
+            report(self.on_mismatch, other_labels(labels[0], theirs))
         return copy.copy(self)._replace_fitted(self._merged_state(fitted))
 
     def _merged_state(self, fitted: list[Any]) -> dict[str, Any]:
         _check_same("n_features_in_", fitted)
         return copy.deepcopy(fitted[0]._fitted_state()) if fitted else {}
 
+    def _saved_params(self) -> State:
+        return {"dtype": parse_dtype(self.dtype, OUTPUT_TYPES)}
+
+    def _saved_state(self) -> tuple[State, State]:
+        state = self._fitted_state()
+        notes = {name[1:]: state[name] for name in self._notes if name in state}
+        return {name: state[name] for name in CHANNELS if name in state}, notes
+
+    def _restore(self: Self, fitted: State, internal: State) -> Self:
+        state, fitted, internal = {}, dict(fitted), dict(internal)
+        if fitted or internal:
+            for name, kind in self._notes.items():
+                if name[1:] in internal:
+                    state[name] = internal.pop(name[1:])
+                    if not isinstance(state[name], kind):
+                        raise ValueError(
+                            f"{name[1:]} must be a {kind.__name__}. Delete it, or fit again."
+                        )
+            state |= self._restored_state(fitted, internal) | _channel_state(fitted)
+        self._replace_fitted(state)._check_usable()
+        return self
+
+    def _restored_state(self, fitted: State, internal: State) -> State:
+        """What a subclass has saved beside the channels."""
+        check_keys("fitted", fitted, ["n_features_in_"], CHANNELS)
+        check_keys("internal", internal)
+        return {}
+
+    def _check_usable(self) -> None:
+        """Find now what ``transform`` would, unless that takes more data or another file."""
+        self._backend()
+        n_channels = self._formula(self._options()._replace(on_mismatch="ignore")).n_channels
+        if n_channels not in (None, n_fitted := getattr(self, "n_features_in_", n_channels)):
+            raise ValueError(
+                f"n_features_in_ is {n_fitted}, but the parameters are for {n_channels} channels. "
+                "Make them agree."
+            )
+
+
+def _channel_state(fitted: dict[str, Any]) -> dict[str, Any]:
+    n_channels = read_count("n_features_in_", fitted["n_features_in_"], least=1)
+    if "feature_names_in_" not in fitted:
+        return {"n_features_in_": n_channels}
+    names = fitted["feature_names_in_"]
+    if not isinstance(names, list) or list(map(type, names)) != [str] * n_channels:
+        raise ValueError(f"feature_names_in_ must be {n_channels} strings; got {names!r:.80}.")
+    return {"n_features_in_": n_channels, "feature_names_in_": np.array(names, dtype=object)}
+
 
 def no_data() -> ValueError:
     return ValueError("X has 0 sample(s), but fit needs at least one image.")
 
 
-def _count_channels(X: Any, plan: Plan, may_be_empty: bool) -> int | None:
-    """Those of X's first batch. Streams and files stay unread."""
+def _count_channels(source: Source, plan: Plan, may_be_empty: bool) -> int | None:
+    """Those of the first batch. Streams and files stay unread."""
     layout, expected = plan.source_layout, plan.formula.n_channels
-    for batch in open_source(X, layout, key=plan.key).peek():
+    for batch in source.peek():
         if batch is None or batch.colour is not None:  # a grey picture may count as RGB
             return expected
         batch.check_channels(layout, expected, plan.formula.owner)
-        batch.warn_if_wide_table(layout)
-        batch.warn_if_other_layout(layout)
+        if expected is None and (method := plan.formula.per_image):
+            batch.check_shape(plan.formula.options, per_image=method.per_channel)
         if batch.length("N") or batch.name != "X" or may_be_empty:
             return batch.length("C")
     if not may_be_empty:

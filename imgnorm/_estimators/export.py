@@ -21,7 +21,7 @@ def full_brightness(formula: Formula, statistics: Statistics) -> float | None:
     """In the model's units, or None if neither the parameters nor the fitted pixels say."""
     units = formula.units
     if not statistics.n_channels:
-        return units.model_max_value if units.max_value is not None else formula.brightest
+        return units.model_max_value if units.max_value is not None else formula.expected.full_scale
     low, high = statistics.pixels.minimum.min(), statistics.pixels.maximum.max()
     if units.max_value is not None:  # "auto" leaves floats as they are, whatever their range
         is_scaled = units.max_value != "auto" or (low > -0.25 and high < 1.25)
@@ -34,7 +34,7 @@ def full_brightness(formula: Formula, statistics: Statistics) -> float | None:
 
 def mean_std(formula: Formula, statistics: Statistics, max_value: Any) -> Constants:
     obstacles = {
-        "uses each image's own statistics": formula.own_statistics is not None,
+        "uses each image's own statistics": formula.per_image is not None,
         "has a mean for each pixel": formula.mean_image is not None,
         "clips": formula.clip is not None,
         "mirrors": formula.mirror,
@@ -55,7 +55,11 @@ def mean_std(formula: Formula, statistics: Statistics, max_value: Any) -> Consta
             )
         full = full_brightness(formula, statistics)
         if full is None:
-            other = " Or make it with a max_value, such as 4095." if formula.has_max_value else ""
+            other = (
+                " Or make it with a max_value, such as 4095."
+                if formula.expected.has_max_value
+                else ""
+            )
             raise ValueError(
                 f"This {formula.owner} does not know what full brightness is. mean_std(None) gives "
                 f"the constants in its own units.{other}"
@@ -75,7 +79,7 @@ def to_display(plan: Plan, statistics: Statistics, Y: Any) -> Any:
         other = " Or make it with a max_value and a model_max_value."
         raise ValueError(
             f"This {formula.owner} does not know what full brightness is. Scale "
-            f"inverse_transform(Y) yourself.{other if formula.has_max_value else ''}"
+            f"inverse_transform(Y) yourself.{other if formula.expected.has_max_value else ''}"
         )
     order = _model_order(formula)
     shown = "RGBA"[: len(order)]

@@ -3,8 +3,11 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from numpy.typing import ArrayLike
+
 from imgnorm._core import parameters
-from imgnorm._core.formula import PRESETS, Formula, Options, fixed_formula
+from imgnorm._core.formula import Formula, Options, fixed_formula
+from imgnorm._core.presets import PRESETS
 from imgnorm._estimators.base import Normalizer
 from imgnorm._formats.model_config import read_model_config
 
@@ -15,7 +18,7 @@ class FixedNormalizer(Normalizer, saved_as="FixedNormalizer"):
 
     Parameters
     ----------
-    mean : float or array-like of shape (n_channels,), default=0.0
+    mean : float or array-like of shape (n_channels,) or (n_channels, 1, 1), default=0.0
         In the model's units, listed in ``model_order``.
     std : float or array-like of shape (n_channels,), default=1.0
         Likewise. It must be positive.
@@ -48,14 +51,13 @@ class FixedNormalizer(Normalizer, saved_as="FixedNormalizer"):
     array([-1.,  1.], dtype=float32)
     """
 
-    mean: Any = 0.0
-    std: Any = 1.0
+    mean: ArrayLike = 0.0
+    std: ArrayLike = 1.0
     _: KW_ONLY
     max_value: float | str | None = None
     model_max_value: float = 1
     model_order: str = "RGB"
-    input_order: str | None = None
-    clip_range: Any = None
+    clip_range: ArrayLike | None = None
 
     _can_jitter = True
 
@@ -141,7 +143,7 @@ class ImageNetNormalizer(Normalizer, saved_as="ImageNetNormalizer"):
 
     _: KW_ONLY
     max_value: float | str | None = "auto"
-    input_order: str = "RGB"
+    input_order: str | None = "RGB"
 
     _can_jitter = True
 
@@ -182,7 +184,7 @@ class VGG16MeanSubtractor(Normalizer, saved_as="VGG16MeanSubtractor"):
 
     _: KW_ONLY
     max_value: float | str | None = "auto"
-    input_order: str = "BGR"
+    input_order: str | None = "BGR"
 
     _can_jitter = True
 

@@ -12,16 +12,21 @@ from sklearn.utils import Tags, check_random_state, get_tags
 
 from imgnorm._core import parameters
 from imgnorm._core.formula import Jitter, JitterDraws, generator_for_call
+from imgnorm._core.serialization import check_keys, read_count
 from imgnorm._core.statistics import Statistics
+from imgnorm._core.typing import Images, Keys
 from imgnorm._engine.transform import Plan
-from imgnorm._estimators.base import NORMALIZERS, Transformer
+from imgnorm._estimators.base import NORMALIZERS, State, Transformer
 from imgnorm._estimators.learner import Learner
+from imgnorm._estimators.plan_cache import keeping_plans
 from imgnorm._estimators.step import lock_of
-from imgnorm._sources import open_source
+from imgnorm._sources.base import Source
+from imgnorm._sources.xarray import names_of
 
 if TYPE_CHECKING:
     from imgnorm._modules.normalize import Normalize
 
+_PASSED_ON = ("key", "input_order", "on_mismatch")
 _counting = threading.Lock()
 
 
@@ -48,8 +53,8 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
     random_state : int, RandomState or Generator, default=None
         The seed. By default NumPy's global one, and torch's for the module from ``to_torch``.
         Draws differ between calls, DataLoader workers, epochs and ranks.
-    key : str, int or list of them, default=None
-        Where a record's images are, if not as ``normalizer`` says.
+    key, input_order, on_mismatch : default=None
+        As for the other normalisers, if not as ``normalizer`` says.
 
     Attributes
     ----------
@@ -75,7 +80,9 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
     scale: float = 1.0
     mirror: bool | str = False
     random_state: Any = None
-    key: Any = None
+    key: Keys = None
+    input_order: str | None = None
+    on_mismatch: str | None = None
 
     _private_state = ("_n_draws",)
 
@@ -121,8 +128,7 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
             for each None in a list. Only with ``return_params``.
         """
         plan, jitter = self._plan(), self._jitter()
-        self._check_columns(X)
-        with _counting:
+        with _counting, keeping_plans(self):
             call = self._n_draws = getattr(self, "_n_draws", 0) + 1
         generator = generator_for_call(self._seed(), call)
         drawn = [np.empty((3, 0))]
@@ -132,7 +138,7 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
             return jitter.from_uniform(drawn[-1])
 
         try:
-            Y = open_source(X, plan.source_layout, key=plan.key).apply(plan, draw=draw)
+            Y = self._open(X, plan).apply(plan, next_terms=draw)
         except BaseException:
             with _counting:  # a call that fails uses up no draws
                 if self._n_draws == call:  # no later call has started
@@ -158,12 +164,29 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
             return self._keyed(self.normalizer)
         return self._keyed(self.normalizer._with_state_of(fitted))
 
-    def _check_columns(self, X: Any) -> None:
-        if hasattr(X, "columns") or hasattr(X, "coords"):
-            self._inner()._check_columns(X)
+    def _open(self, X: Images, plan: Plan) -> Source:
+        has_names = hasattr(X, "columns") or any(names_of(X, plan.source_layout))
+        return self._inner()._open(X, plan) if has_names else super()._open(X, plan)
 
     def _keyed(self, inner: Any) -> Any:
-        return inner if self.key is None else copy.copy(inner).set_params(key=self.key)
+        given = {name: value for name in _PASSED_ON if (value := getattr(self, name)) is not None}
+        return copy.copy(inner).set_params(**given) if given else inner
+
+    def _saved_params(self) -> State:
+        """Only the one that is in use, so that there is no second copy to edit by mistake."""
+        return {"normalizer": self._inner()}
+
+    def _saved_state(self) -> tuple[State, State]:
+        return {}, {"n_draws": getattr(self, "_n_draws", 0)}
+
+    def _restore(self, fitted: State, internal: State) -> "JitterNormalizer":
+        self._jitter()
+        check_keys("the fitted state of a JitterNormalizer", fitted)
+        check_keys("internal", internal, optional=["n_draws"])
+        n_draws, inner = read_count("n_draws", internal.get("n_draws", 0)), self.normalizer
+        if hasattr(inner, "n_features_in_"):
+            return self.set_params(normalizer=clone(inner))._holding(inner, n_draws)
+        return self._replace_fitted({"_n_draws": n_draws} if n_draws else {})
 
     def _fitted_statistics(self) -> Statistics:
         return self._inner()._statistics

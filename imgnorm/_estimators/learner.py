@@ -1,26 +1,40 @@
 """The base of the normalisers that learn from data."""
 
+import copy
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass, fields
 from functools import lru_cache
 from operator import attrgetter
-from typing import Any, ClassVar, TypeVar
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
 from imgnorm._backends.backend import Backend
-from imgnorm._core import brightness, parameters
+from imgnorm._core import mismatch, parameters
 from imgnorm._core.arrays import keep
-from imgnorm._core.fit_spec import FitSpec
-from imgnorm._core.formula import Options
-from imgnorm._core.serialization import statistics_from_plain, statistics_to_plain
+from imgnorm._core.formula import Formula, Options
+from imgnorm._core.messages import report, warn
+from imgnorm._core.serialization import (
+    check_keys,
+    read_count,
+    read_numbers,
+    statistics_from_plain,
+    statistics_to_plain,
+)
 from imgnorm._core.statistics import NOTHING, Statistics
-from imgnorm._core.units import Units
-from imgnorm._engine.fit import Accumulator
-from imgnorm._estimators.base import Normalizer, no_data
-from imgnorm._estimators.plan_cache import IMMUTABLE_TYPES
+from imgnorm._core.typing import Images
+from imgnorm._core.units import Expected
+from imgnorm._engine.fit import Accumulator, FitSpec
+from imgnorm._engine.transform import Plan
+from imgnorm._estimators.base import CHANNELS, Normalizer, State, no_data
+from imgnorm._estimators.plan_cache import cached_plan, is_immutable
 from imgnorm._estimators.step import lock_of
+from imgnorm._formats.json_text import decode, encode
 from imgnorm._sources import open_source
 
 Self = TypeVar("Self", bound="Learner")
@@ -38,10 +52,12 @@ class Learner(Normalizer):
     _: KW_ONLY
     verbose: bool = False
 
-    _private_state: ClassVar[tuple[str, ...]] = ("_statistics", *Normalizer._notes)
-    # For JSON files, in which an edit must either take effect or be refused.
-    _decide_what_is_learned: ClassVar[tuple[str, ...]] = ()  # parameters
-    _read_by_transform: ClassVar[tuple[str, ...]] = ()  # attributes
+    _private_state: ClassVar[tuple[str, ...]] = ("_statistics", "_learned_with", *Normalizer._notes)
+    # The parameters that say what the statistics mean, and their values when those were learned.
+    _decide_what_is_learned: ClassVar[tuple[str, ...]] = ()
+    _learned_with = cast(Mapping[str, Any], MappingProxyType({}))
+    _read_by_transform: ClassVar[tuple[str, ...]] = ()  # attributes, which JSON may edit
+    _derived_last: ClassVar = "n_pixels_seen_"  # an attribute that shows the others to be there
 
     def _fit_spec(self) -> FitSpec:
         """Check the parameters of this class, and say what they need measured."""
@@ -50,7 +66,13 @@ class Learner(Normalizer):
     def _attributes(self, statistics: Statistics) -> dict[str, Any]:
         raise NotImplementedError
 
-    def fit(self: Self, X: Any, y: Any = None, sample_weight: Any = None, mask: Any = None) -> Self:
+    def fit(
+        self: Self,
+        X: Images,
+        y: object = None,
+        sample_weight: ArrayLike | None = None,
+        mask: Images | None = None,
+    ) -> Self:
         """Learn afresh, in one pass and bounded memory. A call that raises changes nothing.
 
         Parameters
@@ -72,7 +94,11 @@ class Learner(Normalizer):
         return self._replace_fitted(self._learn(X, sample_weight, mask, resume=False))
 
     def partial_fit(
-        self: Self, X: Any, y: Any = None, sample_weight: Any = None, mask: Any = None
+        self: Self,
+        X: Images,
+        y: object = None,
+        sample_weight: ArrayLike | None = None,
+        mask: Images | None = None,
     ) -> Self:
         """Learn from more data. Any split into chunks gives the result of ``fit``, to rounding.
 
@@ -81,62 +107,129 @@ class Learner(Normalizer):
         with lock_of(self):
             return self._replace_fitted(self._learn(X, sample_weight, mask, resume=True))
 
-    def _accumulator(self, earlier: Statistics = NOTHING, sample_weight: Any = None) -> Accumulator:
+    def _has_params_of(self, other: "Learner") -> bool:
+        kind: type = type(self)
+        pairs = zip(_parameter_getter(kind)(self), _parameter_getter(kind)(other), strict=True)
+        return all(a is b or (is_immutable((a, b)) and a == b) for a, b in pairs)
+
+    def _learns(self) -> bool:
+        return True
+
+    def _accumulator(
+        self, earlier: Statistics = NOTHING, sample_weight: object = None
+    ) -> Accumulator:
         """Making one checks every parameter."""
         kind: type = type(self)
-        values = attrgetter(*_parameter_names(kind))(self)
-        key = (kind, values, tuple(map(type, values)))
-        is_plain = IMMUTABLE_TYPES.issuperset(key[2])
-        settings = _checked.get(key) if is_plain else None
+        values = _parameter_getter(kind)(self)
+        key = (kind, values, tuple(map(type, values)), self._learned_with.get("model_order"))
+        try:
+            settings = _checked.get(key)
+        except TypeError:  # a list or an array among them
+            settings = None
         if settings is None:
-            settings = self._fit_spec(), self._options(), self._backend()
-            if is_plain:
+            options = self._options()
+            spec = self._fit_spec()._replace(on_mismatch=options.on_mismatch)
+            settings = spec, options, self._backend()
+            if all(map(is_immutable, values)):
                 keep(_checked, key, settings)
         return Accumulator(*settings, kind.__name__, earlier, sample_weight)
 
-    def _learn(self, X: Any, sample_weight: Any, mask: Any, resume: bool) -> dict[str, Any]:
+    def _learn(self, X: Images, sample_weight: object, mask: object, resume: bool) -> State:
         """The fitted state after X. Nothing is changed here."""
-        earlier = self._statistics if resume else NOTHING
+        earlier = self._current_statistics() if resume else NOTHING
         accumulator = self._accumulator(earlier, sample_weight)
-        accumulator.backend.check_device()
-        columns = self._columns_of(X, resume=earlier.n_images > 0)
-        source = open_source(X, self.layout, key=accumulator.options.key)
-        if self.verbose:
-            with source.progress_bar(accumulator):
-                source.measure(accumulator, mask)
-                statistics = accumulator.total()
-        else:
-            source.measure(accumulator, mask)
-            statistics = accumulator.total()
+        names = self._measure(X, accumulator, mask, resume=earlier.n_images > 0)
+        statistics = accumulator.total()
         if not resume and statistics.n_images == 0:
             raise no_data()
         if not resume and not statistics.pixels.weight.any():
-            raise ValueError(
-                "X has no valid pixel: every one is missing, or has a sample_weight of zero. "
-                "Check nodata, mask and the weights."
-            )
+            raise no_valid_pixel("X")
         if statistics.n_images == earlier.n_images:
             return self._fitted_state()
-        return self._state_for(statistics) | columns
+        return self._state_for(statistics, lazily=earlier.n_images > 0) | names
 
-    def _state_for(self, statistics: Statistics) -> dict[str, Any]:
-        attributes = self._attributes(statistics)
-        if "low_" in attributes:
-            statistics.warn_of_ties(attributes["low_"], attributes["high_"])
+    def _measure(self, X: Images, accumulator: Accumulator, mask: object, resume: bool) -> State:
+        """Give X to the accumulator, and return the state that names its channels."""
+        accumulator.backend.check_device()
+        units = accumulator.spec.units
+        if resume:
+            accumulator.names = self._names(units)
+        source = open_source(X, self.layout, key=accumulator.options.key)
+        with source.progress_bar(accumulator) if self.verbose else nullcontext():
+            source.measure(accumulator, mask)
+            accumulator.flush()
+        return self._names_after(X, accumulator.names, units, resume)
+
+    def _state_for(self, statistics: Statistics, *, lazily: bool = False) -> State:
+        """Attributes that are left out ``lazily`` are derived when one is first asked for."""
         return {
             "_statistics": statistics,
+            "_learned_with": self._meaning_now(),
             "n_features_in_": statistics.n_channels,
             "n_samples_seen_": statistics.n_images,
-            **attributes,
+            **({} if lazily else self._attributes(statistics)),
         }
 
-    def _merged_state(self, fitted: list[Any]) -> dict[str, Any]:
+    def _derive(self) -> State:
+        """The instance's dict, with the attributes that ``partial_fit`` put off."""
+        state = self.__dict__
+        if "_statistics" in state and self._derived_last not in state:
+            then = copy.copy(self)
+            then.__dict__.update(decode(dict(self._learned_with)))
+            state.update(then._attributes(state["_statistics"]) | state)
+        return state
+
+    if not TYPE_CHECKING:  # or type checkers would accept any name
+
+        def __getattr__(self, name: str) -> object:
+            if (
+                name.endswith("_")
+                and not name.startswith("_")
+                and name in (state := self._derive())
+            ):
+                return state[name]
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __dir__(self) -> list[str]:
+        self._derive()
+        return super().__dir__()
+
+    def _plan(self) -> Plan:
+        if self._derived_last not in self.__dict__:
+            self._derive()
+        return cached_plan(self, None, self._build_plan)
+
+    def _meaning_now(self) -> State:
+        return {name: encode(getattr(self, name), name) for name in self._decide_what_is_learned}
+
+    def _current_statistics(self) -> Statistics:
+        """What has been learned, if the parameters still mean what they meant then."""
+        statistics, then = self._statistics, self._learned_with
+        if not then or (now := self._meaning_now()) == then:
+            return statistics
+        for name, value in now.items():
+            if value != then[name] and not (name == "max_value" and self._takes_max_value()):
+                raise ValueError(
+                    f"{name} is {value!r}, but the statistics were learned with {then[name]!r}. "
+                    "Set it back, or fit again."
+                )
+        return statistics._replace(depths={})  # with a new max_value comes input of another depth
+
+    def _takes_max_value(self) -> bool:
+        """Whether the statistics are in 0..1, as a ``max_value`` makes the input."""
+        low, high = self._statistics.pixels.extremes()
+        in_range = not ((low < -0.25) | (high > 1.25)).any()
+        return in_range or self._learned_with["max_value"] is not None
+
+    def _merged_state(self, fitted: list[Any]) -> State:
         if not fitted:
             raise NotFittedError("None of these normalisers has seen any data. Fit one first.")
-        parts = [each._statistics for each in fitted]
-        statistics = self._accumulator().spec.merged(parts)
-        brightness.warn_if_units_differ(parts)
-        return fitted[0]._columns_of(None, resume=True) | self._state_for(statistics)
+        parts = [
+            each._current_statistics()._replace(source=f"normaliser {number}")
+            for number, each in enumerate(fitted, 1)
+        ]
+        statistics = self._accumulator().spec.merged(parts)._replace(source=NOTHING.source)
+        return fitted[0]._kept_names() | fitted[0]._state_for(statistics)
 
     def _learned(self, name: str) -> np.ndarray:
         """A fitted array that is about to be used, so every channel must have a value."""
@@ -154,19 +247,87 @@ class Learner(Normalizer):
             )
         return array
 
-    def _brightest(self, units: Units) -> float | None:
-        return brightness.of_statistics(self._statistics, units)
+    def _formula_of(
+        self,
+        options: Options,
+        centre: np.ndarray,
+        scale: np.ndarray,
+        clip: tuple[np.ndarray, np.ndarray] | None = None,
+    ) -> Formula:
+        """With the units and the expected input that go with the statistics."""
+        self._current_statistics()
+        statistics, learned_with = self._statistics, self._learned_with.get("max_value")
+        expected = Expected()
+        if statistics.n_channels:  # not if the attributes were set by hand
+            expected = Expected.of_fitted(statistics.pixels, statistics.depths, learned_with)
+        units = self._fit_spec().units
+        return Formula(centre, scale, options, units, centre.size, clip, expected=expected)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def _check_percentiles(self, options: Options, low: np.ndarray, high: np.ndarray) -> None:
+        report(options.on_mismatch, mismatch.tied_percentiles(self._statistics, low, high))
+
+    def _saved_state(self) -> tuple[State, State]:
+        fitted, internal = super()._saved_state()
+        if not self._learns() or "_statistics" not in self._derive():
+            return fitted, internal
+        self._current_statistics()
+        fitted |= {name: value for name, value in self._fitted_state().items() if name[0] != "_"}
+        plain = statistics_to_plain(self._statistics, packed=True)
+        kept = {name: plain[name] for name in ("grey", "depths", "scales", "statistics")}
+        return fitted, {"learned_with": dict(self._learned_with), **kept, **internal}
+
+    def _restored_state(self, fitted: State, internal: State) -> State:
+        """The attributes are computed afresh from the statistics, which shows what was edited."""
+        if not internal:
+            raise ValueError(
+                'it has fitted attributes, but not the "internal" statistics behind them. Fit it '
+                "again, or give numbers of your own to FixedNormalizer."
+            )
+        check_keys(
+            "internal", internal, ["learned_with", "grey", "depths", "statistics"], ["scales"]
+        )
+        check_keys("learned_with", internal["learned_with"], self._meaning_now())
+        check_keys("fitted", fitted, ["n_features_in_", "n_samples_seen_"], open_ended=True)
+        self._learned_with = internal["learned_with"]
+        self._statistics = statistics_from_plain(
+            decode(internal)
+            | {
+                "n_images": read_count("n_samples_seen_", fitted["n_samples_seen_"], least=1),
+                "n_channels": read_count("n_features_in_", fitted["n_features_in_"], least=1),
+                "recipe": self._fit_spec().recipe,
+            }
+        )
+        derived = self._attributes(self._current_statistics())
+        check_keys("fitted", fitted, [*derived, "n_samples_seen_"], CHANNELS)
+        written = {name: _attribute(name, fitted[name], like) for name, like in derived.items()}
+        _check_edits(written, derived, self._read_by_transform)
+        if "n_pixels_seen_" in written:  # a count keeps its type
+            written["n_pixels_seen_"] = derived["n_pixels_seen_"]
+        return self._fitted_state() | {"n_samples_seen_": self._statistics.n_images, **written}
+
+    def _check_usable(self) -> None:
+        self._accumulator()
+        arrays = [getattr(self, name) for name in self._read_by_transform if hasattr(self, name)]
+        is_ready = arrays and not any(np.isnan(a).reshape(len(a), -1).all(1).any() for a in arrays)
+        if is_ready or not self._learns():
+            super()._check_usable()
+
+    def __getstate__(self) -> State:
+        self._derive()
         state = super().__getstate__()
         if "_statistics" in state:
             state[_SAVED_STATISTICS] = statistics_to_plain(state.pop("_statistics"))
         return state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: State) -> None:
         super().__setstate__(state)
         if _SAVED_STATISTICS in state:
-            self._statistics = statistics_from_plain(self.__dict__.pop(_SAVED_STATISTICS))
+            statistics = statistics_from_plain(self.__dict__.pop(_SAVED_STATISTICS))
+            if "_learned_with" not in state:  # as in versions 1 and 2
+                self._learned_with = self._meaning_now()
+                if statistics.recipe["order"] in ("RGB", "RGBA"):
+                    statistics = statistics._replace(recipe={**statistics.recipe, "order": None})
+            self._statistics = statistics
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -175,8 +336,15 @@ class Learner(Normalizer):
 
 
 @lru_cache(maxsize=64)
-def _parameter_names(kind: type) -> list[str]:
-    return [field.name for field in fields(kind)]
+def _parameter_getter(kind: type) -> Callable[[object], tuple[object, ...]]:
+    return attrgetter(*[field.name for field in fields(kind)])
+
+
+def no_valid_pixel(name: str) -> ValueError:
+    return ValueError(
+        f"{name} has no valid pixel: every one is missing, or has a sample_weight of zero. "
+        "Check nodata, mask and the weights."
+    )
 
 
 def pixel_attributes(statistics: Statistics) -> dict[str, Any]:
@@ -186,3 +354,50 @@ def pixel_attributes(statistics: Statistics) -> dict[str, Any]:
     is_whole = all(map(float.is_integer, counts)) and max(counts) < 2**63
     n_pixels = moments.weight.astype(np.int64 if is_whole else np.float64)
     return {"data_min_": minimum, "data_max_": maximum, "n_pixels_seen_": n_pixels}
+
+
+def _attribute(name: str, value: Any, derived: np.ndarray) -> np.ndarray:
+    array = read_numbers(name, decode(value))
+    if array.shape != derived.shape:
+        raise ValueError(f"{name} must have shape {derived.shape}; got {array.shape}.")
+    if np.isinf(array).any() or (np.isnan(array) & ~np.isnan(derived)).any():
+        raise ValueError(f"{name} must hold finite numbers; got {value!r:.80}.")
+    if name in ("var_", "std_") and (array < 0).any():
+        raise ValueError(f"{name} cannot be negative; got {value!r:.80}.")
+    if name == "scale_" and (array <= 0).any():
+        raise ValueError(f"scale_ must be positive; got {value!r:.80}.")
+    return array
+
+
+def _check_edits(
+    written: dict[str, np.ndarray], derived: dict[str, np.ndarray], editable: tuple[str, ...]
+) -> None:
+    """Refuse an edit that would do nothing, and warn of one that more fitting would undo."""
+    if "low_" in written and (written["low_"] > written["high_"]).any():
+        raise ValueError("low_ cannot be above high_.")
+    # The tolerance is for programs that write 15 digits.
+    changed = {
+        name: ~np.isclose(written[name], derived[name], rtol=1e-12, atol=0, equal_nan=True)
+        for name in derived
+    }
+    edited = [name for name in derived if changed[name].any()]
+    for name in edited:
+        if name in ("var_", "std_"):
+            std = np.sqrt(written[name]) if name == "var_" else written[name]
+            follows = changed["scale_"] & np.isclose(std, written["scale_"], rtol=1e-3, atol=0)
+            if (changed[name] & ~follows).any():
+                raise ValueError(
+                    f"{name} does not follow from the statistics, and transform divides by "
+                    "scale_. Change scale_ to match, or fit again if a parameter was changed."
+                )
+        elif name not in editable:
+            raise ValueError(
+                f"{name} only reports on the data, which gave {derived[name].tolist()}. "
+                "Set it back."
+            )
+    if edited:
+        warn(
+            f"The values of {', '.join(edited)} are not those that the data gives under these "
+            "parameters. transform uses them as they are, but partial_fit and merge will discard "
+            "them. If that is not what you meant, fit again."
+        )

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 from sklearn.utils import Tags
 
-from imgnorm._core import brightness, parameters
-from imgnorm._core.fit_spec import FitSpec
+from imgnorm._core import parameters
 from imgnorm._core.formula import Formula, Options
 from imgnorm._core.layout import canonical_axes
+from imgnorm._core.serialization import check_keys, read_numbers
 from imgnorm._core.statistics import Statistics
-from imgnorm._core.units import Units
-from imgnorm._estimators.base import Normalizer
+from imgnorm._core.units import Expected, Units
+from imgnorm._engine.fit import FitSpec
+from imgnorm._estimators.base import CHANNELS, Normalizer, State
 from imgnorm._estimators.learner import Learner
 from imgnorm._formats.mean_image import is_caffe_file, read_mean_image
 
@@ -26,8 +27,8 @@ class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
     ----------
     mean_image : array-like of shape (n_channels, height, width), or path, default=None
         The mean, in that shape whatever the layout, or a ``.npy``, MXNet or Caffe file of it.
-        With one, nothing is learned and fitting is optional, but ``fit`` keeps a copy, so that
-        a saved normaliser no longer needs the file. By default the mean is learned.
+        With one, nothing is learned and fitting is optional. The mean follows the file until
+        ``fit`` keeps a copy, which is saved too. By default the mean is learned.
     std : float or array-like of shape (n_channels,), default=1.0
         Listed in ``model_order``. It must be positive.
     crop : bool, default=False
@@ -67,20 +68,32 @@ class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
     std: Any = 1.0
     crop: bool = False
     model_order: str | None = None
-    input_order: str | None = None
 
     _can_jitter = True
     _private_state = (*Learner._private_state, "_order_unknown", "_copied_from")
     _read_by_transform = ("mean_image_",)
+    _derived_last = "mean_image_"
 
     _copied_from = None  # the file that fit read
 
     def _fit_spec(self) -> FitSpec:
         parameters.check_flag("crop", self.crop)
         parameters.check_per_channel("std", self.std, positive=True)
-        parameters.check_orders(self.model_order, self.input_order)
-        units = Units(model_order=self.model_order, input_order=self.input_order)
-        return FitSpec(units, pixel_sums=True)
+        order = self.model_order or self._learned_with.get("model_order")
+        if order is None and self._learned_with:
+            order = Units.for_rgb(self.input_order).model_order
+        parameters.check_orders(order, self.input_order)
+        return FitSpec(Units(model_order=order, input_order=self.input_order), pixel_sums=True)
+
+    def _meaning_now(self) -> State:
+        """Without a ``model_order``, the mean keeps the order of the input that it began with."""
+        return {
+            "model_order": self.model_order
+            or self._learned_with.get("model_order", self.input_order)
+        }
+
+    def _learns(self) -> bool:
+        return self.mean_image is None
 
     def _attributes(self, statistics: Statistics) -> dict[str, Any]:
         if statistics.pixel_sums is None:
@@ -89,7 +102,9 @@ class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
 
     def _learn(self, X: Any, sample_weight: Any, mask: Any, resume: bool) -> dict[str, Any]:
         if self.mean_image is None:
-            return super()._learn(X, sample_weight, mask, resume)
+            return Learner._learn(
+                self if resume else self._unfitted(), X, sample_weight, mask, resume
+            )
         state = self._fitted_state() if resume and self._has_copy() else self._given_state()
         return state | self._recorded(X, resume and hasattr(self, "n_features_in_"))
 
@@ -100,6 +115,10 @@ class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
     def _file(self) -> str | None:
         is_file = isinstance(self.mean_image, str | os.PathLike)
         return os.fspath(self.mean_image) if is_file else None
+
+    def _file_to_read(self) -> str | None:
+        """Until ``fit`` keeps a copy, the mean is whatever the file holds."""
+        return None if self._has_copy() else self._file()
 
     def _has_copy(self) -> bool:
         """Whether ``mean_image_`` is from the file that ``mean_image`` names now."""
@@ -133,7 +152,7 @@ class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
 
     def _formula(self, options: Options) -> Formula:
         units = self._fit_spec().units
-        state = self._fitted_state()
+        state, statistics = self._fitted_state(), self._current_statistics()
         if self.mean_image is None:
             state["mean_image_"] = self._learned("mean_image_")
         elif not self._has_copy():
@@ -143,6 +162,7 @@ class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
         std = parameters.check_per_channel("std", self.std, positive=True)
         if std.ndim and len(std) != len(image):
             raise ValueError(f"std has {len(std)} values, but the mean has {len(image)} channels.")
+        is_learned = self.mean_image is None and statistics.n_channels
         return Formula(
             np.zeros(()),
             std,
@@ -151,12 +171,50 @@ class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
             len(image),
             mean_image=image,
             crop=bool(self.crop),
-            brightest=self._brightest(units)
-            if self.mean_image is None
-            else brightness.of_mean_image(image),
-            has_max_value=False,
+            expected=Expected.of_fitted(statistics.pixels, statistics.depths)
+            if is_learned
+            else Expected.of_mean_image(image),
             order_unknown=order_unknown and self.model_order is None and len(image) == 3,
         )
+
+    def _saved_params(self) -> State:
+        is_array = self.mean_image is not None and self._file() is None
+        return super()._saved_params() | (
+            {"mean_image": self._checked(self.mean_image)} if is_array else {}
+        )
+
+    def _saved_state(self) -> tuple[State, State]:
+        fitted, internal = super()._saved_state()
+        if self._has_copy():
+            fitted["mean_image_"] = self._fitted_state()["mean_image_"]
+            internal |= {"copied_from": self._file(), "order_unknown": vars(self)["_order_unknown"]}
+        return fitted, internal
+
+    def _restored_state(self, fitted: State, internal: State) -> State:
+        if self.mean_image is None:
+            return super()._restored_state(fitted, internal)
+        if self._file() is None or not (internal or "mean_image_" in fitted):
+            Normalizer._restored_state(self, fitted, internal)
+            return {} if self._file() else self._given_state()
+        check_keys("fitted", fitted, ["n_features_in_", "mean_image_"], CHANNELS)
+        check_keys("internal", internal, ["copied_from", "order_unknown"])
+        if internal["copied_from"] != self._file():
+            raise ValueError(
+                f"mean_image is {self._file()!r}, but mean_image_ is a copy of "
+                f'{internal["copied_from"]!r}. Delete "fitted" and "internal" to use that file.'
+            )
+        if not isinstance(internal["order_unknown"], bool):
+            raise ValueError("order_unknown must be true or false.")
+        return {
+            "mean_image_": self._checked(read_numbers("mean_image_", fitted["mean_image_"])),
+            "_copied_from": self._file(),
+            "_order_unknown": internal["order_unknown"],
+        }
+
+    def _check_usable(self) -> None:
+        self._accumulator()
+        if self._file_to_read() is None:
+            super()._check_usable()
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

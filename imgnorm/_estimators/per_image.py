@@ -9,13 +9,19 @@ from sklearn.utils.metaestimators import available_if
 
 from imgnorm._core import parameters
 from imgnorm._core.arrays import INVERSE_TYPES, parse_dtype, to_numpy
-from imgnorm._core.formula import Formula, Options, PerImageMethod, PerImageScaling
-from imgnorm._core.messages import DataWarning, warn
+from imgnorm._core.formula import (
+    PER_IMAGE_METHODS,
+    Formula,
+    Options,
+    PerImageMethod,
+    PerImageScaling,
+)
+from imgnorm._core.messages import report
 from imgnorm._core.units import Units
 from imgnorm._engine.per_image import PerImageCollector
 from imgnorm._engine.transform import Plan
 from imgnorm._estimators.base import Normalizer
-from imgnorm._sources import open_source, refuse_stream
+from imgnorm._sources import refuse_stream
 from imgnorm._sources.base import Source
 
 
@@ -34,11 +40,12 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
 
     Parameters
     ----------
-    method : {"z", "minmax"}, default="z"
-        Give each image mean 0 and standard deviation 1, or map its ``percentiles`` onto 0..1.
-        A constant image becomes 0.
+    method : {"z", "minmax", "robust"}, default="z"
+        Give each image mean 0 and standard deviation 1, map its ``percentiles`` onto 0..1, or give
+        it median 0 and an interquartile range of 1. A constant image becomes 0.
     percentiles : (float, float) or a pair for each channel, default=(0, 100)
-        The range that ``"minmax"`` maps, and that ``clip`` clips to. They are exact.
+        The range that ``"minmax"`` maps, and that ``clip`` clips to. They are exact. Where
+        the two tie, the image's minimum and maximum stand in.
     per_channel : bool, default=True
         If False, an image's channels share their statistics.
     clip : bool, default=False
@@ -103,7 +110,7 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
         images
         """
         if mask is None:
-            self._warn_if_mask_is_due("transform")
+            self._check_no_mask_is_due("transform")
             return super().transform(X, out=out)
         refuse_stream(X)
         plan, source, measured = self._measure(X, mask)
@@ -123,9 +130,9 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
             A named tuple. Before any clipping, ``transform`` is ``(x - offset) / scale``.
         """
         if mask is None:
-            self._warn_if_mask_is_due("statistics")
+            self._check_no_mask_is_due("statistics")
         plan, _, measured = self._measure(X, mask)
-        own = plan.formula.measured(PerImageScaling(*map(to_numpy, measured)))
+        own = PerImageScaling(*map(to_numpy, measured)).applied_to(plan.formula)
         return ImageStatistics(own.mean - own.offset * own.std, own.std)
 
     def restore(self, Y: Any, statistics: Any, *, dtype: Any = None) -> Any:
@@ -156,28 +163,28 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
             )
         (offset, scale), plan = pair, self._plan()
         plain = PerImageMethod("z", (0, 100), True, False)
-        formula = replace(plan.formula, own_statistics=plain, n_channels=offset.shape[1])
+        formula = replace(plan.formula, per_image=plain, n_channels=offset.shape[1])
         plan = Plan(
             formula, plan.backend, inverse=True, inverse_type=parse_dtype(dtype, INVERSE_TYPES)
         )
         rows = _Rows(PerImageScaling(offset, np.zeros_like(offset), scale, offset, offset))
-        restored = open_source(Y, plan.source_layout, key=plan.key).apply(plan, None, rows.take)
+        restored = self._open(Y, plan).apply(plan, None, rows.take)
         if rows.n_taken < len(offset):
             raise rows.mismatch("only")
         return restored
 
     def to_torch(self) -> Any:
         """Make a torch module that does what ``transform`` does without a mask."""
-        self._warn_if_mask_is_due("a module")
+        self._check_no_mask_is_due("a module")
         return super().to_torch()
 
-    def _warn_if_mask_is_due(self, user: str) -> None:
+    def _check_no_mask_is_due(self, user: str) -> None:
         if self._fitted_with_mask:
-            warn(
+            report(
+                self.on_mismatch,
                 f"This PerImageNormalizer was fitted with a mask, but {user} has none, so every "
-                "pixel counts. Pass mask, or fit again without one. In a Pipeline, turn on "
+                "pixel would count. Pass mask, or fit again without one. In a Pipeline, turn on "
                 "metadata routing and call set_transform_request(mask=True).",
-                DataWarning,
             )
 
     def _recorded(self, X: Any, resume: bool) -> dict[str, Any]:
@@ -185,17 +192,13 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
 
     def _measure(self, X: Any, mask: Any) -> tuple[Plan, Source, PerImageScaling]:
         plan = self._plan()
-        self._check_columns(X)
-        source, collector = (
-            open_source(X, self.layout, key=plan.key),
-            PerImageCollector(plan),
-        )
+        source, collector = self._open(X, plan), PerImageCollector(plan)
         source.measure(collector, mask)
         return plan, source, collector.collected()
 
     def _formula(self, options: Options) -> Formula:
         own = PerImageMethod(
-            parameters.check_choice("method", self.method, ("z", "minmax")),
+            parameters.check_choice("method", self.method, PER_IMAGE_METHODS),
             parameters.check_percentiles("percentiles", self.percentiles),
             parameters.check_flag("per_channel", self.per_channel),
             parameters.check_flag("clip", self.clip),
@@ -203,7 +206,14 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
         n_channels = parameters.count_pairs("percentiles", own.percentiles, None)
         if n_channels is not None and not own.per_channel:
             raise ValueError("With per_channel=False the channels share one pair of percentiles.")
-        return Formula(np.zeros(()), np.ones(()), options, Units(), n_channels, own_statistics=own)
+        return Formula(
+            np.zeros(()),
+            np.ones(()),
+            options,
+            Units.for_rgb(self.input_order),
+            n_channels,
+            per_image=own,
+        )
 
 
 class _Rows:

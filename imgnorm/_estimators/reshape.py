@@ -6,17 +6,18 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+from sklearn.base import TransformerMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_array, validate_data
 
 from imgnorm._core.arrays import Array, is_tensor
 from imgnorm._estimators.step import Step
 from imgnorm._sources import open_source
-from imgnorm._sources.base import is_dask_array
+from imgnorm._sources.base import is_column_of_files, is_dask_array
 
 
 @dataclass(eq=False, repr=False)
-class Flatten(Step):
+class Flatten(Step, gives_rows=True):
     """Turn ``(N, ...)`` into ``(N, features)``, without copying where that is possible.
 
     Attributes
@@ -37,14 +38,19 @@ class Flatten(Step):
     def fit(self, X: Any, y: Any = None) -> "Flatten":
         """Record the shape of one image."""
         shape = tuple(_as_batch(X, fitting=True).shape[1:])
-        return self._replace_fitted({"image_shape_": shape, "n_features_in_": shape[0]})
+        state = {"image_shape_": shape, "n_features_in_": shape[0]}
+        return self._replace_fitted(_columns_of(X, self) | state)
+
+    set_output = TransformerMixin.set_output
 
     def transform(self, X: Any) -> Array:
         """Make a row of each image in a batch, a list or a folder."""
-        X = _as_batch(X)
+        given, X = X, _as_batch(X)
         expected = tuple(getattr(self, "image_shape_", X.shape[1:]))
         if X.ndim == 2 and len(expected) == 1:
-            validate_data(self, X, reset=False, skip_check_array=True)
+            validate_data(
+                self, given if _is_frame(given) else X, reset=False, skip_check_array=True
+            )
         if tuple(X.shape[1:]) != expected:
             raise ValueError(
                 f"X has images of shape {tuple(X.shape[1:])}, but Flatten was fitted on "
@@ -56,6 +62,8 @@ class Flatten(Step):
         """Give each row the shape that ``fit`` saw."""
         if not hasattr(self, "image_shape_"):
             raise NotFittedError("Flatten needs fit to know the shape. Or use Unflatten(shape).")
+        if _is_frame(X) and set(X.columns) == set(names := self.get_feature_names_out().tolist()):
+            X = X[names]
         return _unflattened(_as_batch(X), self.image_shape_, self)
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
@@ -94,23 +102,36 @@ class Unflatten(Step):
 
     def fit(self, X: Any, y: Any = None) -> "Unflatten":
         """Check that the rows fit ``shape``."""
-        X = _as_batch(X, fitting=True)
-        _unflattened(X, self.shape, self)
-        return self._replace_fitted({"n_features_in_": X.shape[1]})
+        rows = _as_batch(X, fitting=True)
+        _unflattened(rows, self.shape, self)
+        return self._replace_fitted(_columns_of(X, self) | {"n_features_in_": rows.shape[1]})
 
     def transform(self, X: Any) -> Array:
         """Make an image of each row."""
-        X = _as_batch(X)
-        validate_data(self, X, reset=False, skip_check_array=True)
-        return _unflattened(X, self.shape, self)
+        rows = _as_batch(X)
+        validate_data(self, X if _is_frame(X) else rows, reset=False, skip_check_array=True)
+        return _unflattened(rows, self.shape, self)
 
     def inverse_transform(self, X: Any) -> Array:
         """Flatten each image again."""
         return _flattened(_as_batch(X))
 
 
+def _is_frame(X: object) -> bool:
+    return hasattr(X, "columns") and not is_column_of_files(X)
+
+
+def _columns_of(X: object, step: Step) -> dict[str, Any]:
+    fresh = step._unfitted()
+    if _is_frame(X):
+        validate_data(fresh, X, skip_check_array=True)
+    return fresh._fitted_state()
+
+
 def _as_batch(X: Any, fitting: bool = False) -> Array:
-    X = open_source(X, "NCHW").stacked()
+    first = X[0] if isinstance(X, list) and X else None
+    if not (isinstance(first, list) and first and first[0] is None):  # a row that begins with a gap
+        X = open_source(X, "NCHW").stacked()
     as_it_is = is_tensor(X) or is_dask_array(X) or np.ma.isMA(X)
     if not as_it_is:
         least = int(fitting)

@@ -4,13 +4,16 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import ndtri
 
 from imgnorm._core import parameters
-from imgnorm._core.fit_spec import FitSpec
+from imgnorm._core.arrays import IMAGE_TYPES, INTEGER_RANGES
 from imgnorm._core.formula import Formula, Options
 from imgnorm._core.moments import NOISE
 from imgnorm._core.statistics import Statistics
 from imgnorm._core.units import Units
+from imgnorm._engine.fit import FitSpec
 from imgnorm._estimators.learner import Learner, pixel_attributes
 
 _SPREADS = {"pooled": None, "mean_of_variances": "variance", "mean_of_stds": "std"}
@@ -76,7 +79,7 @@ class ZNormalizer(Learner, saved_as="ZNormalizer"):
     std_method: str = "pooled"
     ddof: float = 0
     max_value: float | str | None = None
-    clip_percentiles: Any = None
+    clip_percentiles: ArrayLike | None = None
 
     _can_jitter = True
     _decide_what_is_learned = ("std_method", "ddof", "max_value", "clip_percentiles")
@@ -88,7 +91,7 @@ class ZNormalizer(Learner, saved_as="ZNormalizer"):
         if self.clip_percentiles is not None:
             parameters.check_percentiles("clip_percentiles", self.clip_percentiles)
         return FitSpec(
-            Units(parameters.check_max_value(self.max_value)),
+            Units.for_rgb(self.input_order, parameters.check_max_value(self.max_value)),
             spread=_SPREADS[parameters.check_choice("std_method", self.std_method, [*_SPREADS])],
             ddof=parameters.check_positive("ddof", self.ddof, or_zero=True),
             histogram=self.clip_percentiles is not None,
@@ -121,7 +124,8 @@ class ZNormalizer(Learner, saved_as="ZNormalizer"):
         return attributes | pixel_attributes(statistics)
 
     def _formula(self, options: Options) -> Formula:
-        units = self._fit_spec().units
+        self._fit_spec()
+        self._current_statistics()
         mean = self._learned("mean_")
         scale = self._learned("scale_") if self.with_std else np.ones_like(mean)
         mean = mean if self.with_mean else np.zeros_like(mean)
@@ -129,19 +133,9 @@ class ZNormalizer(Learner, saved_as="ZNormalizer"):
         clip = None
         if self.clip_percentiles is not None:
             low, high = self._learned("low_"), self._learned("high_")
+            self._check_percentiles(options, low, high)
             clip = ((low - mean) / scale, (high - mean) / scale)
-        brightest = self._brightest(units)
-        adaptable = units.max_value is not None or (brightest or 0) <= 2
-        return Formula(
-            mean,
-            scale,
-            options,
-            units,
-            len(mean),
-            clip,
-            brightest=brightest,
-            has_max_value=adaptable,
-        )
+        return self._formula_of(options, mean, scale, clip)
 
 
 @dataclass(eq=False, repr=False)
@@ -152,10 +146,11 @@ class MinMaxNormalizer(Learner, saved_as="MinMaxNormalizer"):
     ----------
     feature_range : (float, float), default=(0, 1)
         The range of the result. A channel that is constant, to about 2e-15 of its value, is not
-        scaled, and maps to the lower end.
+        scaled, and maps to the lower end. With an integer ``dtype``, a range that goes beyond 1
+        is in that type's own levels.
     percentiles : (float, float) or a pair for each channel, default=(0, 100)
         Which percentiles are ``low_`` and ``high_``. They equal ``np.percentile`` for up to
-        65,536 distinct float32 values, and so for all 8- and 16-bit data. Beyond that, they
+        65,536 distinct values, and so for all 8- and 16-bit data. Beyond that, they
         are within ``2**-8`` of the value, relative.
     clip : bool, default=False
         Whether to clip the result to ``feature_range``.
@@ -190,7 +185,7 @@ class MinMaxNormalizer(Learner, saved_as="MinMaxNormalizer"):
 
     feature_range: tuple[float, float] = (0, 1)
     _: KW_ONLY
-    percentiles: Any = (0, 100)
+    percentiles: ArrayLike = (0, 100)
     clip: bool = False
 
     _decide_what_is_learned = ("percentiles",)
@@ -200,7 +195,7 @@ class MinMaxNormalizer(Learner, saved_as="MinMaxNormalizer"):
         parameters.check_flag("clip", self.clip)
         parameters.check_interval("feature_range", self.feature_range)
         percentiles = parameters.check_percentiles("percentiles", self.percentiles)
-        return FitSpec(histogram=percentiles != (0, 100))
+        return FitSpec(Units.for_rgb(self.input_order), histogram=percentiles != (0, 100))
 
     def _attributes(self, statistics: Statistics) -> dict[str, Any]:
         low, high = statistics.percentiles("percentiles", self.percentiles)
@@ -209,15 +204,89 @@ class MinMaxNormalizer(Learner, saved_as="MinMaxNormalizer"):
     def _formula(self, options: Options) -> Formula:
         self._fit_spec()
         low, high = self._learned("low_"), self._learned("high_")
+        self._check_percentiles(options, low, high)
         bottom, top = (np.array(float(end)) for end in self.feature_range)
+        if options.dtype in IMAGE_TYPES and top > 1:
+            levels = INTEGER_RANGES[options.dtype][1]
+            bottom, top = np.array(bottom / levels), np.array(top / levels)
         std = np.where(high - low > NOISE * abs(low), high - low, 1) / (top - bottom)
-        return Formula(
-            low - bottom * std,
-            std,
-            options,
-            Units(),
-            n_channels=len(low),
-            clip=(bottom, top) if self.clip else None,
-            brightest=self._brightest(Units()),
-            has_max_value=False,
+        return self._formula_of(
+            options, low - bottom * std, std, (bottom, top) if self.clip else None
+        )
+
+
+@dataclass(eq=False, repr=False)
+class RobustNormalizer(Learner, saved_as="RobustNormalizer"):
+    """Learn each channel's median and spread, and compute ``(x - center_) / scale_``.
+
+    It is scikit-learn's ``RobustScaler`` for images, but streams and merges. Hot pixels and other
+    outliers do not move it. Its percentiles are as exact as those of ``MinMaxNormalizer``.
+
+    Parameters
+    ----------
+    spread : {"iqr", "mad"}, default="iqr"
+        The distance between the ends of ``quantile_range``, or the median absolute deviation.
+    quantile_range : (float, float) or a pair for each channel, default=(25, 75)
+        The percentiles for ``"iqr"``.
+    unit_variance : bool, default=False
+        Whether to adjust the spread so that normally distributed pixels get a variance of 1.
+    {shared parameters}
+    verbose : bool, default=False
+        Whether to show a progress bar while fitting.
+
+    Attributes
+    ----------
+    center_ : ndarray of shape (n_channels,)
+        The median.
+    scale_ : ndarray of shape (n_channels,)
+        The spread, with 1 in the place of a spread of 0.
+    data_min_, data_max_, n_pixels_seen_, n_samples_seen_, n_features_in_
+        As for ``ZNormalizer``.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from imgnorm import RobustNormalizer
+    >>> X = np.array([10, 11, 12, 13, 60000], dtype=np.uint16).reshape(1, 1, 1, 5)
+    >>> norm = RobustNormalizer().fit(X)
+    >>> norm.center_, norm.scale_
+    (array([12.]), array([2.]))
+    """
+
+    _: KW_ONLY
+    spread: str = "iqr"
+    quantile_range: ArrayLike = (25, 75)
+    unit_variance: bool = False
+
+    _can_jitter = True
+    _decide_what_is_learned = ("spread", "quantile_range", "unit_variance")
+    _read_by_transform = ("center_", "scale_")
+
+    def _fit_spec(self) -> FitSpec:
+        parameters.check_choice("spread", self.spread, ("iqr", "mad"))
+        low, high = parameters.check_percentiles("quantile_range", self.quantile_range)
+        is_adjusted = parameters.check_flag("unit_variance", self.unit_variance)
+        if is_adjusted and self.spread == "iqr" and (np.min(low) == 0 or np.max(high) == 100):
+            raise ValueError("unit_variance needs a quantile_range that is inside 0 to 100.")
+        return FitSpec(Units.for_rgb(self.input_order), histogram=True)
+
+    def _attributes(self, statistics: Statistics) -> dict[str, Any]:
+        if statistics.histogram is None:
+            raise ValueError("the statistics lack a histogram. Fit again.")
+        tables = statistics.histogram.channels
+        median = np.clip([table.percentile(50) for table in tables], *statistics.pixels.extremes())
+        if self.spread == "mad":
+            spread, normal = np.array([table.median_deviation() for table in tables]), ndtri(0.75)
+        else:
+            low, high = statistics.percentiles("quantile_range", self.quantile_range)
+            spread, normal = high - low, np.diff(ndtri(np.divide(self.quantile_range, 100))).ravel()
+        scale = np.where(
+            spread <= NOISE * abs(median), 1, spread / (normal if self.unit_variance else 1)
+        )
+        return {"center_": median, "scale_": scale} | pixel_attributes(statistics)
+
+    def _formula(self, options: Options) -> Formula:
+        centre, scale = self._learned("center_"), self._learned("scale_")
+        return self._formula_of(
+            options, centre, parameters.check_per_channel("scale_", scale, positive=True)
         )

@@ -25,8 +25,9 @@ class Step(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type
     # Fitted state whose names do not say so. Pickles hold it under these names.
     _private_state: ClassVar[tuple[str, ...]] = ()
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(auto_wrap_output_keys=None, **kwargs)
+    def __init_subclass__(cls, gives_rows: bool = False, **kwargs: Any) -> None:
+        keys = ("transform",) if gives_rows else None
+        super().__init_subclass__(auto_wrap_output_keys=keys, **kwargs)
 
     def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> Any:
         """Fit to X with ``fit_params``, then transform it. A stream is refused, unread."""
@@ -52,12 +53,16 @@ class Step(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type
         state = vars(self).copy()
         for name in _fitted_names(tuple(state), self._private_state):
             del state[name]
-        self.__dict__ = state | attributes
+        state.update(attributes)
+        self.__dict__ = state
         return self
 
     def _fitted_state(self) -> dict[str, Any]:
         state = vars(self)
         return {name: state[name] for name in _fitted_names(tuple(state), self._private_state)}
+
+    def _unfitted(self: Self) -> Self:
+        return copy.copy(self)._replace_fitted({})
 
     def _with_state_of(self: Self, other: Self) -> Self:
         return copy.copy(self)._replace_fitted(other._fitted_state())
@@ -99,4 +104,4 @@ if hasattr(os, "register_at_fork"):
 
 def lock_of(estimator: Any) -> Any:
     """Held through ``partial_fit``. It is kept outside the estimator, which must still pickle."""
-    return _locks.setdefault(estimator, threading.RLock())
+    return _locks.get(estimator) or _locks.setdefault(estimator, threading.RLock())

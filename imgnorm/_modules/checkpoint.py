@@ -15,14 +15,14 @@ import torch
 
 from imgnorm._core import parameters
 from imgnorm._core.arrays import IMAGE_TYPES, Array, to_numpy
-from imgnorm._core.formula import Formula, Jitter, Options, PerImageMethod
+from imgnorm._core.formula import PER_IMAGE_METHODS, Formula, Jitter, Options, PerImageMethod
 from imgnorm._core.serialization import FORMAT_VERSION, check_format_version
-from imgnorm._core.units import Units
+from imgnorm._core.units import Expected, Units
 
 _SIZE = 1024  # most are padded to this, so that tools which pair tensors up find one shape
 
 # The saved keys of each value, in the order of its fields.
-_OPTIONS = ("layout", "output_layout", "dtype", "nodata", "fill_value", "key")
+_OPTIONS = ("layout", "output_layout", "dtype", "nodata", "fill_value", "key", "on_mismatch")
 _UNITS = ("max_value", "model_max_value", "model_order", "input_order")
 _OWN_STATISTICS = ("method", "percentiles", "per_channel", "clip")
 
@@ -119,7 +119,7 @@ def _meaning(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def settings_of(formula: Formula) -> dict[str, Any]:
-    own = formula.own_statistics
+    own = formula.per_image
     return {
         "form": dict(zip(_OPTIONS, formula.options, strict=True)),
         "units": dict(zip(_UNITS, formula.units, strict=True)),
@@ -128,8 +128,9 @@ def settings_of(formula: Formula) -> dict[str, Any]:
         "own_statistics": own and dict(zip(_OWN_STATISTICS, own, strict=True)),
         "scale": formula.scale,
         "mirror": formula.mirror,
-        "brightest": formula.brightest,
-        "has_max_value": formula.has_max_value,
+        "brightest": formula.expected.full_scale,
+        "is_certain": formula.expected.is_certain,
+        "has_max_value": formula.expected.has_max_value,
         "order_unknown": formula.order_unknown,
         "owner": formula.owner,
     }
@@ -138,7 +139,7 @@ def settings_of(formula: Formula) -> dict[str, Any]:
 def check_settings(content: dict[str, Any]) -> None:
     """Check what a checkpoint says of a module, and give its lists back their tuples."""
     settings, jitter, seed = content["settings"], content["jitter"], content["seed"]
-    options = Options.checked(*[settings["form"][key] for key in _OPTIONS])
+    options = Options.checked(**settings["form"])
     settings["form"]["key"] = options.key
     formula = formula_from(settings, None, None, None, None)
     parameters.check_max_value(formula.units.max_value)
@@ -146,7 +147,7 @@ def check_settings(content: dict[str, Any]) -> None:
     parameters.check_orders(formula.units.model_order, formula.units.input_order)
     parameters.check_positive("scale", formula.scale)
     if own := settings["own_statistics"]:
-        parameters.check_choice("method", own["method"], ("z", "minmax"))
+        parameters.check_choice("method", own["method"], PER_IMAGE_METHODS)
         own["percentiles"] = parameters.check_percentiles(
             "percentiles", np.transpose(own["percentiles"])
         )
@@ -171,19 +172,18 @@ def formula_from(
     return Formula(
         mean,
         std,
-        Options(*[settings["form"][key] for key in _OPTIONS]),
+        Options(**settings["form"]),
         units_from(settings),
         n_channels=settings["n_channels"],
         clip=clip,
         mean_image=mean_image,
         crop=settings["crop"],
-        own_statistics=None
-        if own is None
-        else PerImageMethod(*[own[key] for key in _OWN_STATISTICS]),
+        per_image=None if own is None else PerImageMethod(*[own[key] for key in _OWN_STATISTICS]),
         scale=settings["scale"],
         mirror=settings["mirror"],
-        brightest=settings["brightest"],
-        has_max_value=settings["has_max_value"],
+        expected=Expected(
+            settings["brightest"], settings.get("is_certain", False), settings["has_max_value"]
+        ),
         order_unknown=settings["order_unknown"],
         owner=settings["owner"],
     )

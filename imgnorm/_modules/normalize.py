@@ -154,7 +154,7 @@ class Normalize(StatefulModule):
                 return self._run_tracked(x, inverse, dtype, jitters)
         draw = (lambda n_images: self._draw(n_images, is_capturing())) if jitters else None
         plan = self._plan(inverse, dtype)
-        return open_source(x, plan.source_layout).apply(plan, draw=draw)
+        return open_source(x, plan.source_layout).apply(plan, next_terms=draw)
 
     def _run_tracked(self, x: torch.Tensor, inverse: bool, dtype: str | None, jitters: bool) -> Any:
         plan = Plan(

@@ -79,7 +79,7 @@ class DevicePlan(Plan):
         super().__post_init__()
         formula = self.formula
         device, *others = {buffer.device for buffer in self.buffers if buffer is not None}
-        is_simple = not (others or self.inverse or formula.mirror or formula.own_statistics)
+        is_simple = not (others or self.inverse or formula.mirror or formula.per_image)
         self._kernel_device = device if is_simple else None
 
     def affine(
@@ -88,17 +88,17 @@ class DevicePlan(Plan):
         source: str,
         target: str,
         colour: str | None,
-        draws: PerImageTerms | None,
+        terms: PerImageTerms | None,
         fused: bool = False,
     ) -> Affine:
         x = pixels.values
         beside_buffers = isinstance(x, torch.Tensor) and x.device == self._kernel_device
-        if draws is not None or not beside_buffers or is_tracked(x) or not runs_on(x.device):
+        if terms is not None or not beside_buffers or is_tracked(x) or not runs_on(x.device):
             formula = self.read_formula()
             plan = Plan(formula, self.backend, inverse=self.inverse, keeps_affines=False)
-            return plan.affine(pixels, source, target, colour, draws, fused)
+            return plan.affine(pixels, source, target, colour, terms, fused)
 
-        affine = super().affine(pixels, source, target, colour, draws)
+        affine = super().affine(pixels, source, target, colour, terms)
         if READ_TERMS not in affine.prepared:
             from imgnorm._backends.torch.kernels.apply import bind_terms
 

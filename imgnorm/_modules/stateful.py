@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from imgnorm._backends.torch.devices import has_float64
-from imgnorm._core import brightness, parameters
+from imgnorm._core import parameters
 from imgnorm._core.arrays import to_numpy
 from imgnorm._core.formula import Formula, Options
 from imgnorm._core.messages import DataWarning, warn
 from imgnorm._core.serialization import FORMAT_VERSION, check_format_version
-from imgnorm._core.units import Units
+from imgnorm._core.units import Expected, Units
 from imgnorm._modules import checkpoint
 from imgnorm._modules.checkpoint import settings_of, units_from
 from imgnorm._modules.plan_cache import KeptPlans
@@ -167,7 +167,7 @@ class StatefulModule(torch.nn.Module):
             )
         mean, std = to_numpy(arrays["mean"]), to_numpy(arrays["std"])
         if self.mean.is_meta or not np.array_equal(mean, to_numpy(self.mean)):
-            brightest = brightness.of_constants(mean, std, units_from(self._settings))
+            brightest = Expected.of_constants(mean, std, units_from(self._settings)).full_scale
             self._settings = self._settings | {"brightest": brightest}
         if (mean.shape, std.shape) != (self.mean.shape, self.std.shape):
             self._settings = self._settings | {"n_channels": n_channels}
@@ -198,7 +198,7 @@ class StatefulModule(torch.nn.Module):
                 Units(None, 1, "RGB"),
             )
             settings = settings_of(Formula(mean, std, Options(), units, n_channels))
-            settings["brightest"] = brightness.of_constants(mean, std, units)
+            settings["brightest"] = Expected.of_constants(mean, std, units).full_scale
             settings["owner"] = "Normalize" if content is None else None
         if n_channels not in (None, settings["n_channels"]):
             raise ValueError(

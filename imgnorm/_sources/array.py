@@ -32,6 +32,7 @@ from imgnorm._sources import masks
 from imgnorm._sources.base import NextTerms, Source, is_column_of_files
 
 TILE_BYTES = 32 << 20
+_DLPACK_CPU = 1
 _MAX_OVERSIZE = 4  # a tile may be this many times larger, to avoid cutting through chunks
 _MAX_IMAGE_CHANNELS = 1 << 17  # in one tile, because each has moments of its own
 
@@ -55,7 +56,7 @@ class ArraySource(Source):
         axes = axes_of(
             values.shape, self.layout, not self.is_entry, single or self.is_entry, self.name
         )
-        return Batch(values, axes, missing, None, None, self.name)
+        return Batch(values, axes, missing, name=self.name)
 
     def _converted(self) -> tuple[Array, np.ndarray | None]:
         """The values, and a masked array's mask."""
@@ -92,27 +93,25 @@ class ArraySource(Source):
             batch = masks.applied(masks.checked(mask, batch), batch)
         accumulator.add(batch)
 
-    def apply(self, plan: Plan, out: Any = None, draw: NextTerms | None = None) -> Any:
+    def apply(self, plan: Plan, out: Any = None, next_terms: NextTerms | None = None) -> Any:
         batch = self.batch()
-        if batch.axes == "NC":
-            batch.warn_if_wide_table(self.layout)
-        draws = None if draw is None else draw(batch.length("N"))
+        terms = None if next_terms is None else next_terms(batch.length("N"))
         if self.is_lazy or (out is not None and is_read_in_tiles(out)):
-            return self._apply_in_parts(plan, batch, out, draws)
-        return plan.prepare(batch, out, draws)()
+            return self._apply_in_parts(plan, batch, out, terms)
+        return plan.prepare(
+            batch, out, terms, repeatable=batch.values is self.X and not self.is_entry
+        )()
 
     def _apply_in_parts(
-        self, plan: Plan, batch: Batch, out: Any, draws: PerImageTerms | None
+        self, plan: Plan, batch: Batch, out: Any, terms: PerImageTerms | None
     ) -> Any:
-        return apply_in_tiles(plan, batch, out, draws)
+        return apply_in_tiles(plan, batch, out, terms)
 
     def peek(self) -> Iterator[Batch | None]:
         yield self.batch(single=False)
 
     def count(self) -> int | None:
-        shape = getattr(self.X, "shape", ())
-        has_images = "N" in self.layout and len(shape) == len(self.layout)
-        return shape[self.layout.index("N")] if has_images else None
+        return self.batch().length("N")
 
 
 class LazyArraySource(ArraySource):
@@ -143,7 +142,7 @@ class StoreSource(LazyArraySource):
         batch = self.batch(single=accumulator.takes_one_image)
         accumulator.check(batch)
         mask = None if mask is None else masks.checked(mask, batch)
-        tiles = regions(batch, whole_images=accumulator.spec.whole_images)
+        tiles = regions(batch, whole_images=accumulator.needs_whole_images)
         for rows, group in itertools.groupby(tiles, lambda region: region.get("N", slice(0, 1))):
             accumulator.add_tiles(_read(batch, mask, group), rows.stop - rows.start)
 
@@ -162,31 +161,33 @@ def is_read_in_tiles(array: Array) -> bool:
     return is_store(array)
 
 
-def apply_in_tiles(plan: Plan, batch: Batch, out: Any, draws: PerImageTerms | None) -> Array:
+def apply_in_tiles(plan: Plan, batch: Batch, out: Any, terms: PerImageTerms | None) -> Array:
     """For a store, or into one."""
     batch = batch.in_colour() if plan.formula.n_channels == 3 else batch
     x = batch.values
     if out is not None:
         outputs.check_out_kind(out)
     elif not plan.copy and isinstance(x, np.ndarray) and outputs.is_writable(x):
-        return plan(batch, None, draws)
+        return plan(batch, None, terms)
     result = plan.describe(batch, out)
     if out is None:
         out = np.empty(result.shape, numpy_type(result.dtype))
     outputs.check_out_memory(out, batch.values)
     if not plan.inverse:  # a tile for a store is computed apart from it, but in its type
-        options = plan.formula.options._replace(dtype=result.dtype)
-        plan = replace(plan, formula=replace(plan.formula, options=options))
+        plan = plan.with_options(dtype=result.dtype)
     for region in regions(
         batch,
-        whole_images=plan.formula.needs_whole_images or draws is not None,
+        whole_images=plan.formula.needs_whole_images or terms is not None,
         itemsize=out.dtype.itemsize,
         chunks=chunks_by_letter(out, result.axes, writing=True),
     ):
-        own = None if draws is None else draws.select(region.get("N", slice(None)))
+        own = None if terms is None else terms.select(region.get("N", slice(None)))
         plan.write_into(batch.tile(region), out, index_of(region, result.axes), own)
         release_pages(batch.values)
         release_pages(out)
+        # Only the first tile's values are judged, since a later refusal would leave half a result.
+        if plan.formula.options.on_mismatch != "ignore":
+            plan = plan.with_options(on_mismatch="ignore")
     return out
 
 
@@ -261,3 +262,44 @@ def _shared_mapping(array: Any) -> mmap.mmap | None:
     # Changes to a copy-on-write map exist only in its pages.
     shared = whole is not None and whole.mode != "c"
     return whole.base if shared and isinstance(whole.base, mmap.mmap) else None
+
+
+class ForeignArraySource(Source):
+    """An array of another library, such as JAX or CuPy, which shares its memory through DLPack."""
+
+    @staticmethod
+    def accepts(X: Any) -> bool:
+        is_foreign = hasattr(X, "__dlpack__") and not isinstance(X, np.ndarray)
+        return is_foreign and hasattr(_library_of(X), "from_dlpack")
+
+    def _shared(self) -> ArraySource:
+        if self.X.__dlpack_device__()[0] == _DLPACK_CPU and "bfloat16" not in str(self.X.dtype):
+            values: Array = np.from_dlpack(self.X)
+        else:
+            import torch
+
+            values = torch.from_dlpack(self.X)
+        return ArraySource(values, self.layout, self.name, self.is_entry)
+
+    def measure(self, accumulator: Accumulator, mask: Any) -> None:
+        self._shared().measure(accumulator, mask)
+
+    def apply(self, plan: Plan, out: Any = None, next_terms: NextTerms | None = None) -> Any:
+        plan = plan if plan.copy else replace(plan, copy=True)  # its memory may be immutable
+        result = self._shared().apply(plan, out, next_terms)
+        return _library_of(self.X).from_dlpack(result) if out is None else out
+
+    def images(self) -> Iterator[ArraySource | None]:
+        yield self._shared()
+
+    def peek(self) -> Iterator[Batch | None]:
+        return self._shared().peek()
+
+    def count(self) -> int | None:
+        return self._shared().count()
+
+
+def _library_of(X: Any) -> Any:
+    if hasattr(X, "__array_namespace__"):
+        return X.__array_namespace__()
+    return sys.modules.get(type(X).__module__.partition(".")[0])

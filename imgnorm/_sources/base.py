@@ -19,7 +19,7 @@ from imgnorm._io.storage import is_file
 if TYPE_CHECKING:
     from imgnorm._sources.array import ArraySource
 
-NextTerms = Callable[[int], PerImageTerms]  # jitter or own statistics, for the next so many images
+NextTerms = Callable[[int], PerImageTerms]  # for the next so many images
 
 
 class Source:
@@ -38,7 +38,7 @@ class Source:
         """Give every image to the accumulator, once, in bounded memory."""
         raise NotImplementedError
 
-    def apply(self, plan: Plan, out: Any = None, draw: NextTerms | None = None) -> Any:
+    def apply(self, plan: Plan, out: Any = None, next_terms: NextTerms | None = None) -> Any:
         """The transformed images, as the same kind of thing."""
         raise NotImplementedError
 
@@ -63,8 +63,8 @@ class Source:
         yield None
 
     def count(self) -> int | None:
-        """The number of images, or a guess at it, if that takes no reading."""
-        return None
+        """The number of images. For a stream it is a guess, or None."""
+        return 1
 
     @contextmanager
     def progress_bar(self, accumulator: Accumulator) -> Iterator[None]:
@@ -115,4 +115,4 @@ def is_numbers(value: object) -> bool:
 
 def is_array_like(value: object) -> bool:
     # A sparse matrix counts, so that it is refused in scikit-learn's words.
-    return hasattr(value, "__array__") or is_pil(value) or hasattr(value, "toarray")
+    return is_pil(value) or any(hasattr(value, a) for a in ("__array__", "__dlpack__", "toarray"))

@@ -18,7 +18,6 @@ from imgnorm._core.arrays import (
     type_name,
 )
 from imgnorm._core.layout import Padded, batch_axes, margins, rearrange, slot, slots
-from imgnorm._core.messages import DataWarning, warn
 from imgnorm._core.parameters import Key
 from imgnorm._core.statistics import Statistics
 from imgnorm._engine import outputs
@@ -29,7 +28,7 @@ from imgnorm._io import ImageFiles
 from imgnorm._io.masks import read_mask
 from imgnorm._io.storage import is_file
 from imgnorm._sources import masks, records
-from imgnorm._sources.array import ArraySource, StoreSource
+from imgnorm._sources.array import ArraySource, ForeignArraySource, StoreSource
 from imgnorm._sources.base import (
     NextTerms,
     Source,
@@ -50,6 +49,8 @@ from imgnorm._sources.files import (
     measure_paths,
 )
 from imgnorm._sources.xarray import DataArraySource
+
+_MOST_EPOCHS = 100
 
 Item = tuple[str, Any]  # with its name
 
@@ -122,10 +123,6 @@ class ListSource(CompositeSource):
             paths += own
         return paths, iter(seen)
 
-    def count(self) -> int | None:
-        has_batches = any(getattr(item, "ndim", 0) == len(self.layout) for item in self.X)
-        return None if has_batches else len(self.X)
-
 
 class StreamSource(ListSource):
     """A DataLoader, Dataset, generator or the like, which is read once or is too long to hold."""
@@ -147,10 +144,15 @@ class StreamSource(ListSource):
         )
 
     def _items(self) -> Iterator[Item]:
-        items = _one_epoch(self.X)
+        items = items_of(self.X)
         return ((f"{self.name}[{number}]", item) for number, item in enumerate(items))
 
-    def apply(self, plan: Plan, out: Any = None, draw: NextTerms | None = None) -> Any:
+    def measure(self, accumulator: Accumulator, mask: Any) -> None:
+        is_dataset = is_instance(self.X, "torch.utils.data", "Dataset")
+        accumulator.items_are_samples = is_dataset and not isinstance(self.X, Iterable)
+        super().measure(accumulator, mask)
+
+    def apply(self, plan: Plan, out: Any = None, next_terms: NextTerms | None = None) -> Any:
         raise self.cannot_be_held(self.X)
 
     def stacked(self) -> Array:
@@ -163,8 +165,8 @@ class StreamSource(ListSource):
         return _length_of(getattr(self.X, "sampler", self.X))
 
 
-def _one_epoch(X: Any) -> Iterator[Any]:
-    """A loader that has a length and is its own iterator may go round for ever, as Keras's do."""
+def items_of(X: Any) -> Iterator[Any]:
+    """All of a list or a stream, or one epoch of a Keras loader, which goes round for ever."""
     if not isinstance(X, Iterable):  # a map-style Dataset need not raise IndexError at its end
         yield from (X[i] for i in range(len(X)))
         return
@@ -172,22 +174,16 @@ def _one_epoch(X: Any) -> Iterator[Any]:
     libraries = {cls.__module__.partition(".")[0] for cls in type(X).__mro__}
     length = None if libraries & {"torch", "tqdm"} else _length_of(X) or None
     items = iter(X)
-    yield from itertools.islice(items, length)
-    is_keras = any("keras" in name for name in libraries) or (
-        items is X and hasattr(X, "__getitem__")
-    )
-    if length is None or is_keras:
+    is_keras = any("keras" in name for name in libraries)
+    if is_keras or (items is X and hasattr(X, "__getitem__")):
+        yield from itertools.islice(items, length)
         return
-    for item in itertools.islice(items, 1):
-        beyond = f"This {type(X).__name__} goes on beyond its length of {length}"
-        if items is X:
-            cure = "If it does end, pass (item for item in X) to read all of it."
-            warn(f"{beyond}, so only one epoch was read. {cure}", DataWarning)
-            return
-        cure = "If it has none, pass itertools.islice(X, len(X)); otherwise, iter(X)."
-        warn(f"{beyond}, and is being read to its end. {cure}", DataWarning)
-        yield item
-    yield from items
+    yield from itertools.islice(items, length and length * _MOST_EPOCHS)
+    for _ in itertools.islice(items, 1):
+        raise ValueError(
+            f"This {type(X).__name__} has gone on for {_MOST_EPOCHS} times its length of {length}. "
+            "If it never ends, pass itertools.islice(X, len(X)); otherwise, (item for item in X)."
+        )
 
 
 def _length_of(X: Any) -> int | None:
@@ -242,11 +238,11 @@ class RecordSource(CompositeSource):
             dict(zip(self.key, loaded, strict=True)) if isinstance(self.key, tuple) else loaded[0]
         )
 
-    def apply(self, plan: Plan, out: Any = None, draw: NextTerms | None = None) -> Any:
+    def apply(self, plan: Plan, out: Any = None, next_terms: NextTerms | None = None) -> Any:
         if isinstance(self.key, tuple):
-            return super().apply(plan, out, draw)
+            return super().apply(plan, out, next_terms)
         (entry,) = self.entries()
-        return entry and entry.apply(plan, out, draw)
+        return entry and entry.apply(plan, out, next_terms)
 
 
 def names_an_entry(mask: Any) -> bool:
@@ -302,7 +298,7 @@ class PaddedSource(Source):
             else:
                 accumulator.add(masks.applied(masks.part_of(mask, region, whole.axes), image))
 
-    def apply(self, plan: Plan, out: Any = None, draw: NextTerms | None = None) -> Padded:
+    def apply(self, plan: Plan, out: Any = None, next_terms: NextTerms | None = None) -> Padded:
         refuse_out(out)
         whole = self._whole()
         images = [image for _, image in self._slots(whole)]
@@ -316,9 +312,9 @@ class PaddedSource(Source):
         for n, (height, width) in enumerate(to_numpy(self.X.sizes).tolist()):
             for margin in margins(axes, n, height, width):
                 out[margin] = _saturated(x[margin], result.dtype)
-            draws = None if draw is None else draw(1)
+            terms = None if next_terms is None else next_terms(1)
             if (image := images[n]) is not None:
-                plan.write_into(image, out, slot(axes, n, height, width), draws)
+                plan.write_into(image, out, slot(axes, n, height, width), terms)
         return Padded(out, self.X.sizes)
 
     def images(self) -> Iterator[ArraySource | None]:
@@ -354,8 +350,11 @@ class DaskBagSource(ShowsDasksProgress, StreamSource):
         return is_instance(X, "dask.bag", "Bag")
 
     def measure(self, accumulator: Accumulator, mask: Any) -> None:
-        if accumulator.spec.own_statistics is not None:
-            raise ValueError("A Dask bag's images come in no order. Use bag.map(norm.statistics).")
+        if accumulator.needs_order:
+            raise ValueError(
+                "A Dask bag's images come in no order, which groups and per-image statistics need. "
+                "Pass iter(bag), or use bag.map(norm.statistics)."
+            )
         if accumulator.weights is not None or not (mask is None or names_an_entry(mask)):
             raise ValueError(
                 "A Dask bag takes no sample_weight or mask. Use a Dask array for them."
@@ -386,6 +385,7 @@ _KINDS: tuple[type[Source], ...] = (
     DataArraySource,
     DaskArraySource,
     DaskBagSource,
+    ForeignArraySource,
     StreamSource,
 )
 _KINDS_WITH_KEY: tuple[type[Source], ...] = (RecordSource, *_KINDS)

@@ -32,7 +32,7 @@ class CompositeSource(Source):
     def load(self, n_threads: int | None = None) -> list[Any]:
         return [entry and entry.load(n_threads) for entry in self.entries()]
 
-    def apply(self, plan: Plan, out: Any = None, draw: NextTerms | None = None) -> Any:
+    def apply(self, plan: Plan, out: Any = None, next_terms: NextTerms | None = None) -> Any:
         """Every entry is checked before any is written, so that an error leaves them all intact."""
         refuse_out(out)
         loaded = self.load(plan.backend.n_threads)
@@ -50,10 +50,12 @@ class CompositeSource(Source):
                 return lambda: dict(zip(entry, job(), strict=True))
             if entry in batches:
                 batch = batches[entry].in_colour() if in_colour else batches[entry]
-                return plan.prepare(batch, None, draw and draw(batch.length("N")), copy=copy)
-            if entry is None and draw is not None:
-                draw(1)  # so that the draws line up with the list
-            result = entry and entry.apply(plan, None, draw)  # never in place
+                return plan.prepare(
+                    batch, None, next_terms and next_terms(batch.length("N")), copy=copy
+                )
+            if entry is None and next_terms is not None:
+                next_terms(1)  # so that the terms line up with the list
+            result = entry and entry.apply(plan, None, next_terms)  # never in place
             return lambda: result
 
         return prepare(loaded)()
@@ -72,6 +74,9 @@ class CompositeSource(Source):
                 return None
             paths += own
         return paths
+
+    def count(self) -> int | None:
+        return sum(1 if entry is None else entry.count() or 0 for entry in self.entries())
 
     def peek(self) -> Iterator[Batch | None]:
         for entry in filter(None, self.entries()):

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from imgnorm._core.arrays import Array, is_tensor, numpy_type, to_numpy
-from imgnorm._core.fit_spec import FitSpec
 from imgnorm._core.formula import PerImageTerms
 from imgnorm._core.layout import rearrange
 from imgnorm._core.statistics import Statistics
 from imgnorm._engine.batch import Batch
-from imgnorm._engine.fit import Accumulator
+from imgnorm._engine.fit import Accumulator, FitSpec
 from imgnorm._engine.transform import Plan
 from imgnorm._sources import masks
 from imgnorm._sources.array import ArraySource, LazyArraySource
@@ -45,10 +44,13 @@ class DaskArraySource(ShowsDasksProgress, LazyArraySource):
             self.load().measure(accumulator, mask)
             return
         batch, spec = self.batch(single=accumulator.takes_one_image), accumulator.spec
-        X, axes = _rechunked(batch, spec.spread is not None or spec.whole_images), batch.axes
+        X, axes = (
+            _rechunked(batch, spec.spread is not None or accumulator.needs_whole_images),
+            batch.axes,
+        )
         accumulator.check(batch)
         weights = None
-        if accumulator.weights is not None:
+        if accumulator.weights is not None and not accumulator.needs_order:
             weights = rearrange(accumulator.weights.take(batch.length("N")), "N", axes)
             accumulator.weights.check_all_used()
             weights = _in_blocks_like(X, weights, axes, axes)
@@ -57,7 +59,7 @@ class DaskArraySource(ShowsDasksProgress, LazyArraySource):
             mask_axes = masks.axes_of_mask(mask, axes)
             mask = rearrange(_in_blocks_like(X, mask, axes, mask_axes), mask_axes, axes)
 
-        if spec.own_statistics is not None:  # which must come in order
+        if accumulator.needs_order:
             masked = itertools.repeat(None)
             if mask is not None:
                 masked = dask.array.broadcast_to(mask, X.shape, X.chunks).blocks.ravel()
@@ -82,7 +84,7 @@ class DaskArraySource(ShowsDasksProgress, LazyArraySource):
         accumulator.add_statistics(total.compute().item())
 
     def _apply_in_parts(
-        self, plan: Plan, batch: Batch, out: Any, draws: PerImageTerms | None
+        self, plan: Plan, batch: Batch, out: Any, terms: PerImageTerms | None
     ) -> Any:
         """A lazy array. It holds the plan, so refitting the estimator does not change it."""
         import dask.array
@@ -93,7 +95,7 @@ class DaskArraySource(ShowsDasksProgress, LazyArraySource):
                 "Use dask.array.store(normalizer.transform(X), out)."
             )
         X, axes = (
-            _rechunked(batch, plan.formula.needs_whole_images or draws is not None),
+            _rechunked(batch, plan.formula.needs_whole_images or terms is not None),
             batch.axes,
         )
         result = plan.describe(batch)
@@ -103,11 +105,11 @@ class DaskArraySource(ShowsDasksProgress, LazyArraySource):
             # On no images, so that bad parameters fail now and not when the result is computed.
             shape = [0 if letter == "N" else batch.length(letter) for letter in axes]
             plan(Batch(np.empty(shape, X.dtype), axes))
-            if draws is not None:
+            if terms is not None:
                 rows = np.arange(batch.length("N"))
                 arguments += [dask.array.from_array(rows, (X.chunks[axes.index("N")],)), "N"]
         return dask.array.blockwise(
-            partial(_transform_block, plan, axes, draws),
+            partial(_transform_block, plan, axes, terms),
             result.axes,
             *arguments,
             new_axes={"C": 1} if "C" in result.axes and "C" not in axes else None,
@@ -145,9 +147,9 @@ def _boxed(statistics: Statistics, ndim: int) -> np.ndarray:
 
 
 def _transform_block(
-    plan: Plan, axes: str, draws: PerImageTerms | None, block: Array, rows: Any = slice(None)
+    plan: Plan, axes: str, terms: PerImageTerms | None, block: Array, rows: Any = slice(None)
 ) -> Array:
-    return plan(ArraySource(block, axes).batch(), None, draws and draws.select(rows))
+    return plan(ArraySource(block, axes).batch(), None, terms and terms.select(rows))
 
 
 def _rechunked(batch: Batch, whole_images: bool) -> Any:

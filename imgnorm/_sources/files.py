@@ -71,7 +71,10 @@ class PictureSource(ArraySource):
         axes, colour = layout.replace("N", ""), colour_of(values.shape, self.is_physical)
         missing = None if missing is None else rearrange(missing, stored, axes)
         values = rearrange(values, stored, axes)
-        return Batch(values, axes, missing, None, colour, name, self.is_physical)
+        return Batch(values, axes, missing, colour=colour, name=name, is_physical=self.is_physical)
+
+    def count(self) -> int:
+        return 1
 
     def _stored_axes(self, rank: int) -> str:
         """The layout's letters for the axes as they were decoded."""
@@ -165,10 +168,10 @@ def measure_files(
     files: ImageFiles, mask: Any, layout: str, accumulator: Accumulator, observe: Observer
 ) -> None:
     """``mask`` is None, what ``masks_of`` gave for these files, or arrays."""
-    in_tiles = mask is None and not accumulator.spec.whole_images
+    in_tiles = mask is None and not accumulator.needs_whole_images
     n_threads, order = accumulator.backend.thread_count(), stored_order(files)
     are_files = isinstance(mask, ImageFiles)
-    keeps_rows = accumulator.spec.own_statistics is not None  # which go by position
+    keeps_rows = accumulator.needs_order
     if order and (mask is not None or keeps_rows):
         files._warn_if_sequential(files.paths[order[-1]])
         order = order if are_files and not keeps_rows else None
@@ -215,7 +218,11 @@ def measure_paths(paths: list[Any], mask: Any, layout: str, accumulator: Accumul
 
 def _warn_if_nodata_moved(files: ImageFiles, path: str, declared: Declared, nodata: Any) -> None:
     """A whole number was probably meant as it is stored."""
-    if nodata is None or not declared.applied_scales or not float(nodata).is_integer():
+    if (
+        not isinstance(nodata, int | float)
+        or not declared.applied_scales
+        or not float(nodata).is_integer()
+    ):
         return
     scale, offset = declared.applied_scales[0]
     with np.errstate(over="ignore"):

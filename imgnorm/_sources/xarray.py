@@ -1,8 +1,7 @@
 """An xarray ``DataArray``: its data is a source, and the result gets its labels."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import Any
 
@@ -10,7 +9,8 @@ import numpy as np
 
 from imgnorm._core.arrays import INTEGER_RANGES, Array, as_held_by, type_name
 from imgnorm._core.formula import PerImageTerms
-from imgnorm._core.messages import Cure, DataWarning, Message, warn
+from imgnorm._core.layout import Names
+from imgnorm._core.messages import Cure, LayoutWarning, Message, report
 from imgnorm._engine.batch import Batch
 from imgnorm._engine.fit import Accumulator
 from imgnorm._engine.transform import Plan
@@ -19,6 +19,7 @@ from imgnorm._sources.base import NextTerms, Source, is_dask_array, is_xarray
 from imgnorm._sources.dask import DaskArraySource
 
 _NEW_DIMENSION = "channel"
+_CHANNEL_NAMES = ("band", "bands", "channel", "channels")
 
 
 class DataArraySource(Source):
@@ -30,17 +31,20 @@ class DataArraySource(Source):
         return kind(data, self.layout, self.name, self.is_entry)
 
     def measure(self, accumulator: Accumulator, mask: Any) -> None:
-        self._data().measure(accumulator, _aligned(mask, self.X))
+        self.X = aligned(self.X, self.layout, accumulator.names, accumulator.options.on_mismatch)
+        if not any(accumulator.names):
+            accumulator.names = names_of(self.X, self.layout)
+        self._data().measure(accumulator, _aligned_mask(mask, self.X))
 
-    def apply(self, plan: Plan, out: Any = None, draw: NextTerms | None = None) -> Any:
+    def apply(self, plan: Plan, out: Any = None, next_terms: NextTerms | None = None) -> Any:
         data = self._data()
         batch = data.batch()
-        draws = None if draw is None else draw(batch.length("N"))
-        plan = _filling_gaps(plan, data.X, self.name)
-        result = data.apply(plan, out, None if draws is None else lambda _: draws)
+        terms = None if next_terms is None else next_terms(batch.length("N"))
+        _check_gaps(plan, data.X, self.name)
+        result = data.apply(plan, out, None if terms is None else lambda _: terms)
         if out is not None and not isinstance(out, np.ndarray):
             return out  # a DataArray would read a store back into memory
-        return _labelled_like(self.X, result, plan, batch, draws)
+        return _labelled_like(self.X, result, plan, batch, terms)
 
     def load(self, n_threads: int | None = None) -> ArraySource:
         return self._data().load()
@@ -58,25 +62,69 @@ class DataArraySource(Source):
         return self._data().progress_bar(accumulator)
 
 
-def channel_labels(X: Any, layout: str) -> list[list[str]]:
-    """The channel coordinate of a ``DataArray``, or of each in a list, where there is one."""
+def names_of(X: Any, layout: str) -> Names:
+    """Those of a ``DataArray``, or of the first in a list."""
+    X = X[0] if isinstance(X, list | tuple) and X else X
+    axes = _axes_of(X, layout) if is_xarray(X) else None
+    if axes is None:
+        return Names()
+    dimensions = dict(zip(axes, X.dims, strict=True))
+    named = {a: str(name) for a, name in dimensions.items() if not str(name).startswith("dim_")}
+    return Names(named, _labels_along(X, dimensions.get("C")))
+
+
+def aligned(X: Any, layout: str, names: Names, on_mismatch: str) -> Any:
+    """A ``DataArray``, or each in a list, with its axes and its channels in the named order."""
     if isinstance(X, list | tuple) and X and is_xarray(X[0]):
-        return [labels for each in X for labels in channel_labels(each, layout)]
-    if not is_xarray(X) or "C" not in layout:
-        return []
-    axes = layout if X.ndim == len(layout) else layout.replace("N", "")
-    dimension = X.dims[axes.index("C")] if X.ndim == len(axes) else None
+        names = names if any(names) else names_of(X, layout)
+        return [aligned(each, layout, names, on_mismatch) for each in X]
+    axes = _axes_of(X, layout) if is_xarray(X) else None
+    if axes is None:
+        return X
+    wanted = [names.dimensions.get(letter) for letter in axes]
+    others = iter([name for name in X.dims if name not in wanted])  # which go by position
+    X = X.transpose(*[name if name in X.dims else next(others) for name in wanted])
+    for letter, name in zip(axes, X.dims, strict=True):
+        if letter != "C" and str(name).lower() in _CHANNEL_NAMES and X.sizes[name] > 1:
+            cause = (
+                f"X has the dimensions {X.dims}, so layout={layout!r} takes {name!r} for {letter}"
+            )
+            cure = "Transpose it, or pass a layout with C in that place."
+            report(on_mismatch, f"{cause}, and not for the channels. {cure}", LayoutWarning)
+    dimension = X.dims[axes.index("C")] if "C" in axes else None
+    labels = _labels_along(X, dimension)
+    if labels != names.labels and sorted(set(labels)) == sorted(labels) == sorted(names.labels):
+        return X.isel({dimension: [labels.index(label) for label in names.labels]}) if labels else X
+    report(on_mismatch, other_labels(names.labels, labels))
+    return X
+
+
+def other_labels(fitted: Sequence[str], given: Sequence[str]) -> str | None:
+    if not fitted or not given or list(fitted) == list(given):
+        return None
+    cure = "Select those, in that order" if set(given) >= set(fitted) else "Fit on these"
+    return (
+        f"The channels are labelled {given!r:.200}, but those that were fitted were "
+        f"{fitted!r:.200}. {cure}, or drop the coordinate to match them by position."
+    )
+
+
+def _axes_of(X: Any, layout: str) -> str | None:
+    return next((axes for axes in (layout, layout.replace("N", "")) if len(axes) == X.ndim), None)
+
+
+def _labels_along(X: Any, dimension: object) -> list[str]:
     if dimension not in X.coords:
         return []
     labels = X[dimension].values
     if labels.dtype.kind != "f":
-        return [list(map(str, labels))]
+        return list(map(str, labels))
     # 500 and 500.0 are one level, and so are a float32 and the float64 that it was rounded from.
-    return [[str(int(x)) if x.is_integer() else f"{x:.6g}" for x in labels.tolist()]]
+    return [str(int(x)) if x.is_integer() else f"{x:.6g}" for x in labels.tolist()]
 
 
 def _with_fill_masked(X: Any) -> Array:
-    data, keys = X.data, X.attrs.keys() & {"_FillValue", "missing_value"}
+    data, keys = X.data, X.attrs.keys() & {"_FillValue", "missing_value", "nodata"}
     declared = [value for key in keys for value in np.ravel(X.attrs[key]).tolist()]
     held = [
         as_held_by(type_name(data), value) for value in declared if isinstance(value, int | float)
@@ -94,24 +142,19 @@ def _masked(values: np.ndarray, fills: list[float]) -> np.ma.MaskedArray:
     return np.ma.MaskedArray(values, reduce(np.logical_or, [values == fill for fill in fills]))
 
 
-def _filling_gaps(plan: Plan, data: Array, name: str) -> Plan:
-    """Integers have no NaN. Unless the user has named a value for missing pixels, they become 0."""
+def _check_gaps(plan: Plan, data: Array, name: str) -> None:
+    """xarray marks missing pixels with NaN, which integers do not have."""
     options = plan.formula.options
     target = plan.inverse_type if plan.inverse else options.dtype
-    if target not in INTEGER_RANGES or options.nodata is not None:
-        return plan
-    cause = f"{name} has missing pixels, which become 0 in {target}. To mark them otherwise, "
-    if plan.inverse:
-        if isinstance(data, np.ndarray) and np.isnan(data).any():
-            warn(Message(cause, Cure("nodata"), " to the normaliser."), DataWarning)
-        return plan
-    if options.fill_value is not None or not np.ma.isMaskedArray(getattr(data, "_meta", data)):
-        return plan
-    warn(Message(cause, Cure("fill_value"), "."), DataWarning)
-    return replace(plan, formula=replace(plan.formula, options=options._replace(fill_value=0)))
+    parameter = "nodata" if plan.inverse else "fill_value"
+    if target not in INTEGER_RANGES or getattr(options, parameter) is not None:
+        return
+    if isinstance(data, np.ndarray) and (np.ma.is_masked(data) or np.isnan(data).any()):
+        cause = f"{name} has missing pixels, and {target} has no NaN to mark them with. To choose "
+        raise ValueError(Message(cause, "a value, ", Cure(parameter), " to the normaliser."))
 
 
-def _aligned(mask: Any, X: Any) -> Any:
+def _aligned_mask(mask: Any, X: Any) -> Any:
     """A mask whose dimensions are X's goes by their names and labels, and any other by position."""
     if not is_xarray(mask) or not set(mask.dims) <= set(X.dims):
         return mask
@@ -126,7 +169,7 @@ def _aligned(mask: Any, X: Any) -> Any:
 
 
 def _labelled_like(
-    X: Any, result: Array, plan: Plan, batch: Batch, draws: PerImageTerms | None
+    X: Any, result: Array, plan: Plan, batch: Batch, terms: PerImageTerms | None
 ) -> Any:
     """Coordinates follow their pixels. Attributes such as units no longer hold, so they go."""
     axes = plan.describe(batch).axes
@@ -141,7 +184,7 @@ def _labelled_like(
         moved[names["C"]] = 0
     if "W" in names and plan.formula.mirror:
         moved[names["W"]] = slice(None, None, -1)
-    elif "W" in names and draws is not None and draws.mirror is not None:
+    elif "W" in names and terms is not None and terms.mirror is not None:
         # Only some images are mirrored, so no coordinate along W is true of them all.
         labels = labels.drop_dims(names["W"], errors="ignore")
     labels = labels.isel(moved, missing_dims="ignore")

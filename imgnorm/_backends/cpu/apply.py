@@ -269,6 +269,19 @@ class Launcher:
         )
         run_tasks(lambda index: self.run(whole.select(index)), indices, n_threads)
 
+    def with_affine(self, affine: Affine) -> Callable[[np.ndarray, np.ndarray], None] | None:
+        """After a first call, the kernel with all its arguments but the pixels and the result."""
+        variant, view = self._variant, self._rows.view
+        if variant is None or not self._is_one_block or self._joins or affine.image is not None:
+            return None
+        if variant.source in STORAGE_TYPES or variant.target in STORAGE_TYPES:
+            return None
+        real, table, _, _, order, mirror, nodata, fill, _ = _prepare(affine, self._key)
+        kernel, nodata = apply_kernel(variant, real), None if nodata is None else float(nodata)
+        return lambda x, out: kernel(
+            view(x), None, nodata, table, None, order, mirror, fill, view(out)
+        )
+
     def run(self, block: Block) -> None:
         if self._variant is None:
             _run_converted(block)

@@ -9,7 +9,13 @@ from numba import types
 from imgnorm._backends.cpu.compiler import array_type, is_kernel_safe
 from imgnorm._backends.cpu.intrinsics import STORAGE_TYPES
 from imgnorm._backends.cpu.threads import default_thread_count
-from imgnorm._core.arrays import INTEGER_RANGES, NARROW_TYPES, saturation_limits, type_name
+from imgnorm._core.arrays import (
+    INTEGER_RANGES,
+    NARROW_TYPES,
+    bfloat16_as_floats,
+    saturation_limits,
+    type_name,
+)
 from imgnorm._core.pixels import Pixels
 
 KERNEL_TYPES = ("uint8", "uint16", "int16", "float16", "bfloat16", "float32", "float64")
@@ -55,7 +61,7 @@ def as_floats(pixels: Pixels, nodata: float | None) -> np.ndarray:
     """A native float copy with NaN for every missing pixel."""
     values, name = pixels.values, type_name(pixels.values)
     if name == "bfloat16":
-        values = (values.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+        values = bfloat16_as_floats(values)
     floats = values.astype(np.float32 if name in NARROW_TYPES else np.float64, order="C")
     if nodata is not None:
         np.copyto(floats, np.nan, where=values == nodata)

@@ -13,7 +13,7 @@ from imgnorm._backends.cpu.blocks import FitVariant, kernel_call
 from imgnorm._backends.cpu.compiler import array_type, compile_kernel
 from imgnorm._backends.cpu.intrinsics import decode, is_valid, pointer, reinterpret
 from imgnorm._backends.cpu.threads import run_tasks
-from imgnorm._core.histogram import MAX_KEYS, Counts, Histogram
+from imgnorm._core.histogram import CUT_BITS, MAGNITUDE, MAX_KEYS, Counts, Histogram
 from imgnorm._core.pixels import Pixels, as_rows, split
 
 _MAX_SLOTS = 4 * MAX_KEYS
@@ -22,7 +22,8 @@ _SAMPLE_SIZE = 4 * MAX_KEYS
 _BLOCKS_A_MERGE = 8
 _MAX_THREADS = 4  # each holds a table of 3 MB
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64  # of 2 ** 64, as a signed number
-_EMPTY = np.int32(2**31 - 1)  # the key of a NaN, which is never counted
+_EMPTY = np.int64(MAGNITUDE)  # the key of a NaN, which is never counted
+_COARSE_SHIFT = 26  # from which keys are dense
 
 
 def histogram(
@@ -79,7 +80,8 @@ def _count(block: Pixels, nodata: float | None, weights: np.ndarray, shift: int)
         keys, totals = np.full(n_slots, _EMPTY), np.zeros(n_slots)
         if _kernel(variant)(*arguments, weights, shift, keys, totals):
             break
-        shift += 1
+        full = np.sort(keys[keys != _EMPTY])  # what these need, the whole block does
+        shift = Counts.of_sorted_keys(full, np.ones(len(full)), shift).shift
     used = np.flatnonzero(keys != _EMPTY)
     order = used[np.argsort(keys[used])]
     return Counts.of_sorted_keys(keys[order], totals[order], shift)
@@ -103,12 +105,14 @@ def _kernel(variant: FitVariant) -> Callable[..., bool]:
                     value = decode(pixels[i * step], source)
                     if not is_valid(value, nodata, mask, i * mask_step, valid_flag):
                         continue
-                    bits = reinterpret(np.float32(value) + np.float32(0), np.int32)  # -0 becomes 0
-                    key = np.int32((bits ^ ((bits >> 31) & 0x7FFFFFFF)) >> shift)
+                    # Adding 0 turns -0 into 0.
+                    bits = reinterpret(np.float64(value) + 0.0, np.int64) >> CUT_BITS
+                    key = (bits ^ ((bits >> 63) & MAGNITUDE)) >> shift
                     # Keys that have lost bits lie side by side, and are best cached that way.
                     # Others, and any that collide, are spread evenly by the golden ratio.
                     spread = (key * _GOLDEN_RATIO) >> 46
-                    slot = (2 * (key ^ (key >> 31)) + (key < 0) if shift >= 8 else spread) & last
+                    nearby = 2 * (key ^ (key >> 63)) + (key < 0)
+                    slot = (nearby if shift >= _COARSE_SHIFT else spread) & last
                     while slot_keys[slot] != key:
                         if slot_keys[slot] != _EMPTY:
                             slot = (slot + (spread >> 3 | 1)) & last
@@ -119,6 +123,6 @@ def _kernel(variant: FitVariant) -> Callable[..., bool]:
                     slot_totals[slot] += weight
         return True
 
-    table = array_type("int32", 1, writable=True), array_type("float64", 1, writable=True)
+    table = array_type("int64", 1, writable=True), array_type("float64", 1, writable=True)
     others = array_type("float64", 1), types.intp, *table
     return compile_kernel(count, variant, variant.signature(*others))

@@ -19,7 +19,7 @@ from imgnorm._core.moments import NOISE, Moments
 from imgnorm._core.pixels import Pixels, as_rows, split
 
 
-def own_statistics(
+def per_image_scaling(
     pixels: Pixels, nodata: float | None, method: PerImageMethod, n_threads: int | None
 ) -> PerImageScaling:
     own = Moments.concatenate(list(moments(pixels, nodata, n_threads, each_image=True)))
@@ -29,51 +29,51 @@ def own_statistics(
     fields = np.array((own.average(), np.sqrt(own.variance()), own.minimum, own.maximum))
     fields[:, own.weight == 0] = 0
     mean, std, low, high = fields
+    if method.method == "robust":
+        lower, mean, upper = _percentiles(pixels, nodata, (25, 50, 75), low, high, n_threads)
+        std = upper - lower
     if method.needs_percentiles:
-        percents = np.broadcast_to(np.reshape(method.percentiles, (2, -1)).T, (low.shape[1], 2))
-        rows = as_rows(pixels)
-        if (
-            type_name(pixels.values) in INTEGER_RANGES
-            and blocks.is_readable(pixels)
-            and len(rows) == 1
-        ):
-            _count_percentiles(Pixels(*rows[0]), nodata, percents, low, high, n_threads)
-        else:
-            _sort_percentiles(pixels, nodata, percents, low, high)
+        below, above = _percentiles(pixels, nodata, method.percentiles, low, high, n_threads)
+        # Percentiles that tie would flatten the image, so its extremes stand in.
+        low, high = np.where(below < above, (below, above), (low, high))
     return PerImageScaling(mean, np.zeros_like(std), std, low, high)
 
 
-def _sort_percentiles(
-    pixels: Pixels, nodata: float | None, percents: np.ndarray, low: np.ndarray, high: np.ndarray
-) -> None:
-    for n, c in np.ndindex(low.shape):
-        channels = slice(c, c + 1) if low.shape[1] > 1 else slice(None)
-        floats = blocks.as_floats(pixels.select((slice(n, n + 1), channels)), nodata)
-        valid = floats[~np.isnan(floats)].astype(np.float64, copy=False)
-        if valid.size:
-            low[n, c], high[n, c] = np.percentile(valid, percents[c], overwrite_input=True)
-
-
-def _count_percentiles(
+def _percentiles(
     pixels: Pixels,
     nodata: float | None,
-    percents: np.ndarray,
+    ascending: tuple[float | tuple[float, ...], ...],
     low: np.ndarray,
     high: np.ndarray,
     n_threads: int | None,
-) -> None:
-    """``low`` and ``high`` come as the extremes, and leave as the percentiles."""
-    shape, is_pooled = pixels.values.shape, low.shape[1] == 1
+) -> np.ndarray:
+    """An array like the extremes, ``low`` and ``high``, for each percentile."""
+    found, is_pooled = np.zeros((len(ascending), *low.shape)), low.shape[1] == 1
+    percents = np.broadcast_to(np.reshape(ascending, (len(found), -1)), found[:, 0].shape).T
+    rows, is_integers = as_rows(pixels), type_name(pixels.values) in INTEGER_RANGES
+    if not (is_integers and blocks.is_readable(pixels) and len(rows) == 1):
+        for n, c in np.ndindex(low.shape):
+            channels = slice(None) if is_pooled else slice(c, c + 1)
+            floats = blocks.as_floats(pixels.select((slice(n, n + 1), channels)), nodata)
+            valid = floats[~np.isnan(floats)].astype(np.float64, copy=False)
+            if valid.size:
+                found[:, n, c] = np.percentile(valid, percents[c], overwrite_input=True)
+        return found
+
+    pixels = Pixels(*rows[0])
     n_threads = blocks.thread_count(n_threads, 4 * pixels.values.size)
 
-    def work(index: tuple[slice, ...]) -> None:
+    def count(index: tuple[slice, ...]) -> None:
         variant, arguments = kernel_call(pixels.select(index), nodata, any_step=True)
-        own = index[:1] if is_pooled else index[:2]
-        chosen = percents if is_pooled else percents[index[1]]
-        _percentiles_kernel(variant)(*arguments, chosen, low[own], high[own])
+        own = (index[0], slice(None) if is_pooled else index[1])
+        results = found[:, own[0], own[1]]
+        _percentiles_kernel(variant)(*arguments, percents[own[1]], low[own], high[own], results)
 
     limit = blocks.task_size(pixels.values.size, n_threads)
-    run_tasks(work, split(shape, limit, (1, 2, 3) if is_pooled else (2, 3)), n_threads)
+    run_tasks(
+        count, split(pixels.values.shape, limit, (1, 2, 3) if is_pooled else (2, 3)), n_threads
+    )
+    return found
 
 
 @cache
@@ -81,7 +81,7 @@ def _percentiles_kernel(variant: FitVariant) -> Callable[..., None]:
     masked = variant.mask_step is not None
     n_values = 256 ** np.dtype(variant.source).itemsize
 
-    def percentiles(x, masks, valid_flag, nodata, percents, low, high):
+    def percentiles(x, masks, valid_flag, nodata, percents, low, high, found):
         n_images, n_channels, n_rows, width = x.shape
         step, mask_step = x.strides[3] // x.itemsize, masks.strides[3] if masked else 0
         n_pooled = n_channels // low.shape[1]
@@ -101,7 +101,7 @@ def _percentiles_kernel(variant: FitVariant) -> Callable[..., None]:
                                 counts[np.intp(pixels[i * step]) - lowest] += 1
                                 total += 1
                 k, seen = 0, counts[0]
-                for end in range(2 if total else 0):  # interpolated, as np.percentile does
+                for end in range(len(found) if total else 0):  # interpolated, as np.percentile does
                     position = (total - 1) * (percents[group, end] / 100)
                     rank = np.intp(position)
                     while seen <= rank:
@@ -112,10 +112,10 @@ def _percentiles_kernel(variant: FitVariant) -> Callable[..., None]:
                         above += 1
                         while counts[above] == 0:
                             above += 1
-                    (high if end else low)[n, group] = lowest + k + (above - k) * (position - rank)
+                    found[end, n, group] = lowest + k + (above - k) * (position - rank)
 
-    results = array_type("float64", 2, writable=True)
-    signature = variant.signature(array_type("float64", 2), results, results)
+    results = array_type("float64", 3, writable=True)
+    signature = variant.signature(*[array_type("float64", 2)] * 3, results)
     return compile_kernel(percentiles, variant, signature)
 
 

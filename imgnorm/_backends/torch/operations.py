@@ -34,7 +34,7 @@ __all__ = [
     "has_float64",
     "histogram",
     "moments",
-    "own_statistics",
+    "per_image_scaling",
     "pixel_sums",
 ]
 
@@ -128,18 +128,20 @@ def _block_moments(block: Pixels, nodata: float | None) -> torch.Tensor:
     return plain.moments(block, nodata) if table is None else table
 
 
-def own_statistics(pixels: Pixels, nodata: float | None, method: PerImageMethod) -> PerImageScaling:
+def per_image_scaling(
+    pixels: Pixels, nodata: float | None, method: PerImageMethod
+) -> PerImageScaling:
     x = pixels.values
     if is_tracked(x):
-        return plain.own_statistics(pixels, nodata, method)
+        return plain.per_image_scaling(pixels, nodata, method)
     table = None
-    if not method.needs_percentiles:
+    if not (method.needs_percentiles or method.method == "robust"):
         table = fused.moments(pixels, nodata, each_image=True, per_channel=method.per_channel)
     if table is not None:
         own = plain.measured(*table)
     else:
         indices = split(x.shape, devices.block_size(x.device), range(1, x.ndim))
-        parts = [plain.own_statistics(pixels.select(index), nodata, method) for index in indices]
+        parts = [plain.per_image_scaling(pixels.select(index), nodata, method) for index in indices]
         own = PerImageScaling(*map(torch.cat, zip(*parts, strict=True)))
     if x.is_cpu and not own.mean.isfinite().all():  # on a device, looking would mean waiting
         raise infinity_error("X")

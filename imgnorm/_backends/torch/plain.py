@@ -14,12 +14,11 @@ from imgnorm._core.arrays import (
     INTEGER_RANGES,
     INVERSE_TYPES,
     NARROW_TYPES,
-    as_held_by,
     saturation_limits,
     type_name,
 )
 from imgnorm._core.formula import Formula, PerImageMethod, PerImageScaling
-from imgnorm._core.histogram import MAX_KEYS, Counts, Histogram
+from imgnorm._core.histogram import CUT_BITS, MAGNITUDE, MAX_KEYS, Counts, Histogram, flip_negatives
 from imgnorm._core.pixels import Pixels, split
 
 
@@ -109,20 +108,30 @@ def pixel_sums(pixels: Pixels, nodata: float | None, weights: torch.Tensor) -> t
     return torch.stack([(valid * weights).sum(0), (x * weights).sum(0)])
 
 
-def own_statistics(pixels: Pixels, nodata: float | None, method: PerImageMethod) -> PerImageScaling:
+def per_image_scaling(
+    pixels: Pixels, nodata: float | None, method: PerImageMethod
+) -> PerImageScaling:
     x, valid = [part[..., None].flatten(2) for part in _widened(pixels, nodata)]
     if not method.per_channel:
         x, valid = x.flatten(1)[:, None], valid.flatten(1)[:, None]
     fields = _moments(x, valid)
     own, count = measured(*fields), fields[0]
-    if not method.needs_percentiles:
+    if not (method.needs_percentiles or method.method == "robust"):
         return own
     ordered = torch.where(valid, x, math.inf).sort(-1).values
-    low, high = [
-        torch.where(count > 0, _percentile(ordered, count, percent), 0.0)
-        for percent in method.percentiles
-    ]
-    return PerImageScaling(own.mean, own.residual, own.std, low, high)
+
+    def percentile(percent: float | tuple[float, ...]) -> torch.Tensor:
+        return torch.where(count > 0, _percentile(ordered, count, percent), 0.0)
+
+    mean, residual, std, low, high = own
+    if method.method == "robust":
+        # An infinite mean stays, since that is how infinite pixels are found.
+        mean = torch.where(mean.isfinite(), percentile(50), mean)
+        residual, std = torch.zeros_like(std), percentile(75) - percentile(25)
+    if method.needs_percentiles:
+        below, above = [percentile(percent) for percent in method.percentiles]
+        low, high = torch.where(below < above, below, low), torch.where(below < above, above, high)
+    return PerImageScaling(mean, residual, std, low, high)
 
 
 def measured(*fields: torch.Tensor) -> PerImageScaling:
@@ -177,13 +186,12 @@ def _count(block: Pixels, nodata: float | None, factors: torch.Tensor | None, sh
     if factors is not None:
         factors = factors.reshape(-1, *[1] * (x.ndim - 1)).expand(x.shape)
         valid &= factors > 0
-    bits = (floats[valid].float() + 0.0).view(torch.int32)  # -0 becomes 0
-    keys, order = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).sort()  # those of Counts.of_values
-    while True:
-        distinct, repeats = torch.unique_consecutive(keys >> shift, return_counts=True)
-        if len(distinct) <= MAX_KEYS:
-            break
-        shift += 1
+    bits = (floats[valid].double() + 0.0).view(torch.int64)  # -0 becomes 0
+    keys, order = flip_negatives(bits >> CUT_BITS).sort()
+    changed_bits = (keys[1:] ^ keys[:-1]) & (2 * MAGNITUDE + 1)
+    if len(changed_bits) >= MAX_KEYS:  # as in Counts.of_sorted_keys
+        shift = max(shift, int(changed_bits.topk(MAX_KEYS).values[-1]).bit_length())
+    distinct, repeats = torch.unique_consecutive(keys >> shift, return_counts=True)
     if factors is not None and len(distinct):
         repeats = torch.segment_reduce(factors[valid][order], "sum", lengths=repeats)
     return Counts(view_as_array(distinct), view_as_array(repeats).astype(np.float64), shift)
@@ -197,8 +205,7 @@ def refusing_other_types(x: torch.Tensor, formula: Formula) -> torch.Tensor:
     def constants(name: str) -> tuple[object, ...]:
         is_auto = formula.units.max_value == "auto" and name in INTEGER_RANGES
         full = {"int32": "uint8", "int64": "uint8"}.get(name, name) if is_auto else None
-        nodata = formula.options.nodata
-        return full, as_held_by(name, nodata) is None
+        return full, formula.options.nodata_in(name) is None
 
     wrong = [name for name in INVERSE_TYPES if constants(name) != constants(type_name(x))]
     examples = [torch.empty(0, dtype=getattr(torch, name)) for name in wrong]

@@ -47,7 +47,7 @@ def test_an_edited_helper_leaves_no_stale_kernel(tmp_path):
     package = tmp_path / "imgnorm"
     shutil.copytree(Path(imgnorm.__file__).parent, package, ignore=shutil.ignore_patterns("*.nb?"))
     assert processes.run(TRANSFORM, "float32", tmp_path) == EXPECTED
-    helpers = package / "_backends/cpu/elements.py"
+    helpers = package / "_backends/cpu/intrinsics.py"
     helpers.write_text(helpers.read_text().replace("name: number\n", "name: -number\n"))
     assert processes.run(TRANSFORM, "float32", tmp_path) == "-" + EXPECTED
 

@@ -27,7 +27,7 @@ from imgnorm import (
     ZNormalizer,
 )
 from imgnorm._backends.torch import fused
-from imgnorm._backends.torch.kernels import apply as terms
+from imgnorm._backends.torch.kernels.apply import bind_terms
 
 
 def forms():
@@ -73,7 +73,7 @@ def forms():
         "huge": lambda: fixed.transform(torch.empty((1, 1, 2**15, 2**15 + 1), dtype=torch.uint8)),
         "masked": transform(masked, nodata=0, fill_value=1, dtype="uint8"),
         "one pixel": transform(x[:1, :1, :1, :1]),
-        "buffers": terms.bind(
+        "buffers": bind_terms(
             [*torch.ones(4, 3).double(), x[0].double()], 255.0, 1 / 255, torch.float32
         ),
         "fit bytes": fit(x),

@@ -1,0 +1,193 @@
+"""Sharing out images among groups, which have a formula each."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import NamedTuple
+
+import numpy as np
+
+from imgnorm._core.affine import replace
+from imgnorm._core.arrays import Array, is_tensor, to_numpy
+from imgnorm._core.formula import Formula, PerImageTerms
+from imgnorm._core.moments import Moments
+from imgnorm._core.statistics import Statistics
+from imgnorm._engine import outputs
+from imgnorm._engine.batch import Batch, index_of
+from imgnorm._engine.fit import Accumulator, Kind, Measurement
+from imgnorm._engine.transform import Plan
+
+Label = str | int
+
+
+def as_labels(groups: object) -> Label | list[Label]:
+    """One for all the images, or one for each."""
+    values = to_numpy(groups) if is_tensor(groups) else np.asarray(groups, dtype=object)
+    if values.ndim > 1:
+        raise ValueError(f"groups must be a flat list; got shape {values.shape}.")
+    labels = values.ravel().tolist()
+    for position, label in enumerate(labels):
+        if not isinstance(label, str | Integral) or isinstance(label, bool):
+            raise ValueError(
+                f"A group must be a string or an integer, but that of image {position} is "
+                f"{label!r:.80}. Give every image a group, or leave that one out."
+            )
+    labels = [str(label) if isinstance(label, str) else int(label) for label in labels]
+    return labels if values.ndim else labels[0]
+
+
+def sorted_labels(labels: Iterable[Label]) -> list[Label]:
+    distinct = set(labels)
+    examples = {type(label): label for label in distinct}
+    if len(examples) > 1:
+        raise ValueError(
+            f"The groups mix strings and integers, such as {examples[str]!r} and {examples[int]}. "
+            "Convert them to one type."
+        )
+    return sorted(distinct)
+
+
+class Labels:
+    """Hands each batch the groups of its images."""
+
+    def __init__(self, labels: Label | list[Label]) -> None:
+        self.labels, self._n_taken = labels, 0  # a stream's list grows as the stream is read
+
+    def distinct(self) -> list[Label]:
+        labels = self.labels if isinstance(self.labels, list) else [self.labels]
+        return sorted_labels(label for label in labels if label is not None)
+
+    def take(self, n_images: int) -> list[Label]:
+        self._n_taken += n_images
+        if not isinstance(self.labels, list):
+            return [self.labels] * n_images
+        if self._n_taken > len(self.labels):
+            self.check_count(self._n_taken, "at least ")
+        return self.labels[self._n_taken - n_images : self._n_taken]
+
+    def check_count(self, n_images: int | None = None, qualifier: str = "") -> None:
+        """Against so many images, or else against those that have been given theirs."""
+        n_images = self._n_taken if n_images is None else n_images
+        if isinstance(self.labels, list) and len(self.labels) != n_images:
+            raise ValueError(
+                f"groups has {len(self.labels)} values, but X has {qualifier}{n_images} images. "
+                "Give one group for each image, or one for all."
+            )
+
+
+def _rows_by_label(labels: Sequence[Label]) -> dict[Label, np.ndarray]:
+    rows: dict[Label, list[int]] = {}
+    for row, label in enumerate(labels):
+        rows.setdefault(label, []).append(row)
+    return {label: np.array(each) for label, each in rows.items()}
+
+
+class GroupedAccumulator(Accumulator):
+    """Measures each batch once, and gives every group's accumulator the rows of its images."""
+
+    needs_order = True
+
+    def __init__(
+        self, like: Accumulator, earlier: Callable[[Label], Statistics], sample_weight: object
+    ) -> None:
+        super().__init__(
+            like.spec, like.options, like.backend, like.owner, like.total(), sample_weight
+        )
+        self.labels = Labels([])
+        self._earlier = earlier
+        self._groups: dict[Label, Accumulator] = {}
+
+    def add_tiles(self, tiles: Iterable[Batch], n_images: int) -> None:
+        (batch,), labels = tiles, self.labels.take(n_images)
+        weights = None if self.weights is None else self.weights.take(n_images)
+        if n_images == 0:
+            return
+        pixels = self._pixels(batch)
+        kind = Kind.of(batch, pixels)
+        self._n_channels = self._n_channels if batch.colour else kind.n_channels
+        moments = Moments.concatenate(list(self._moments(pixels, True, [batch.name])))
+        for label, rows in _rows_by_label(labels).items():
+            if label not in self._groups:
+                settings = self.spec, self.options, self.backend, self.owner
+                self._groups[label] = Accumulator(*settings, self._earlier(label))
+            own_weights = None if weights is None else weights[rows]
+            measured = Measurement([moments.select(rows)], own_weights, None, None)
+            if self.spec.histogram or self.spec.pixel_sums:
+                own = pixels if len(rows) == n_images else pixels.select((rows,))
+                measured = self._with_tables(measured.moments, own, own_weights)
+            self._groups[label].keep(measured, kind, [batch.name], len(rows))
+        if self.on_progress is not None:
+            self.on_progress(n_images)
+
+    def skip(self) -> None:
+        super().skip()
+        self.labels.take(1)
+
+    def totals(self) -> dict[Label, Statistics]:
+        """Of the groups that had an image."""
+        self.labels.check_count()
+        self.total()
+        return {label: group.total() for label, group in self._groups.items()}
+
+
+class GroupFormulas(NamedTuple):
+    """The formulas of some groups, and which of them each image has."""
+
+    formulas: Sequence[Formula]
+    positions: np.ndarray
+
+    @property
+    def mirror(self) -> None:
+        return None
+
+    def select(self, images: slice | np.ndarray) -> "GroupFormulas":
+        return GroupFormulas(self.formulas, self.positions[images])
+
+    def applied_to(self, formula: Formula) -> Formula:
+        used, rows = np.unique(self.positions, return_inverse=True)
+        if len(used) <= 1:
+            return self.formulas[used[0]] if len(used) else formula
+        shape = (formula.n_channels or 1,)
+        table = np.empty((4, len(used), *shape))
+        for column, position in enumerate(used):
+            each = self.formulas[position]
+            for row, term in enumerate((each.mean, each.std, *(each.clip or ()))):
+                table[row, column] = term
+        mean, std, low, high = table[:, rows]
+        return replace(formula, mean=mean, std=std, clip=formula.clip and (low, high))
+
+
+@dataclass(eq=False)
+class MeanImagesPlan(Plan):
+    """An affine has one mean image, so groups that have their own go an image at a time."""
+
+    @classmethod
+    def like(cls, plan: Plan) -> "MeanImagesPlan":
+        return cls(plan.formula, plan.backend, inverse=plan.inverse, inverse_type=plan.inverse_type)
+
+    def prepare(
+        self,
+        batch: Batch,
+        out: Array | None = None,
+        terms: PerImageTerms | None = None,
+        **options: bool,
+    ) -> Callable[[], Array]:
+        if not isinstance(terms, GroupFormulas) or len(terms.positions) <= 1:
+            return super().prepare(batch, out, terms, **options)
+        result, regions = self.describe(batch, out), range(len(terms.positions))
+        if out is not None:
+            outputs.check_out_memory(out, batch.values)
+        rows = [{"N": slice(n, n + 1)} for n in regions]
+        jobs = [
+            self.prepare(batch.tile(row), None, terms.select(row["N"]), copy=True) for row in rows
+        ]
+
+        def write() -> Array:
+            target = (
+                outputs.allocate(batch.values, result.dtype, result.shape) if out is None else out
+            )
+            for row, job in zip(rows, jobs, strict=True):
+                target[index_of(row, result.axes)] = job()
+            return target
+
+        return write

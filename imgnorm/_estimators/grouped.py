@@ -1,0 +1,325 @@
+"""A normaliser for each site, plate, camera or scan."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, overload
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.exceptions import NotFittedError
+from sklearn.utils import Tags
+from sklearn.utils.metadata_routing import UNUSED
+
+from imgnorm._core import parameters
+from imgnorm._core.messages import Cure, Message, message_of
+from imgnorm._core.serialization import check_keys
+from imgnorm._core.statistics import NOTHING
+from imgnorm._core.typing import Batched, DType, Images
+from imgnorm._core.units import Expected
+from imgnorm._engine.groups import (
+    GroupedAccumulator,
+    GroupFormulas,
+    Label,
+    MeanImagesPlan,
+    as_labels,
+    sorted_labels,
+)
+from imgnorm._engine.transform import Plan
+from imgnorm._estimators.base import CHANNELS, State, Transformer, no_data
+from imgnorm._estimators.learner import Learner, no_valid_pixel
+from imgnorm._estimators.step import lock_of
+from imgnorm._sources import refuse_stream
+from imgnorm._sources.groups import find_groups
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(eq=False, repr=False)
+class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
+    """Fit a copy of a normaliser to each group of images, in one pass.
+
+    Parameters
+    ----------
+    normalizer : normaliser
+        One that learns, such as ``ZNormalizer``. It supplies the layout, the type, ``on_mismatch``
+        and the rest. It is never changed.
+    by : str or int, default=None
+        Finds the groups in X, unless a call is given ``groups``. For records it is a key or an
+        index. For files it is ``"folder"``, the name of the one that holds the file, or a regular
+        expression whose first group is taken from the path.
+    unknown : {"raise", "pooled"}, default="raise"
+        For a group that was not fitted: an error, or the statistics of all groups together.
+
+    Attributes
+    ----------
+    groups_ : list of str or of int
+        The labels, sorted.
+    normalizers_ : dict
+        Each group's fitted normaliser. Set parameters on ``normalizer``, not on these.
+    pooled_ : normaliser
+        Their merge. Asking for it is an error if their units differ.
+    n_features_in_ : int
+        The number of channels.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from imgnorm import GroupedNormalizer, ZNormalizer
+    >>> X = np.array([[[0, 2]], [[100, 200]]], dtype=np.uint8)
+    >>> norm = GroupedNormalizer(ZNormalizer(layout="NHW")).fit(X, groups=["a", "b"])
+    >>> norm.normalizers_["b"].mean_
+    array([150.])
+    >>> norm.transform(X, groups=["a", "b"]).ravel()
+    array([-1.,  1., -1.,  1.], dtype=float32)
+    """
+
+    normalizer: Learner
+    _: KW_ONLY
+    by: str | int | None = None
+    unknown: str = "raise"
+
+    __metadata_request__fit: ClassVar = {"groups": True}
+    __metadata_request__partial_fit: ClassVar = {"groups": True}
+    __metadata_request__transform: ClassVar = {"groups": True, "out": UNUSED}
+    __metadata_request__inverse_transform: ClassVar = {"groups": True, "dtype": UNUSED}
+
+    def fit(
+        self,
+        X: Images,
+        y: object = None,
+        sample_weight: ArrayLike | None = None,
+        mask: Images | None = None,
+        *,
+        groups: ArrayLike | None = None,
+    ) -> "GroupedNormalizer":
+        """Learn afresh. A call that raises changes nothing.
+
+        Parameters
+        ----------
+        X, y, sample_weight, mask
+            As for ``normalizer``.
+        groups : str, int or array-like of shape (n_images,), default=None
+            A string or an integer for each image, or one for all of X.
+
+        Returns
+        -------
+        self
+        """
+        members = self._unfitted()._learn(X, sample_weight, mask, groups)
+        if not members:
+            raise no_data()
+        for label, member in members.items():
+            if not member._statistics.pixels.weight.any():
+                raise no_valid_pixel(f"Group {label!r}")
+        return self._holding(members)
+
+    def partial_fit(
+        self,
+        X: Images,
+        y: object = None,
+        sample_weight: ArrayLike | None = None,
+        mask: Images | None = None,
+        *,
+        groups: ArrayLike | None = None,
+    ) -> "GroupedNormalizer":
+        """Learn from more data, which may bring new groups. The arguments are those of ``fit``."""
+        with lock_of(self):
+            return self._holding(self._members | self._learn(X, sample_weight, mask, groups))
+
+    def fit_transform(self, X: Images, y: object = None, **fit_params: Any) -> Any:
+        """Fit to X, then transform it. ``groups`` goes to both."""
+        refuse_stream(X)
+        return self.fit(X, y, **fit_params).transform(X, groups=fit_params.get("groups"))
+
+    @overload
+    def transform(
+        self, X: Batched, *, out: None = None, groups: ArrayLike | None = None
+    ) -> Batched: ...
+    @overload
+    def transform(self, X: Images, *, out: Any = None, groups: ArrayLike | None = None) -> Any: ...
+    def transform(self, X: Images, *, out: Any = None, groups: ArrayLike | None = None) -> Any:
+        """Normalise each image as its group's normaliser does. ``groups`` is as for ``fit``."""
+        return self._apply(X, groups, lambda member: member._plan(), out)
+
+    @overload
+    def inverse_transform(
+        self, Y: Batched, *, dtype: DType = None, groups: ArrayLike | None = None
+    ) -> Batched: ...
+    @overload
+    def inverse_transform(
+        self, Y: Images, *, dtype: DType = None, groups: ArrayLike | None = None
+    ) -> Any: ...
+    def inverse_transform(
+        self, Y: Images, *, dtype: DType = None, groups: ArrayLike | None = None
+    ) -> Any:
+        """Find the input of type ``dtype`` that would give Y. ``groups`` is as for ``fit``."""
+        return self._apply(Y, groups, lambda member: member._inverse_plan(dtype))
+
+    def merge(self, *others: "GroupedNormalizer") -> "GroupedNormalizer":
+        """Make a new normaliser with every group of these, each fitted on all of its data."""
+        self._check_alike(others)
+        parts: dict[Label, list[Learner]] = {}
+        for each in (self, *others):
+            each._learner()._check_alike((self._learner(),))
+            for label in each._members:
+                parts.setdefault(label, []).append(each._member(label))
+        if not parts:
+            raise NotFittedError("None of these normalisers has seen any data. Fit one first.")
+        merged = {label: self._learner()._unfitted().merge(*own) for label, own in parts.items()}
+        return copy.copy(self)._holding(merged)
+
+    @property
+    def pooled_(self) -> Learner:
+        first, *others = map(self._member, self._fitted_labels())
+        return first.merge(*others)
+
+    def to_torch(self, *, plain: bool = True) -> "torch.nn.Module":
+        """Make a plain module, called as ``module(x, index)`` with positions in ``groups_``."""
+        raise NotImplementedError
+
+    @property
+    def _members(self) -> dict[Label, Learner]:
+        return vars(self).get("normalizers_", {})
+
+    def _fitted_labels(self) -> list[Label]:
+        if not self._members:
+            raise NotFittedError("This GroupedNormalizer has no groups yet. Call fit first.")
+        return list(self._members)
+
+    def _learner(self) -> Learner:
+        """Asking for it checks the parameters."""
+        if not (isinstance(self.normalizer, Learner) and self.normalizer._learns()):
+            raise TypeError(
+                "normalizer must be one that learns, such as ZNormalizer() or RobustNormalizer(); "
+                f"got {self.normalizer!r:.80}."
+            )
+        if isinstance(self.by, bool) or not isinstance(self.by, str | int | None):
+            raise ValueError(f"by must be a key, an index, 'folder' or a pattern; got {self.by!r}.")
+        parameters.check_choice("unknown", self.unknown, ("raise", "pooled"))
+        return self.normalizer
+
+    def _member(self, label: Label) -> Learner:
+        """What a group has learned, with the parameters that ``normalizer`` has now."""
+        member, learner = self._members[label], self.normalizer
+        if type(member) is not type(learner):
+            raise NotFittedError("normalizer has been replaced by another kind. Fit again.")
+        return member if member._has_params_of(learner) else learner._with_state_of(member)
+
+    def _learn(
+        self, X: Images, sample_weight: object, mask: object, groups: object
+    ) -> dict[Label, Learner]:
+        """The groups that X has, as they are after it. Nothing is changed here."""
+        blank, members = self._learner()._unfitted(), self._members
+        known = self._member(next(iter(members))) if members else blank
+        accumulator = GroupedAccumulator(
+            known._accumulator(known._current_statistics()),
+            lambda label: (
+                self._member(label)._current_statistics() if label in members else NOTHING
+            ),
+            sample_weight,
+        )
+        X, accumulator.labels = find_groups(X, groups, self.by, accumulator.options)
+        names = known._measure(X, accumulator, mask, resume=bool(members))
+        return {
+            label: copy.copy(blank)._replace_fitted(
+                known._state_for(statistics, lazily=True) | names
+            )
+            for label, statistics in accumulator.totals().items()
+        }
+
+    def _holding(self, members: dict[Label, Learner]) -> "GroupedNormalizer":
+        if not members:
+            return self
+        labels = sorted_labels(members)
+        counts = {member._statistics.n_channels: label for label, member in members.items()}
+        if len(counts) > 1:
+            found = " and ".join(f"group {label!r} has {n}" for n, label in counts.items())
+            raise ValueError(
+                f"Channel counts differ: {found}. Fit them separately, or give them the same "
+                "channels: for files, ImageFiles(..., mode='RGB') does."
+            )
+        shared = {k: v for k, v in vars(members[labels[0]]).items() if k in CHANNELS}
+        ordered = {label: members[label] for label in labels}
+        return self._replace_fitted({"groups_": labels, "normalizers_": ordered, **shared})
+
+    def _apply(
+        self, X: Images, groups: object, plan_of: Callable[[Learner], Plan], out: object = None
+    ) -> Any:
+        refuse_stream(X)
+        first = self._member(self._fitted_labels()[0])
+        X, labels = find_groups(X, groups, self.by, self._learner()._options())
+        distinct = labels.distinct() or self._fitted_labels()[:1]
+        plans = self._plans(distinct, plan_of)
+        plan, formulas = plans[0], [each.formula for each in plans]
+        source = first._open(X, plan)
+        labels.check_count(source.count())
+        if len(plans) == 1:
+            return source.apply(plan, out)
+        if len({formula.expected for formula in formulas}) > 1:  # sites may differ in their range
+            plan = replace(plan, formula=replace(plan.formula, expected=Expected()))
+        if plan.formula.mean_image is not None:
+            plan = MeanImagesPlan.like(plan)
+        positions = {label: position for position, label in enumerate(distinct)}
+
+        def next_terms(n_images: int) -> GroupFormulas:
+            own = [positions.get(label, 0) for label in labels.take(n_images)]  # 0 for no image
+            return GroupFormulas(formulas, np.array(own, int))
+
+        return source.apply(plan, out, next_terms)
+
+    def _plans(self, labels: list[Label], plan_of: Callable[[Learner], Plan]) -> list[Plan]:
+        unseen = [label for label in labels if label not in self._members]
+        if unseen and self.unknown != "pooled":
+            cause = f"Group {unseen[0]!r} was not fitted: the groups are {self.groups_!r:.200}. "
+            cure = Cure("unknown", "pooled")
+            raise ValueError(Message(cause, "Fit on some of its images, or ", cure, "."))
+        plans, stand_ins = [], dict.fromkeys(unseen, self.pooled_) if unseen else {}
+        for label in labels:
+            try:
+                plans.append(plan_of(stand_ins.get(label) or self._member(label)))
+            except ValueError as error:
+                raise ValueError(Message(f"Group {label!r}: ", message_of(error))) from None
+        return plans
+
+    def _build_plan(self) -> Plan:
+        raise TypeError(
+            "A GroupedNormalizer has no single mean and std. Use its normalizers_ or pooled_."
+        )
+
+    def _with_state_of(self, other: "GroupedNormalizer") -> "GroupedNormalizer":
+        members = {k: self.normalizer._with_state_of(v) for k, v in other._members.items()}
+        return self._unfitted()._holding(members)
+
+    def _saved_params(self) -> State:
+        return {"normalizer": self._learner()._unfitted()}
+
+    def _saved_state(self) -> tuple[State, State]:
+        """Lists, since JSON's keys could not be integers."""
+        labels = list(self._members)
+        states = [self._member(label)._saved_state() for label in labels]
+        if not states:
+            return {}, {}
+        fitted, internal = map(list, zip(*states, strict=True))
+        return {"groups_": labels, "normalizers_": fitted}, {"normalizers": internal}
+
+    def _restore(self, fitted: State, internal: State) -> "GroupedNormalizer":
+        learner = self._learner()
+        if not (fitted or internal):
+            return self
+        check_keys("fitted", fitted, ["groups_", "normalizers_"])
+        check_keys("internal", internal, ["normalizers"])
+        labels, states = (
+            as_labels(fitted["groups_"]),
+            (fitted["normalizers_"], internal["normalizers"]),
+        )
+        if not isinstance(labels, list) or {len(set(labels)), *map(len, states)} != {len(labels)}:
+            raise ValueError("groups_ must be a list with a different label for each normaliser.")
+        members = [copy.copy(learner)._restore(*state) for state in zip(*states, strict=True)]
+        return self._holding(dict(zip(labels, members, strict=True)))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.requires_fit = True
+        return tags
