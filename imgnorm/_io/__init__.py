@@ -9,7 +9,7 @@ from imgnorm._io.decoders.pictures import pil_to_array
 from imgnorm._io.errors import ImageReadError, SkippedFile
 from imgnorm._io.image_files import ImageFiles
 from imgnorm._io.masks import masks_of
-from imgnorm._io.mismatch import Inspection
+from imgnorm._io.mismatch import Inspection, check_files
 from imgnorm._io.raster import Declared
 from imgnorm._io.read import read_image, read_named
 from imgnorm._io.streaming import ImagePieces, decode_files, stored_order
@@ -21,6 +21,7 @@ __all__ = [
     "ImageReadError",
     "Inspection",
     "SkippedFile",
+    "check_files",
     "decode_files",
     "masks_of",
     "pil_to_array",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from numbers import Integral
 from typing import Any, Literal, overload
 
@@ -86,6 +86,9 @@ class ImageFiles(Sequence[np.ndarray | None]):
     ...     [image.shape for image in ImageFiles(folder, mode="RGB")]
     [(3, 4, 6), (3, 2, 2)]
     """
+
+    # Is told each path, and the shape and type of its image, as a fit reads it, on any thread.
+    on_read: Callable[[str, tuple[int, ...], str], object] | None = None
 
     def __init__(
         self,
@@ -201,6 +204,7 @@ class ImageFiles(Sequence[np.ndarray | None]):
     def __getstate__(self) -> dict[str, Any]:
         """Plain values only, and only those of these files: a slice stays small."""
         state = vars(self).copy()
+        state.pop("on_read", None)
         encoded, listing = state.pop("_storage").encoded, state.pop("_listing")
         return state | {
             "_caveats_given": set(map(str, self._caveats_given)),

@@ -28,6 +28,18 @@ _BAND = re.compile(
 )
 
 
+def check_files(files: ImageFiles, on_mismatch: str) -> None:
+    """Report files that belong apart, before the others are read."""
+    if on_mismatch == "ignore":
+        return
+    inspection, options = Inspection(files), files._read_options()
+    for path in sorted(inspection.probes):
+        with suppress(OSError):
+            image, declared, _ = files._decode(path, options, options.check_size)
+            inspection.see(path, image, declared)
+    inspection.finish()
+
+
 class Inspection:
     """Is shown the images of one fit, and warns once of each kind of mix."""
 

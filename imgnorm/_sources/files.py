@@ -137,7 +137,13 @@ class FilesSource(CompositeSource):
         if self.accepts(mask_files := _without_gaps(mask)):
             mask = masks_of(self.X, mask_files)
         inspection = Inspection(self.X)
-        measure_files(self.X, mask, self.layout, accumulator, inspection.see)
+
+        def observe(path: str, image: np.ndarray | ImagePieces, declared: Declared) -> None:
+            inspection.see(path, image, declared)
+            if self.X.on_read is not None:
+                self.X.on_read(path, image.shape, image.dtype.name)
+
+        measure_files(self.X, mask, self.layout, accumulator, observe)
         inspection.finish()
 
     def paths(self) -> list[Any] | None:
