@@ -7,8 +7,19 @@ array that was asked for. Every format's library, and fsspec, is imported on fir
 
 from imgnorm._io.decoders.pictures import pil_to_array
 from imgnorm._io.errors import ImageReadError, SkippedFile
-from imgnorm._io.image_files import ImageFiles
-from imgnorm._io.masks import masks_of
+from imgnorm._io.image_files import (
+    ImageFiles,
+    complaints_of,
+    every_file,
+    portable,
+    report_caveat,
+    report_error,
+    storage_of,
+    subset,
+    use_storage,
+    warn_if_sequential,
+)
+from imgnorm._io.masks import masks_of, read_mask
 from imgnorm._io.mismatch import Inspection, check_files
 from imgnorm._io.raster import Declared
 from imgnorm._io.read import read_image, read_named
@@ -22,10 +33,20 @@ __all__ = [
     "Inspection",
     "SkippedFile",
     "check_files",
+    "complaints_of",
     "decode_files",
+    "every_file",
     "masks_of",
     "pil_to_array",
+    "portable",
     "read_image",
+    "read_mask",
     "read_named",
+    "report_caveat",
+    "report_error",
+    "storage_of",
     "stored_order",
+    "subset",
+    "use_storage",
+    "warn_if_sequential",
 ]

@@ -89,6 +89,7 @@ class ImageFiles(Sequence[np.ndarray | None]):
 
     # Is told each path, and the shape and type of its image, as a fit reads it, on any thread.
     on_read: Callable[[str, tuple[int, ...], str], object] | None = None
+    _complaints: list[tuple[str, OSError | str]] | None = None  # See portable().
 
     def __init__(
         self,
@@ -245,6 +246,9 @@ class ImageFiles(Sequence[np.ndarray | None]):
 
     def _report_error(self, path: str, error: OSError) -> None:
         """Raise ``error``, or skip ``path`` if that was asked for."""
+        if self._complaints is not None:
+            self._complaints.append((path, error))
+            return
         if self.on_error != "skip":
             raise error
         if path not in self.skipped:
@@ -254,7 +258,9 @@ class ImageFiles(Sequence[np.ndarray | None]):
 
     def _report_caveat(self, path: str, caveat: str | None) -> None:
         """Warn of ``caveat``, for only the first of what may be thousands of such files."""
-        if caveat and caveat not in self._caveats_given:
+        if caveat and self._complaints is not None:
+            self._complaints.append((path, caveat))
+        elif caveat and caveat not in self._caveats_given:
             warn(Message(f"{path} ", caveat, " Other such files are not reported."), DataWarning)
             self._caveats_given.add(caveat)
 
@@ -282,3 +288,38 @@ def _listed_files(source: Any) -> Iterator[File]:
                 f"got {type(entry).__name__} in row {row}. Fill in or drop the rows that have none."
             )
         yield entry
+
+
+# What other packages need of an ImageFiles, and its users do not.
+subset = ImageFiles._subset
+every_file = ImageFiles._every_file
+report_error = ImageFiles._report_error
+report_caveat = ImageFiles._report_caveat
+warn_if_sequential = ImageFiles._warn_if_sequential
+
+
+def storage_of(files: ImageFiles) -> Storage:
+    """What opens the files, wherever they are."""
+    return files._storage
+
+
+def portable(files: ImageFiles, indices: Sequence[int], rename: Callable[[str], str]) -> ImageFiles:
+    """Some of the files for another process, under names that hold there.
+
+    It keeps its errors and caveats for ``complaints_of``, in place of raising or warning.
+    """
+    part = files._subset([rename(files.paths[index]) for index in indices])
+    stacks = [files._stacks[files.paths[index]] for index in indices if files._stacks]
+    part._stacks = {rename(stack[0]): list(map(rename, stack)) for stack in stacks}
+    part.left_out, part._complaints = [], []
+    return part
+
+
+def complaints_of(part: ImageFiles) -> list[tuple[str, OSError | str]]:
+    """Each path of a ``portable`` part that has had an error or a caveat, with that."""
+    return part._complaints or []
+
+
+def use_storage(files: ImageFiles, storage: Storage) -> None:
+    """So that several parts share what is known of an archive."""
+    files._storage = storage
