@@ -13,12 +13,13 @@ from imgnorm._core.layout import canonical_axes, rearrange
 from imgnorm._core.messages import Cure, Message
 from imgnorm._engine.batch import Batch
 from imgnorm._engine.fit import Accumulator
+from imgnorm._engine.transform import Plan
 from imgnorm._io import (
     Declared,
     ImageFiles,
     ImagePieces,
-    Inspection,
     SkippedFile,
+    check_files,
     decode_files,
     masks_of,
     pil_to_array,
@@ -28,7 +29,7 @@ from imgnorm._io import (
 from imgnorm._io.storage import is_file
 from imgnorm._sources import masks
 from imgnorm._sources.array import ArraySource
-from imgnorm._sources.base import Source, is_column_of_files, is_path, is_pil
+from imgnorm._sources.base import NextTerms, Source, is_column_of_files, is_path, is_pil
 from imgnorm._sources.composite import CompositeSource
 
 # Is shown each path with its image and what the file declares.
@@ -136,15 +137,17 @@ class FilesSource(CompositeSource):
     def measure(self, accumulator: Accumulator, mask: Any) -> None:
         if self.accepts(mask_files := _without_gaps(mask)):
             mask = masks_of(self.X, mask_files)
-        inspection = Inspection(self.X)
+        check_files(self.X, accumulator.options.on_mismatch)
 
         def observe(path: str, image: np.ndarray | ImagePieces, declared: Declared) -> None:
-            inspection.see(path, image, declared)
             if self.X.on_read is not None:
                 self.X.on_read(path, image.shape, image.dtype.name)
 
         measure_files(self.X, mask, self.layout, accumulator, observe)
-        inspection.finish()
+
+    def apply(self, plan: Plan, out: Any = None, next_terms: NextTerms | None = None) -> Any:
+        check_files(self.X, plan.formula.options.on_mismatch)
+        return super().apply(plan, out, next_terms)
 
     def paths(self) -> list[Any] | None:
         return None  # it has options of its own to read them with
