@@ -1,6 +1,7 @@
 """Reporting mistakes, in messages whose cure the command line can word as a flag."""
 
 import os
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -9,6 +10,18 @@ from typing import Any, NamedTuple
 
 ON_MISMATCH = ("raise", "warn", "ignore")
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
+
+# A URL's user and password. The password may hold a slash, but a port is no password.
+CREDENTIALS = re.compile(r"(?<=://)(?:[^/?\s]*|[^/:?\s\[]+:(?!\d*[/\\])[^@\s]*)@")
+# In running text, a query ends before any punctuation that a space follows.
+_QUERY = re.compile(
+    r"""(https?://[^?\s]*|://[^?]*(?=\?[\w-]+=))\?\S*?(?:#|(?=['".,:;)\]]*(?:\s|$)))"""
+)
+
+
+def without_secrets(text: str) -> str:
+    """The text, with the password and the query taken out of every URL in it."""
+    return _QUERY.sub(r"\1", CREDENTIALS.sub("", text)) if "://" in text else text
 
 
 class Cure(NamedTuple):
@@ -31,14 +44,19 @@ class ForPython(str):
 
 
 class Message(str):
-    """Text that remembers its parts. An error or a warning takes it as its one argument."""
+    """Text that remembers its parts. An error or a warning takes it as its one argument.
+
+    The URLs in it lose their secrets.
+    """
 
     parts: tuple[str | Cure, ...]
 
     def __new__(cls, *parts: str | Cure) -> "Message":
-        message = super().__new__(cls, "".join(map(str, parts)))
+        message = super().__new__(cls, without_secrets("".join(map(str, parts))))
         message.parts = tuple(
-            part for each in parts for part in (each.parts if isinstance(each, Message) else [each])
+            type(part)(without_secrets(part)) if isinstance(part, str) else part
+            for each in parts
+            for part in (each.parts if isinstance(each, Message) else [each])
         )
         return message
 
@@ -70,7 +88,7 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     level = 1
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    warnings.warn(Message(message), category, stacklevel=level)
 
 
 def report(on_mismatch: str, message: str | None, category: type[Warning] = DataWarning) -> None:

@@ -21,6 +21,7 @@ from imgnorm._io.image_files import (
 )
 from imgnorm._io.masks import masks_of, read_mask
 from imgnorm._io.mismatch import Inspection, check_files
+from imgnorm._io.names import shown
 from imgnorm._io.raster import Declared
 from imgnorm._io.read import read_image, read_named
 from imgnorm._io.streaming import ImagePieces, decode_files, stored_order
@@ -45,6 +46,7 @@ __all__ = [
     "report_caveat",
     "report_error",
     "storage_of",
+    "shown",
     "stored_order",
     "subset",
     "use_storage",

@@ -3,12 +3,17 @@
 import os
 import re
 
+from imgnorm._core.messages import CREDENTIALS
+
 HIDDEN = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
 WILDCARD = re.compile(r"[*?]|\[.+\]")
 
-_ARCHIVE = r"\.(?i:zip|tar|tgz|tbz2|txz|tar\.gz|tar\.bz2|tar\.xz)(?:\?[^/]*)?"
+_ARCHIVE = r"\.(?i:zip|tar|tgz|tbz2|txz|tar\.gz|tar\.bz2|tar\.xz)"
 _WHOLE_ARCHIVE = re.compile(_ARCHIVE + "$")
-MEMBER = re.compile(_ARCHIVE + r"(?=[/\\])")  # It ends where the archive's name does.
+MEMBER = re.compile(_ARCHIVE + r"(?:\?[^#]*#)?(?=[/\\])")  # It ends where the archive's name does.
+
+# A query may hold slashes, so only a "#" ends it. Off the web, a lone "?" is a wildcard.
+_QUERY = re.compile(r"(https?://[^?]*|://[^?]*(?=\?[\w-]+=))\?[^#]*#?")
 
 _URL = re.compile(r"(?:\w+::)*[A-Za-z][\w+.-]+://")
 _EXTENSIONS = re.compile(r"(?i)(?:\.ome)?\.[^./\\]*(?:\.gz)?$")
@@ -19,7 +24,7 @@ def is_url(path: str) -> bool:
 
 
 def is_archive(path: str) -> bool:
-    return _WHOLE_ARCHIVE.search(path) is not None
+    return _WHOLE_ARCHIVE.search(without_query(path)) is not None
 
 
 def is_hidden(relative_path: str) -> bool:
@@ -28,7 +33,18 @@ def is_hidden(relative_path: str) -> bool:
 
 def without_query(path: str) -> str:
     """A web address may end in a signature, which is no part of the file's name."""
-    return re.sub(r"\?[^/]*", "", path) if path.startswith(("http://", "https://")) else path
+    return _QUERY.sub(r"\1", path) if "?" in path else path
+
+
+def shown(name: str) -> str:
+    """A path or a URL as it may be displayed or stored: without a user, a password or a query."""
+    return CREDENTIALS.sub("", without_query(name)) if "://" in name else name
+
+
+def with_query_closed(path: str) -> str:
+    """The name of an archive, in a form that the name of a member can be added to."""
+    is_open = without_query(path) != path and "#" not in path
+    return path + "#" if is_open and is_archive(path) else path
 
 
 def extension_of(path: str) -> str:
@@ -41,6 +57,8 @@ def without_extension(path: str) -> str:
 
 def folder_of(path: str) -> str:
     """All up to the last separator, and that too."""
+    if "?" in path and "#/" not in path:
+        path = without_query(path)
     return path[: max(path.rfind("/"), path.rfind(os.sep)) + 1]
 
 

@@ -14,7 +14,7 @@ from imgnorm._io import remote
 from imgnorm._io.archives import Archive, Tar, TarIndex, Zip
 from imgnorm._io.decoders import identify
 from imgnorm._io.errors import Damaged, ImageReadError, Refusal, naming_errors
-from imgnorm._io.names import MEMBER, extension_of, is_url, without_query
+from imgnorm._io.names import MEMBER, extension_of, is_url, with_query_closed, without_query
 
 _MAX_OPEN_ARCHIVES = 8
 _START_BYTES = 1 << 20
@@ -37,7 +37,7 @@ class Storage:
         """The path of a file. An encoded image is kept, and goes by ``label``."""
         found = path_or_content(file)
         if isinstance(found, str):
-            return found
+            return with_query_closed(found)
         self.encoded[label] = found
         return label
 
