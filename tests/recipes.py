@@ -19,6 +19,7 @@ from imgnorm import (
     MeanImageSubtractor,
     MinMaxNormalizer,
     PerImageNormalizer,
+    RobustNormalizer,
     VGG16MeanSubtractor,
     ZNormalizer,
 )
@@ -99,6 +100,16 @@ def _per_image_percentiles(x, seen, full):
     return ((x - low) / (high - low)).clip(0, 1)
 
 
+def _robust(x, seen, full):
+    low, median, high = _each_channel(np.nanpercentile, seen, (25, 50, 75))
+    return (x - median) / (high - low)
+
+
+def _per_image_robust(x, seen, full):
+    low, median, high = _each_image(np.nanpercentile, x, (25, 50, 75))
+    return (x - median) / (high - low)
+
+
 def _make_jitter(**shared):
     return JitterNormalizer(
         ZNormalizer(**shared),
@@ -157,6 +168,10 @@ RECIPES = {
         partial(PerImageNormalizer, "minmax", percentiles=(5, 90), per_channel=False, clip=True),
         _per_image_percentiles,
         learns=False,
+    ),
+    "robust": Recipe(RobustNormalizer, _robust),
+    "per_image_robust": Recipe(
+        partial(PerImageNormalizer, "robust"), _per_image_robust, learns=False
     ),
     "jitter": Recipe(_make_jitter, _jitter),
 }

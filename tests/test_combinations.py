@@ -192,7 +192,9 @@ def test_no_normaliser_is_left_out():
     public = [getattr(imgnorm, name) for name in imgnorm.__all__]
     estimators = [c for c in public if isinstance(c, type) and issubclass(c, BaseEstimator)]
     normalisers = {cls for cls in estimators if hasattr(cls, "to_torch")}
-    assert {type(recipe.make()) for recipe in RECIPES.values()} == normalisers
+    assert {type(recipe.make()) for recipe in RECIPES.values()} == normalisers - {
+        imgnorm.GroupedNormalizer
+    }  # tests/estimators/test_grouped.py
 
 
 @pytest.mark.parametrize(("name", "setting"), [case for case in CASES if turn(*case) % 2])

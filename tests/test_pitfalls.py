@@ -8,7 +8,6 @@ from sklearn.exceptions import NotFittedError
 from imgnorm import (
     FixedNormalizer,
     ImageNetNormalizer,
-    RangeWarning,
     VGG16MeanSubtractor,
     ZNormalizer,
 )
@@ -106,7 +105,7 @@ def test_white_is_white_in_every_type(backend, white, dtype):
 
 
 def test_float_255_is_not_taken_for_white_in_silence():
-    with pytest.warns(RangeWarning, match="max_value=255"):
+    with pytest.raises(ValueError, match="max_value=255"):
         ImageNetNormalizer().transform(np.full((1, 3, 2, 2), 255.0))
 
 

@@ -109,6 +109,12 @@ class Backend(NamedTuple):
             return cpu_moments.moments(_on_host(pixels), nodata, self.n_threads, each_image)
         return [_torch().moments(pixels, nodata, device, each_image)]
 
+    def bind_running_moments(
+        self, like: np.ndarray, divisor: float
+    ) -> Callable[[np.ndarray, Moments], Moments] | None:
+        """A function that adds pixels of this form to the moments so far, or None."""
+        return None if self.name == "torch" else cpu_moments.bind_running(like, divisor)
+
     def pixel_sums(
         self, pixels: Pixels, nodata: float | None, weights: np.ndarray | None
     ) -> PixelSums:

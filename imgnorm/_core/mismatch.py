@@ -23,6 +23,7 @@ _COLOURS = (1, 3, 4)
 _NODATA_MARKERS = (-9999, -99999, -999999)
 _HUGE = 1e30
 _TOO_BRIGHT = 8  # times the expected range: resampling and noise overshoot by far less
+_AUTO = Message(", or ", Cure("max_value", "auto"), " to bring each to 0..1.")
 _FEWEST_LEVELS = 8  # that show a sample to lie on a grid
 
 
@@ -35,7 +36,7 @@ def wrong_shape(
     if axes == "NC" and layout != "NC":
         # scikit-learn's tools pass narrow tables to any transformer.
         is_image = per_image and (n_channels > 10 or 4 < n_channels == shape[0] < 10)
-        if n_channels <= 16 and not is_image:
+        if n_channels <= 32 and not is_image:
             return None
         return Message(
             f"{cause} of one pixel each. For one grey image, ",
@@ -51,12 +52,28 @@ def wrong_shape(
         if other == layout or len(sides) < 2:
             continue
         count, (short, long) = lengths["C"], sorted(sides[-2:])
-        is_square = short == long > count and (
-            count <= 16 if len(sides) == 2 else count in _COLOURS
+        is_square = (
+            short == long > count
+            and short >= 8
+            and (count <= 16 if len(sides) == 2 else count in _COLOURS)
         )
         if is_square or (count in _COLOURS and short >= 32 and long <= 2.5 * short):
             return Message(f"{cause}. For {count}, ", Cure("layout", other), ".")
     return None
+
+
+def wrong_stack(shape: tuple[int, ...], axes: str, name: str) -> Message | None:
+    """For one image with more channels than any spectrometer has."""
+    if axes != "CHW" or shape[0] <= 512:
+        return None
+    return Message(
+        f"{name} has shape {shape}, which is one image of {shape[0]} channels. For grey images, ",
+        ForPython("load it as an array and "),
+        Cure("layout", "NHW"),
+        ". For a volume, ",
+        Cure("layout", "NDHW"),
+        ".",
+    )
 
 
 def wrong_sample(shape: tuple[int, ...], axes: str, name: str) -> Message | None:
@@ -97,6 +114,8 @@ def limits_for(formula: Formula, source: str) -> Limits | None:
         if top is None:  # only a result that comes back in can be told
             is_wide = float((abs(formula.mean) + formula.std).max()) >= 32
             return Limits(least_peak=16.0) if is_wide else None
+        if top == 1 and not formula.expected.is_certain and float(abs(formula.mean).max()) < 0.02:
+            return Limits(ceiling=_TOO_BRIGHT)  # standardised data, or a range that starts at 0
         return Limits(-top / 32, 1.25 * top, 16.0 if top >= 32 else -math.inf)
     if _may_lack_bits(formula, source):
         return Limits(least_peak=4096.0)
@@ -132,7 +151,8 @@ def wrong_values(
         return _other_range(formula, f"{name} reaches {peak:g}", _top_of_depth(peak))
     if top >= 32 and low >= -0.25 and peak <= 1.25 and not is_whole(sample):
         # Dim frames of real-valued data look resized too, but have no bit depth.
-        is_resized = is_certain and peak >= 0.2 and peak - low > 0.01 and top == _top_of_depth(top)
+        is_picture = sample.size >= 128 and peak >= 0.2 and peak - low > 0.01
+        is_resized = is_certain and is_picture and top == _top_of_depth(top)
         if is_resized or _lie_on_grid(255 * sample, 1e-3):
             return _other_range(formula, f"{name} seems to be in 0..1", 1)
     return None
@@ -178,10 +198,10 @@ def _lie_on_grid(values: np.ndarray, tolerance: float = 0, fewest: int = _FEWEST
 
 
 def _other_range(formula: Formula, cause: str, found: float) -> Message:
-    full_scale, _, has_max_value = formula.expected
+    full_scale, is_certain, has_max_value = formula.expected
     wanted = f"floats in 0..{_expected_top(formula, 'float32'):g}"
-    if full_scale == 65535:
-        wanted = "the wider values that it was fitted on"
+    if full_scale == 65535 or not is_certain:
+        wanted = "the units that its statistics are in"
     cure = Message(f"Convert it to {wanted}")
     if has_max_value and full_scale == formula.units.model_max_value:
         cure = Message(cure, ", or ", Cure("max_value", found))
@@ -218,8 +238,7 @@ def wrong_max_value(moments: Moments, source: str, units: Units, name: str) -> M
 
 def mixed_units(a: Statistics, b: Statistics, units: Units, has_max_value: bool) -> Message | None:
     """For two parts that are about to be pooled."""
-    auto = Message(", or ", Cure("max_value", "auto"), " to bring each to 0..1")
-    cure = Message(auto if has_max_value and units.max_value != "auto" else "", ".")
+    cure = _AUTO if has_max_value and units.max_value != "auto" else "."
     if len(scales := {**b.scales, **a.scales}) > max(len(a.scales), 1):
         names = " and ".join(list(scales.values())[:2])
         cause = f"{names} declare different scales or offsets, so their units differ. To apply "
@@ -244,8 +263,8 @@ def mixed_units(a: Statistics, b: Statistics, units: Units, has_max_value: bool)
     ):
         return None
     return Message(
-        f"The units differ: {dim.source} seems to be in 0..{low.full_scale:g}, and {bright.source} "
-        f"in 0..{high.full_scale:g}. Convert them to one range",
+        f"The units differ: {dim.source} reaches {dim.pixels.maximum.max():.4g}, but "
+        f"{bright.source} reaches {bright.pixels.maximum.max():.4g}. Convert them to one range",
         cure if _is_integers(bright) else ".",
     )
 

@@ -100,10 +100,17 @@ class Expected(NamedTuple):
         if is_integers or low == high or moments.weight.sum() < 32:
             return cls()
         if low >= -0.25 and 0.2 <= high <= 1.25 and mean >= 0.02 and not _is_binary(moments):
-            return cls(1.0, is_whole(255 * np.array(peaks), 1e-4))
+            return cls(1.0, is_whole(255 * np.array(peaks), 1e-4) or _fills(1, peaks, mean))
+        if -8 <= low < -0.25 and high <= 8:  # standardised, or in -1..1
+            return cls(1.0)
         if low >= -64 and high <= 320 and mean >= 16:
-            return cls(255.0, 250 <= high <= 255 and is_whole(np.array(peaks), 1e-4))
+            return cls(255.0, high == 255 or _fills(255, peaks, mean))
         return cls(65535.0) if mean > 510 else cls()
+
+
+def _fills(top: float, peaks: list[float], mean: float) -> bool:
+    """Pictures end just under the top of their range, and have no long tail."""
+    return 0.97 * top <= max(peaks) <= top and min(peaks) >= 0.9 * top and mean >= 0.2 * top
 
 
 def _is_binary(moments: Moments) -> bool:

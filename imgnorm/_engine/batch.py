@@ -72,10 +72,16 @@ class Batch(NamedTuple):
 
     def check_shape(self, options: Options, *, per_image: bool = False) -> None:
         """For a normaliser that has no number of channels to hold it to."""
+        shape, layout, found = tuple(self.values.shape), options.layout, None
         if self.colour is None:
-            shape, layout = tuple(self.values.shape), options.layout
             found = mismatch.wrong_shape(shape, self.axes, layout, self.name, per_image=per_image)
-            report(options.on_mismatch, found, LayoutWarning)
+        if (
+            found is None
+            and layout == "NCHW"
+            and (self.colour is None or self.name.endswith(".npy"))
+        ):
+            found = mismatch.wrong_stack(shape, self.axes, self.name)
+        report(options.on_mismatch, found, LayoutWarning)
 
 
 class PixelCheck:

@@ -13,7 +13,7 @@ from imgnorm._core import mismatch
 from imgnorm._core.arrays import INTEGER_RANGES, to_numpy, type_name
 from imgnorm._core.formula import Options
 from imgnorm._core.histogram import Histogram
-from imgnorm._core.layout import Names
+from imgnorm._core.layout import Names, to_canonical
 from imgnorm._core.messages import LayoutWarning, Message, RangeWarning, message_of, report
 from imgnorm._core.moments import Moments, PixelSums
 from imgnorm._core.pixels import Pixels
@@ -324,6 +324,27 @@ class Accumulator:
         if measured is not None:
             self._last = tile.axes, Kind.of(tile, pixels)
             self.keep(measured, self._last[1], [tile.name], n_images)
+
+    def function_for(self, x: np.ndarray) -> Callable[[np.ndarray, Statistics], Statistics] | None:
+        """Having taken ``x``, a short way to add more of its form, if no rule needs its values."""
+        spec, layout, source = self.spec, self.options.layout, type_name(x)
+        if (
+            source not in ("uint8", "uint16")
+            or x.ndim != len(layout)
+            or self.options.nodata is not None
+        ):
+            return None
+        if spec.spread or spec.histogram or spec.pixel_sums or spec.units.input_order:
+            return None
+        view, divisor = to_canonical(layout, layout), spec.units.divisor(source)
+        if spec.units.max_value is not None and divisor < INTEGER_RANGES[source][1]:
+            return None
+        add, n_images = self.backend.bind_running_moments(view(x), divisor), len(view(x))
+        if add is None:
+            return None
+        return lambda x, earlier: earlier._replace(
+            pixels=add(view(x), earlier.pixels), n_images=earlier.n_images + n_images
+        )
 
     def on_one_thread(self) -> Callable[..., "Accumulator"]:
         """A function that makes empty accumulators like this one, and can travel to a worker."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from imgnorm._core.affine import replace
-from imgnorm._core.arrays import Array, is_tensor, to_numpy
+from imgnorm._core.arrays import Array, to_numpy
 from imgnorm._core.formula import Formula, PerImageTerms
 from imgnorm._core.moments import Moments
 from imgnorm._core.statistics import Statistics
@@ -22,7 +22,7 @@ Label = str | int
 
 def as_labels(groups: object) -> Label | list[Label]:
     """One for all the images, or one for each."""
-    values = to_numpy(groups) if is_tensor(groups) else np.asarray(groups, dtype=object)
+    values = to_numpy(groups) if hasattr(groups, "__array__") else np.asarray(groups, dtype=object)
     if values.ndim > 1:
         raise ValueError(f"groups must be a flat list; got shape {values.shape}.")
     labels = values.ravel().tolist()

@@ -33,6 +33,9 @@ def large_array(nbytes: int) -> np.ndarray:
         try:
             block = mmap.mmap(-1, nbytes + -nbytes % _HUGE_PAGE, access=mmap.ACCESS_COPY)
         except OSError as error:
+            if _idle:  # which may be all that stands in the way
+                _idle.clear()
+                return large_array(nbytes)
             raise MemoryError(f"There is not enough memory for {nbytes:,} bytes.") from error
         _advise(block, "MADV_HUGEPAGE")
     array = np.frombuffer(block, np.uint8, nbytes)
@@ -41,7 +44,7 @@ def large_array(nbytes: int) -> np.ndarray:
 
 
 def _take_idle(nbytes: int) -> mmap.mmap | None:
-    """If none fits, all are freed, so that they never stand in the way of a new one."""
+    """If none fits, all but the newest are freed, so that ever new sizes do not pile up."""
     others: list[mmap.mmap] = []
     with contextlib.suppress(IndexError):
         while True:
@@ -50,6 +53,7 @@ def _take_idle(nbytes: int) -> mmap.mmap | None:
                 _idle.extend(others)
                 return block
             others.append(block)
+    _idle.extend(others[:1])
     return None
 
 

@@ -1,13 +1,14 @@
 """The base of the normalisers that learn from data."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import nullcontext
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import lru_cache
-from operator import attrgetter
+from operator import attrgetter, is_
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,7 +17,7 @@ from sklearn.utils import Tags
 
 from imgnorm._backends.backend import Backend
 from imgnorm._core import mismatch, parameters
-from imgnorm._core.arrays import keep
+from imgnorm._core.arrays import form_of, keep
 from imgnorm._core.formula import Formula, Options
 from imgnorm._core.messages import report, warn
 from imgnorm._core.serialization import (
@@ -43,6 +44,19 @@ _SAVED_STATISTICS = "_summary"  # their key in a pickle
 
 # Checking the parameters takes as long as measuring an image, so plain ones are checked once.
 _checked: dict[Any, tuple[FitSpec, Options, Backend]] = {}
+
+
+@dataclass
+class _Run:
+    """Calls to ``partial_fit``, between which nothing else has changed the estimator."""
+
+    params: tuple[object, ...]
+    statistics: Statistics = NOTHING
+    state: State = field(default_factory=dict)
+    functions: dict[Hashable, Any] = field(default_factory=dict)  # by the form of X
+
+
+_runs: WeakKeyDictionary["Learner", _Run] = WeakKeyDictionary()
 
 
 @dataclass(eq=False, repr=False)
@@ -105,7 +119,36 @@ class Learner(Normalizer):
         The arguments are those of ``fit``. Height and width may differ from earlier calls.
         """
         with lock_of(self):
+            if type(X) is np.ndarray and sample_weight is None and mask is None:
+                return self._replace_fitted(self._learn_array(X))
             return self._replace_fitted(self._learn(X, sample_weight, mask, resume=True))
+
+    def _learn_array(self, x: np.ndarray) -> State:
+        """As ``_learn``, by a kept function if a run of such calls has met this form before."""
+        kind: type = type(self)
+        run, params, form = _runs.get(self), _parameter_getter(kind)(self), form_of(x)
+        if (
+            run is None
+            or run.statistics is not self._statistics
+            or not all(map(is_, params, run.params))
+        ):
+            run = _runs[self] = _Run(params)
+        if function := run.functions.get(form):
+            run.statistics = function(x, run.statistics)
+            return run.state | {
+                "_statistics": run.statistics,
+                "n_samples_seen_": run.statistics.n_images,
+            }
+        state = self._learn(x, None, None, resume=True)
+        if self._statistics.n_images and "_statistics" in state:
+            run.state, run.statistics = state, state["_statistics"]
+            if (
+                form not in run.functions
+                and is_immutable(params)
+                and self._derived_last not in state
+            ):
+                keep(run.functions, form, self._accumulator().function_for(x))
+        return state
 
     def _has_params_of(self, other: "Learner") -> bool:
         kind: type = type(self)
@@ -337,7 +380,7 @@ class Learner(Normalizer):
 
 @lru_cache(maxsize=64)
 def _parameter_getter(kind: type) -> Callable[[object], tuple[object, ...]]:
-    return attrgetter(*[field.name for field in fields(kind)])
+    return attrgetter(*[each.name for each in fields(kind)])
 
 
 def no_valid_pixel(name: str) -> ValueError:

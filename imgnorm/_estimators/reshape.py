@@ -130,8 +130,8 @@ def _columns_of(X: object, step: Step) -> dict[str, Any]:
 
 def _as_batch(X: Any, fitting: bool = False) -> Array:
     first = X[0] if isinstance(X, list) and X else None
-    if not (isinstance(first, list) and first and first[0] is None):  # a row that begins with a gap
-        X = open_source(X, "NCHW").stacked()
+    has_gap = isinstance(first, list) and first and first[0] is None  # as scikit-learn's rows may
+    X = np.array(X, dtype=np.float64) if has_gap else open_source(X, "NCHW").stacked()
     as_it_is = is_tensor(X) or is_dask_array(X) or np.ma.isMA(X)
     if not as_it_is:
         least = int(fitting)

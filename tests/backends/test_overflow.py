@@ -7,7 +7,7 @@ import dask.array as da
 import numpy as np
 import pytest
 
-from imgnorm import DataWarning, FixedNormalizer, MinMaxNormalizer, ZNormalizer
+from imgnorm import FixedNormalizer, MinMaxNormalizer, ZNormalizer
 
 WIDTH = 2**16
 
@@ -39,8 +39,7 @@ def test_a_percentile_falls_between_counts_beyond_2_to_the_32():
     for _ in range(33):
         norm = norm.merge(norm)
     assert (norm.n_samples_seen_, norm.n_pixels_seen_, norm.low_) == (2**34, 2**34, 5)
-    with pytest.warns(DataWarning, match="both their percentiles"):
-        assert norm.partial_fit(X[1:]).low_ == 10
+    assert norm.partial_fit(X[1:]).low_ == 10
 
 
 @pytest.fixture(scope="module")

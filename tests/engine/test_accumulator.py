@@ -129,7 +129,7 @@ def test_merging_nothing_is_not_fitted():
 
 def test_statistics_of_another_method_are_not_resumed(X):
     norm = ZNormalizer().fit(X).set_params(std_method="mean_of_stds")
-    with pytest.raises(ValueError, match="pooled.*start again with fit"):
+    with pytest.raises(ValueError, match="learned with 'pooled'.*fit again"):
         norm.partial_fit(X)
 
 
@@ -213,7 +213,7 @@ def test_a_variance_that_underflows_is_not_called_constant(X):
         (FixedNormalizer(std=-1), "std must be positive"),
         (FixedNormalizer(np.nan), "mean must be finite"),
         (FixedNormalizer([1, 2], [1, 2, 3]), "mean has 2 values but std has 3"),
-        (FixedNormalizer(np.ones((3, 1, 1))), "flat list"),
+        (FixedNormalizer(np.ones((3, 2, 1))), "flat list"),
         (ImageNetNormalizer(input_order="BGX"), "input_order"),
     ],
 )

@@ -11,7 +11,6 @@ from torchvision.transforms import v2
 from imgnorm import (
     FixedNormalizer,
     ImageNetNormalizer,
-    RangeWarning,
     VGG16MeanSubtractor,
     ZNormalizer,
 )
@@ -294,7 +293,7 @@ def test_a_repeated_form_gets_a_result_of_its_own(rng, wrap):
     results = [norm.transform(wrap(image)) for image in images]
     assert_close(np.stack(results), imagenet(to_nchw(images, "NHWC")[:, ::-1]))
     assert_close(np.asarray(norm.transform(wrap(images[0] / 255))), np.asarray(results[0]))
-    with pytest.warns(RangeWarning):
+    with pytest.raises(ValueError, match="0..255"):
         norm.transform(wrap(images[0] / 1))
 
 

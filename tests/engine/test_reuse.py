@@ -1,6 +1,7 @@
 """A large result's memory is used again, but never while anything can still see it."""
 
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -107,3 +108,18 @@ def test_a_forked_child_starts_with_nothing_idle_and_cannot_reach_its_parent():
         print(held.max(), result(3).max())
     """
     assert processes.run(script) == "0 1.0 7.0 1.0 3.0"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
+@pytest.mark.slow
+def test_idle_memory_gives_way_under_a_limit():
+    script = """
+        import resource, numpy as np, imgnorm
+        norm, one = imgnorm.FixedNormalizer(1, 2, n_threads=1), np.ones((1, 1, 512, 512), "uint8")
+        images = lambda n: np.broadcast_to(one, (n, 1, 512, 512))
+        norm.transform(images(20))
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (800 << 20), -1))
+        print([len(norm.transform(images(n))) for n in (600, 420)])
+    """
+    assert processes.run(script) == "[600, 420]"

@@ -6,15 +6,14 @@ import numpy as np
 import pytest
 import scipy.sparse
 import torch
+from sklearn.base import clone
 from sklearn.pipeline import make_pipeline
 
 import imgnorm
 from imgnorm import (
-    DataWarning,
     JitterNormalizer,
     MinMaxNormalizer,
     PerImageNormalizer,
-    RangeWarning,
     ZNormalizer,
 )
 from tests import processes
@@ -31,9 +30,9 @@ def test_partial_fit_from_several_threads_loses_nothing(rng, make):
     assert_exact_statistics(norm, np.concatenate(X))
 
 
-def test_merging_bytes_with_unit_floats_warns(rng):
+def test_merging_bytes_with_unit_floats_stops(rng):
     X = rng.integers(0, 256, (4, 3, 8, 8), dtype=np.uint8)
-    with pytest.warns(RangeWarning, match="units differ"):
+    with pytest.raises(ValueError, match="units differ"):
         ZNormalizer().fit(X).merge(ZNormalizer().fit(X / 255))
     merged = ZNormalizer(max_value="auto").fit(X).merge(ZNormalizer(max_value="auto").fit(X / 255))
     assert_close(merged.mean_, X.mean((0, 2, 3)) / 255, 1e-12)
@@ -53,10 +52,33 @@ def test_rounding_noise_is_constant_but_a_tiny_real_spread_is_not(backend, make)
 @pytest.mark.parametrize(
     "norm", [MinMaxNormalizer(percentiles=(1, 99)), ZNormalizer(clip_percentiles=(1, 99))], ids=repr
 )
-@pytest.mark.parametrize("values", [np.arange(1000) < 5, 1.7e9 + np.arange(1000) % 60])
-def test_percentiles_that_tie_warn(norm, values):
-    with pytest.warns(DataWarning, match=r"\[0\] vary, but both their percentiles"):
-        norm.fit(values.astype(float).reshape(1, 1, 1, -1))
+def test_percentiles_that_tie_stop_transform_but_not_partial_fit(norm):
+    sparse, later = (np.arange(1000.0) < 5).reshape(1, 1, 1, -1), np.linspace(0, 1, 1000)
+    norm = clone(norm).partial_fit(sparse)
+    with pytest.raises(ValueError, match=r"\[0\] vary, but both their percentiles"):
+        norm.transform(sparse)
+    norm.partial_fit(later.reshape(sparse.shape)).transform(sparse)
+    assert_close(norm.high_, [np.percentile(np.append(sparse, later), 99)])
+
+
+@pytest.mark.parametrize("method", ["minmax", "z"])
+def test_an_images_own_percentiles_that_tie_give_way_to_its_extremes(backend, method):
+    X = 7 * (np.arange(1000) < 5).reshape(1, 1, 10, -1).astype("uint8")
+    norm = PerImageNormalizer(method, percentiles=(1, 99), clip=True, **backend.params)
+    assert_close(
+        backend.get(norm.transform(backend.put(X))), standardised(X) if method == "z" else X / 7
+    )
+
+
+@pytest.mark.parametrize("size", [1000, 300_000])
+def test_percentiles_far_from_zero_keep_their_precision(backend, rng, size):
+    X = rng.uniform(1e8 - 10, 1e8 + 10, (2, 1, 10, size // 10))
+    norm, (low, high) = (
+        MinMaxNormalizer(percentiles=(2, 98), **backend.params),
+        np.percentile(X, [2, 98]),
+    )
+    norm.partial_fit(backend.put(X[:1])).partial_fit(backend.put(X[1:]))
+    assert max(abs(norm.low_ - low), abs(norm.high_ - high)) < 1e-4 * (high - low)
 
 
 @pytest.mark.parametrize("nodata", [np.inf, -np.inf])

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 from sklearn.exceptions import NotFittedError
 
-from imgnorm import MeanImageSubtractor, RangeWarning, write_mean_image
+from imgnorm import MeanImageSubtractor, write_mean_image
 from tests.oracle import assert_close, from_nchw, to_nchw
 
 BYTES_TOLERANCE = 2e-5  # of float32 results as large as 255
@@ -237,8 +237,8 @@ def test_transform_needs_a_mean(X):
         MeanImageSubtractor().transform(X)
 
 
-def test_unit_floats_against_a_mean_of_bytes_warn(X, mean):
-    with pytest.warns(RangeWarning):
+def test_unit_floats_against_a_mean_of_bytes_stop(X, mean):
+    with pytest.raises(ValueError, match="seems to be in 0..1"):
         MeanImageSubtractor(mean).transform(X / 255)
 
 

@@ -7,7 +7,7 @@ import torch
 from sklearn.pipeline import make_pipeline
 
 import imgnorm
-from imgnorm import DataWarning, FixedNormalizer, MinMaxNormalizer, PerImageNormalizer, ZNormalizer
+from imgnorm import FixedNormalizer, MinMaxNormalizer, PerImageNormalizer, ZNormalizer
 from tests.oracle import assert_close
 
 X = np.random.default_rng(0).integers(0, 4000, (4, 2, 6, 7)).astype(np.int16)
@@ -60,13 +60,13 @@ def test_a_mask_is_expected_again_even_after_saving(tmp_path):
     norm = PerImageNormalizer()
     assert_close(norm.fit_transform(X, mask=MASK), Z)
     imgnorm.save(norm, tmp_path / "norm.json")
-    with pytest.warns(DataWarning, match="fitted with a mask"):
+    with pytest.raises(ValueError, match="fitted with a mask"):
         imgnorm.load(tmp_path / "norm.json").transform(X)
     for use in (norm.partial_fit(X).statistics, lambda _: norm.to_torch()):
-        with pytest.warns(DataWarning, match="fitted with a mask"):
+        with pytest.raises(ValueError, match="fitted with a mask"):
             use(X)
     assert abs(norm.fit(X).transform(X).mean()) < 1e-6
-    with pytest.warns(DataWarning, match="selects nothing"):
+    with pytest.raises(ValueError, match="selects no pixel"):
         norm.transform(X, mask=MASK & (np.arange(4) > 0)[:, None, None])
 
 

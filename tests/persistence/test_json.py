@@ -167,7 +167,10 @@ def test_file_of_the_first_version_still_loads_and_resumes(path):
     assert_close(np.hstack([norm.mean_, norm.var_]), [4, 8], 1e-12)
     save(ZNormalizer(layout="NC").fit([[0.0], [2.0], [4.0], [6.0]]), path)
     written, frozen = json.loads(path.read_text()), json.loads(VERSION_1)
-    assert written | {"params": frozen["params"]} == frozen | {"version": 2}
+    assert written | {"params": frozen["params"]} == frozen | {
+        "version": 3,
+        "internal": frozen["internal"] | {"scales": []},
+    }
 
 
 @pytest.mark.parametrize("case", ["z", "clipped", "min-max", "mean image"])
@@ -271,7 +274,7 @@ def test_edited_statistic_takes_effect_and_warns_that_it_will_not_last(path, cas
 @pytest.mark.parametrize(
     ("case", "way", "value", "message"),
     [
-        ("z", "version", 3, "version 3.*Upgrade"),
+        ("z", "version", 4, "version 4.*Upgrade"),
         ("z", "version", "1", "version '1'"),
         ("z", "version", DELETE, "version None"),
         ("z", "format", DELETE, "not a file from imgnorm.save"),
@@ -282,7 +285,7 @@ def test_edited_statistic_takes_effect_and_warns_that_it_will_not_last(path, cas
         ("z", "params/with_std", "false", "with_std must be True or False"),
         ("z", "params/layout", "nchw", "layout"),
         ("z", "params/dtype", "object", "dtype"),
-        ("recipe", "params/max_value", 255, "max_value is 255.*learned with None"),
+        ("min-max", "params/percentiles", [1, 2], r"percentiles is \[1, 2\].*learned with"),
         ("z", "params/ddof", 1, "ddof is 1.*learned with 0"),
         ("z", "params/std_method", "mean_of_stds", "std_method.*learned with 'pooled'"),
         ("z", "params/clip_percentiles", [1, 99], "clip_percentiles.*learned with None"),
@@ -391,11 +394,11 @@ def test_what_could_not_be_loaded_is_not_saved(path, make, message):
     assert path.read_text() == "earlier"
 
 
-def test_attributes_that_lag_behind_a_parameter_are_saved_as_they_are_with_a_warning(path):
+def test_statistics_that_lag_behind_a_parameter_are_not_saved(path):
     norm = MinMaxNormalizer(percentiles=(5, 95)).fit(X).set_params(percentiles=(1, 99))
-    with pytest.warns(UserWarning, match="low_, high_.*fit again"):
-        loaded = reloaded(norm, path)
-    assert_close(loaded.transform(X), CASES["min-max"][1])
+    with pytest.raises(ValueError, match="Cannot save.*percentiles.*fit again"):
+        save(norm, path)
+    assert not path.exists()
 
 
 def test_interrupted_save_leaves_the_earlier_file_and_no_other(path, monkeypatch):

@@ -47,5 +47,5 @@ def test_a_newer_format_is_refused(X, as_module):
     norm = ZNormalizer().fit(X)
     saved = pickle.dumps(norm.to_torch() if as_module else norm, protocol=0)
     head, key, tail = saved.partition(b"_format_version")
-    with pytest.raises(ValueError, match="version 99.*up to 2.*Upgrade"):
-        pickle.loads(head + key + tail.replace(b"I2\n", b"I99\n", 1))
+    with pytest.raises(ValueError, match="version 99.*up to 3.*Upgrade"):
+        pickle.loads(head + key + tail.replace(b"I3\n", b"I99\n", 1))

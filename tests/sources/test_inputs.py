@@ -17,7 +17,6 @@ from imgnorm import (
     MeanImageSubtractor,
     MinMaxNormalizer,
     PerImageNormalizer,
-    RangeWarning,
     VGG16MeanSubtractor,
     ZNormalizer,
     pad_images,
@@ -175,9 +174,11 @@ def test_reordered_columns_are_refused(rng):
         ((5, 64), "NCHW", r"Unflatten.*layout='NC'"),
     ],
 )
-def test_a_suspect_layout_warns(shape, layout, message):
-    with pytest.warns(LayoutWarning, match=message) as caught:
+def test_a_suspect_layout_stops(shape, layout, message):
+    with pytest.raises(ValueError, match=message):
         ZNormalizer(layout=layout).fit(np.zeros(shape, "uint8"))
+    with pytest.warns(LayoutWarning, match=message) as caught:
+        ZNormalizer(layout=layout, on_mismatch="warn").fit(np.zeros(shape, "uint8"))
     assert caught[0].filename == __file__
 
 
@@ -191,25 +192,25 @@ def test_a_suspect_layout_warns(shape, layout, message):
         (lambda X: FixedNormalizer(0.5, 0.5), 1, "max_value=255"),
         (lambda X: ZNormalizer().fit(X / 255), 1, "max_value=255"),
         (lambda X: ZNormalizer(max_value="auto").fit(X), 1, "max_value=255"),
-        (lambda X: ZNormalizer().fit(X), 1 / 255, "units that were fitted"),
-        (lambda X: MinMaxNormalizer().fit(X / 255), 1, "units that were fitted"),
+        (lambda X: ZNormalizer().fit(X), 1 / 255, "floats in 0..255"),
+        (lambda X: MinMaxNormalizer().fit(X / 255), 1, "floats in 0..1"),
     ],
 )
 @pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
-def test_other_units_warn(X, make, scale, message, wrap):
-    with pytest.warns(RangeWarning, match=message):
+def test_other_units_stop(X, make, scale, message, wrap):
+    with pytest.raises(ValueError, match=message):
         make(X).transform(wrap(X * float(scale)))
 
 
-def test_bytes_where_16_bits_were_fitted_warn(X):
-    with pytest.warns(RangeWarning, match=r"X\[0\] seems to be in 0..255.*0..65535"):
+def test_bytes_where_16_bits_were_fitted_stop(X):
+    with pytest.raises(ValueError, match=r"X\[0\] is uint8.*units that its statistics are in"):
         ZNormalizer().fit(X * np.uint16(257)).transform([X])
 
 
-def test_other_units_warn_while_fitting(X):
-    with pytest.warns(RangeWarning, match="max_value=255"):
+def test_other_units_stop_while_fitting(X):
+    with pytest.raises(ValueError, match="max_value=255"):
         ZNormalizer(max_value="auto").fit(X.astype("float32"))
-    with pytest.warns(RangeWarning, match="0..255"):
+    with pytest.raises(ValueError, match="units differ"):
         ZNormalizer().partial_fit(X / 255).partial_fit(X)
 
 
@@ -224,22 +225,22 @@ def test_dark_flat_and_missing_pixels_are_no_evidence(X, recwarn):
 
 
 @pytest.mark.parametrize("method", ["transform", "partial_fit"])
-def test_max_value_set_after_fitting_in_other_units_warns(X, method):
+def test_max_value_set_after_fitting_in_other_units_stops(X, method):
     norm = ZNormalizer().fit(X).set_params(max_value=255)
-    with pytest.warns(RangeWarning, match="reach 255.*0..1"):
+    with pytest.raises(ValueError, match="max_value is 255.*learned with None"):
         getattr(norm, method)(X)
     late = ZNormalizer().fit(X / 255).set_params(max_value=255)
     assert_close(late.transform(X), standardised(X))
 
 
-def test_units_that_change_within_one_fit_warn(X):
+def test_units_that_change_within_one_fit_stop(X):
     for chunks in ([X, X / 255], [X / 255, X / 255, X / 1], [X / 127.5 - 1, X]):
-        with pytest.warns(RangeWarning, match=rf"X\[{len(chunks) - 1}\] seems"):
+        with pytest.raises(ValueError, match=rf"X\[{len(chunks) - 1}\] reaches"):
             ZNormalizer().fit(chunks)
 
 
 def test_a_tensor_with_gradients_is_checked_too(X):
-    with pytest.warns(RangeWarning):
+    with pytest.raises(ValueError, match="0..255"):
         ImageNetNormalizer().transform(torch.tensor(X / 1, requires_grad=True))
 
 
@@ -249,6 +250,6 @@ def test_ct_constants_and_sparse_floats_are_not_taken_for_photographs(rng, recwa
     assert not recwarn
 
 
-def test_a_suspect_layout_warns_where_no_fit_would():
-    with pytest.warns(LayoutWarning, match="layout='NHWC'"):
+def test_a_suspect_layout_stops_where_no_fit_would():
+    with pytest.raises(ValueError, match="layout='NHWC'"):
         PerImageNormalizer().transform(np.zeros((2, 32, 32, 3), "uint8"))

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from imgnorm import (
     FixedNormalizer,
     Flatten,
+    GroupedNormalizer,
     ImageFiles,
     ImagePadder,
     JitterNormalizer,
@@ -25,7 +26,7 @@ from imgnorm import (
     ZNormalizer,
     pad_images,
 )
-from tests.oracle import assert_close
+from tests.oracle import assert_close, standardised
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 3, 5, 6), dtype=np.uint8)
 NORMALISED = (PIXELS - 100.0) / 50
@@ -143,6 +144,20 @@ def transform_inside_a_mask(X):
     return stacked(PerImageNormalizer().transform(X, mask=mask)), expected
 
 
+def fit_groups(X):
+    norm = GroupedNormalizer(ZNormalizer()).fit(X, groups=[0, 1, 1, 0])
+    return norm.normalizers_[1].std_, PIXELS[1:3].std((0, 2, 3))
+
+
+def transform_groups(X):
+    norm, expected = (
+        GroupedNormalizer(ZNormalizer()).fit(PIXELS, groups=[0, 1, 1, 0]),
+        np.empty(PIXELS.shape),
+    )
+    expected[1:3], expected[::3] = standardised(PIXELS[1:3]), standardised(PIXELS[::3])
+    return stacked(norm.transform(X, groups=[0, 1, 1, 0])), expected
+
+
 def pad(X):
     return stacked(pad_images(X)), PIXELS
 
@@ -175,6 +190,15 @@ REFUSED = {
     normalise_and_pad: {"padded", *NOT_PADDED},
     padder: {"masked array", *NOT_PADDED},
     flatten: {"mapping", *STREAMS},
+    fit_groups: {"mapping", "dask bag"},
+    transform_groups: {"mapping", *STREAMS},
+}
+STREAM_REASON = (TypeError, "can be fitted but not transformed")
+REASONS = {
+    "mapping": (TypeError, "is a mapping.*Name its images with key"),
+    "padded": (TypeError, "got a Padded. unpad_images"),
+    "masked array": (ValueError, "is masked, and a batch is not"),
+    "list of batches": (ValueError, "Expected 3 axes for layout='CHW', but got 4"),
 }
 
 
@@ -185,7 +209,12 @@ def test_each_kind_works_or_is_refused(kind, operation, put, tmp_path, monkeypat
     X = KINDS[kind](put)
     with dask.config.set(scheduler="synchronous"):
         if kind in REFUSED[operation]:
-            with pytest.raises((TypeError, ValueError)):
+            error, reason = REASONS.get(kind, STREAM_REASON)
+            if kind == "dask bag" and operation in (own_statistics, fit_groups):
+                error, reason = ValueError, "come in no order"
+            if kind == "loader" and operation in (pad, normalise_and_pad, padder):
+                error, reason = REASONS["list of batches"]
+            with pytest.raises(error, match=reason):
                 operation(X)
         else:
             assert_close(*operation(X))

@@ -13,7 +13,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 import imgnorm
-from imgnorm import DataWarning, FixedNormalizer, JitterNormalizer, ZNormalizer
+from imgnorm import FixedNormalizer, JitterNormalizer, ZNormalizer
 from imgnorm.nn import PadCollate
 from tests.oracle import assert_close, assert_exact_statistics, standardised
 
@@ -174,27 +174,44 @@ class Tiles:
 
 def test_a_loader_that_never_ends_gives_one_epoch():
     assert_exact_statistics(ZNormalizer().fit(KerasFlow()), X)
-    with pytest.warns(DataWarning, match="one epoch"):
-        assert ZNormalizer().fit(Endless()).n_samples_seen_ == 4
+    with pytest.raises(ValueError, match=r"100 times its length of 2.*islice\(X, len\(X\)\)"):
+        ZNormalizer().fit(Endless())
+    assert ZNormalizer().fit(itertools.islice(Endless(), 2)).n_samples_seen_ == 4
 
 
 def test_a_dataset_that_is_longer_than_it_says_is_read_whole():
-    with pytest.warns(DataWarning, match="beyond its length"):
-        assert_exact_statistics(ZNormalizer().fit(Tiles()), X)
+    assert_exact_statistics(ZNormalizer().fit(Tiles()), X)
 
 
-@pytest.mark.parametrize(
-    ("shape", "layout"), [((128, 96, 24), "NDHW"), ((500, 28, 28), "NHW"), ((1, 40, 9, 9), "NCDHW")]
-)
-def test_items_that_look_like_volumes_warn_once(shape, layout):
-    volumes = [np.arange(np.prod(shape), dtype="f4").reshape(shape)] * 2
-    with pytest.warns(DataWarning, match=f"layout='{layout}'") as caught:
-        ZNormalizer().fit(volumes)
-    assert len(caught) == 1
-    assert ZNormalizer(layout=layout).fit(volumes).n_features_in_ == 1
+def test_an_iterator_that_is_longer_than_it_says_is_read_whole():
+    class Batches:
+        images = iter(X)
+
+        def __len__(self):
+            return 2
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            return next(self.images)
+
+    assert_exact_statistics(ZNormalizer().fit(Batches()), X)
 
 
-def test_an_npy_file_of_many_grey_images_warns(tmp_path):
-    np.save(tmp_path / "mnist.npy", np.zeros((500, 28, 28), np.uint8))
-    with pytest.warns(DataWarning, match="500 channels.*np.load.*layout='NHW'"):
-        ZNormalizer().fit(tmp_path / "mnist.npy")
+def test_a_dataset_of_clips_stops_but_a_list_of_small_multispectral_batches_does_not(rng):
+    clips = torch.from_numpy(rng.random((2, 3, 16, 9, 9)))
+    dataset = torch.utils.data.TensorDataset(clips, torch.arange(2))
+    with pytest.raises(ValueError, match="16 channels.*layout='NCDHW'"):
+        ZNormalizer().fit(dataset)
+    assert_exact_statistics(ZNormalizer(layout="NCDHW").fit(dataset), clips.numpy())
+    assert_exact_statistics(ZNormalizer().fit(list(clips)), clips.flatten(0, 1).numpy())
+
+
+def test_a_stack_of_many_grey_images_is_not_one_image(tmp_path, rng):
+    stack = rng.integers(0, 256, (600, 28, 28), np.uint8)
+    np.save(tmp_path / "digits.npy", stack)
+    for given in ([stack], tmp_path / "digits.npy"):
+        with pytest.raises(ValueError, match="600 channels.*layout='NHW'"):
+            ZNormalizer().fit(given)
+    assert_exact_statistics(ZNormalizer(layout="NHW").fit([stack]), stack[:, None])

@@ -105,27 +105,65 @@ def test_channel_labels_are_learned_saved_and_compared(rng, tmp_path):
     imgnorm.save(ZNormalizer().fit(given), tmp_path / "norm.json")
     norm = imgnorm.load(tmp_path / "norm.json").partial_fit(given.values)
     norm.transform(given.assign_coords(level=[500.0, 850.0]))
-    for use in (norm.transform, norm.partial_fit, lambda X: norm.merge(ZNormalizer().fit(X))):
-        with pytest.warns(imgnorm.DataWarning, match=r"\['850', '500'\].*that order"):
-            use(given.isel(level=[1, 0]))
+    assert_close(norm.transform(given.isel(level=[1, 0])), standardised(given.values))
     dated = given.assign_coords(level=[20240101.0, 20240102.0])
-    with pytest.warns(imgnorm.DataWarning, match="20240102"):
-        ZNormalizer().fit([dated, dated.isel(level=[1, 0])])
+    for use in (norm.transform, norm.partial_fit, lambda X: norm.merge(ZNormalizer().fit(X))):
+        with pytest.raises(ValueError, match=r"labelled \['20240101', '20240102'\].*'500'"):
+            use(dated)
 
 
+def scene(rng):
+    values = rng.random((4, 3, 3, 3)) * np.reshape([1, 2, 3], (3, 1, 1))
+    return xr.DataArray(values, {"band": ["r", "g", "b"]}, ("time", "band", "y", "x"))
+
+
+@pytest.mark.parametrize("wrap", [lambda norm: norm, imgnorm.JitterNormalizer])
+def test_bands_and_axes_go_by_their_names_after_the_fit(rng, wrap):
+    X = scene(rng)
+    muddled = X.sel(band=["g", "b", "r"]).transpose("x", "y", "time", "band")
+    norm, expected = (
+        wrap(ZNormalizer()).fit(X[:2]).partial_fit(muddled[:, :, 2:]),
+        standardised(X.values),
+    )
+    Y = norm.transform(muddled)
+    assert (Y.dims, Y.band.values.tolist()) == (X.dims, ["r", "g", "b"])
+    assert_close(Y, expected)
+    assert_close(norm.transform([muddled.isel(time=0)])[0], expected[0])
+    assert_close(norm.inverse_transform(Y.sel(band=["b", "r", "g"]).T), X)
+
+
+def test_a_stream_follows_its_first_item_and_labels_outlast_a_new_input_order(rng):
+    X = scene(rng)
+    norm = ZNormalizer().fit(iter([X[:2], X[2:].sel(band=["b", "g", "r"]).T]))
+    assert_exact_statistics(norm, X.values)
+    assert_close(norm.set_params(input_order="BGR").transform(X), standardised(X.values))
+
+
+def test_dates_are_not_taken_for_bands(rng):
+    X = scene(rng)
+    stacked = X.to_dataset("band").to_dataarray("band")
+    with pytest.raises(ValueError, match="takes 'band' for N.*layout"):
+        ZNormalizer().fit(stacked)
+    assert_exact_statistics(ZNormalizer(layout="CNHW").fit(stacked), X.values)
+
+
+@pytest.mark.parametrize("attribute", ["_FillValue", "nodata"])
 @pytest.mark.parametrize("chunks", [None, 2])
-def test_fill_values_become_zero_in_integers_with_a_warning(chunks):
-    X = xr.DataArray(np.int16([[[[-9, 50, 100]]]]), attrs={"_FillValue": -9})
-    norm = imgnorm.FixedNormalizer(0, 255, dtype="uint8")
-    with pytest.warns(imgnorm.DataWarning, match="become 0 in uint8.*fill_value"):
-        Y = norm.transform(X if chunks is None else X.chunk(chunks))
-    assert Y.values.ravel().tolist() == [0, 50, 100]
+def test_fill_values_do_not_become_zero_in_integers(chunks, attribute):
+    X = xr.DataArray(np.int16([[[[-9, 50, 100]]]]), attrs={attribute: -9})
+    X, norm = (
+        X if chunks is None else X.chunk(chunks),
+        imgnorm.FixedNormalizer(0, 255, dtype="uint8"),
+    )
+    with pytest.raises(ValueError, match="no NaN.*fill_value"):
+        norm.transform(X).compute()
+    assert norm.set_params(fill_value=7).transform(X).values.ravel().tolist() == [7, 50, 100]
 
 
-def test_an_inverse_to_integers_says_that_it_loses_the_fill_value():
+def test_an_inverse_to_integers_does_not_lose_the_fill_value():
     X = xr.DataArray(np.int16([[[[-9, 50, 100]]]]), attrs={"_FillValue": -9})
     norm = ZNormalizer().fit(X)
-    with pytest.warns(imgnorm.DataWarning, match="become 0 in int16.*nodata"):
+    with pytest.raises(ValueError, match="int16 has no NaN.*nodata"):
         norm.inverse_transform(norm.transform(X), dtype="int16")
     norm = ZNormalizer(nodata=-9).fit(X)
     assert np.array_equal(norm.inverse_transform(norm.transform(X), dtype="int16"), X)

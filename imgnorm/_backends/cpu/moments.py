@@ -52,6 +52,28 @@ def moments(
     return [Moments(*(table if each_image or n_images == 1 else _pooled(table)))]
 
 
+def bind_running(
+    like: np.ndarray, divisor: float
+) -> Callable[[np.ndarray, Moments], Moments] | None:
+    """A function that adds small integer images of this form, divided, to the moments so far."""
+    launch = _launch_for(like, None) if 0 < like.size <= _SMALLEST_PART else None
+    if launch is None or like.shape[0] * like.shape[1] > _MAX_RESULTS:
+        return None
+    (rows, variant), shape = launch, (6, len(like) + 1, like.shape[1])
+    measure, pool = moments_kernel(_for_width(variant, rows.size[-1]), False), pool_kernel()
+
+    def add(values: np.ndarray, earlier: Moments) -> Moments:
+        table = np.empty(shape)
+        table[:, 0] = earlier
+        measure(rows.view(values), None, 0, None, table[:, 1:])
+        if divisor != 1:
+            table[:, 1:] = Moments(*table[:, 1:]).divided(divisor)
+        pool(table)
+        return Moments(*table[:, 0])
+
+    return add
+
+
 def _launch_for(values: np.ndarray, nodata: float | None) -> tuple[Rows, FitVariant] | None:
     """None unless the kernel can take the whole array as it is."""
     rows = Rows.of([values])
@@ -109,10 +131,13 @@ def _shares(part: Pixels, task_size: int, n_threads: int) -> list[slice]:
 
 
 def _run(variant: FitVariant, arguments: tuple[Any, ...], table: np.ndarray) -> None:
-    if arguments[0].shape[3] < lane_count(variant.source):
-        variant = variant._replace(source_step=0)
+    variant = _for_width(variant, arguments[0].shape[3])
     if not moments_kernel(variant, False)(*arguments, table):
         moments_kernel(variant, True)(*arguments, table)
+
+
+def _for_width(variant: FitVariant, width: int) -> FitVariant:
+    return variant._replace(source_step=0) if width < lane_count(variant.source) else variant
 
 
 def _pooled(table: np.ndarray) -> np.ndarray:

@@ -49,7 +49,7 @@ def _percentiles(
 ) -> np.ndarray:
     """An array like the extremes, ``low`` and ``high``, for each percentile."""
     found, is_pooled = np.zeros((len(ascending), *low.shape)), low.shape[1] == 1
-    percents = np.broadcast_to(np.reshape(ascending, (len(found), -1)), found[:, 0].shape).T
+    percents = (np.reshape(ascending, (len(found), -1)) + np.zeros(low.shape[1])).T
     rows, is_integers = as_rows(pixels), type_name(pixels.values) in INTEGER_RANGES
     if not (is_integers and blocks.is_readable(pixels) and len(rows) == 1):
         for n, c in np.ndindex(low.shape):
