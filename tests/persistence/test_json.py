@@ -324,7 +324,7 @@ def test_edited_statistic_takes_effect_and_warns_that_it_will_not_last(path, cas
         ("z", "internal/statistics/pixels/weight/0", -1, "pixels is never negative"),
         ("z", "internal/statistics/pixels", DELETE, r"lacks \['pixels'"),
         ("recipe", "internal/statistics/image_spreads/mean/0", -1, "variance is never negative"),
-        ("clipped", "internal/statistics/histogram/channels/0/keys/0", 0.5, "int32"),
+        ("clipped", "internal/statistics/histogram/channels/0/keys/0", 0.5, "whole and in range"),
     ],
     ids=lambda value: value if isinstance(value, str) and " " not in value else "",
 )
