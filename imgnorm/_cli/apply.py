@@ -1,170 +1,113 @@
 """``imgnorm apply``."""
 
+import copy
 import hashlib
 import math
 import os
 import re
 import unicodedata
+from argparse import Namespace
 from collections import Counter
-from contextlib import closing, suppress
-from dataclasses import replace
-from functools import cache
+from contextlib import closing
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
+from sklearn.utils.validation import check_is_fitted
 
-from imgnorm import ImageFiles
-from imgnorm._backends.backend import Backend
-from imgnorm._cli.files import check_spares_inputs, check_writable, open_normalizer
+from imgnorm import GroupedNormalizer, ImageFiles, JitterNormalizer
+from imgnorm._backends.cpu.threads import default_thread_count
 from imgnorm._cli.messages import counted, progress_bar
+from imgnorm._cli.show import open_normalizer
 from imgnorm._core.arrays import IMAGE_TYPES, INTEGER_RANGES, arithmetic_type
-from imgnorm._core.formula import Formula, Options
-from imgnorm._core.messages import DataWarning, Message, message_of, warn
-from imgnorm._engine.transform import Plan
+from imgnorm._core.formula import Formula
+from imgnorm._core.messages import Cure, Message, message_of, report
+from imgnorm._engine.groups import Label
 from imgnorm._estimators.base import Transformer, plan_of
-from imgnorm._io import Declared, decode_files, stored_order
-from imgnorm._io.names import is_archive, is_url, without_query
+from imgnorm._io import Declared, check_files, decode_files, every_file, stored_order, subset
+from imgnorm._io.names import is_archive, is_url, shown
 from imgnorm._io.writers import (
-    SUFFIXES,
     Note,
     Origin,
-    outside_tiff_tags,
-    read_nifti_note,
-    read_tiff_note,
-    write_nifti,
-    write_tiff,
+    all_or_none,
+    check_spares_inputs,
+    is_nifti_name,
+    notes_in,
+    positions_outside_tags,
+    write_image,
 )
-from imgnorm._sources.array import ArraySource
 from imgnorm._sources.files import PictureSource, colour_of
-
-_SUFFIX = ".tif"
+from imgnorm._sources.groups import groups_in_paths
 
 
 class Converter:
     """Images are (C, H, W) or (C, D, H, W), and RGB. Results are floats in the model's order."""
 
-    def __init__(self, normalizer: Transformer) -> None:
-        formula = plan_of(normalizer).formula
-        saved, fill_value = formula.options, formula.options.fill_value
-        if fill_value is not None and saved.dtype in IMAGE_TYPES:  # It is in the output's units.
-            fill_value /= INTEGER_RANGES[saved.dtype][1]
-        self._narrowest = "float64" if saved.dtype == "float64" else "float32"
-        self.fill_value = fill_value
-        self._formula = replace(
-            formula, options=Options(nodata=saved.nodata, on_mismatch=saved.on_mismatch)
-        )
+    def __init__(self, normalizer: Transformer, on_mismatch: str | None) -> None:
+        overruled = {"on_mismatch": on_mismatch} if on_mismatch else {}
+        normalizer = _described(normalizer, backend="numpy", device=None, key=None, **overruled)
+        self.formula = plan_of(normalizer).formula
+        plain = _described(normalizer, output_layout=None, dtype=None, fill_value=None, copy=True)
+        plain.transform([])  # It may insist on a mask, which apply does not have.
+        self._described = cache(partial(_described, plain))
+        # input_order is that of arrays, and has no say in what files give.
+        formula = plan_of(self._described(input_order=None)).formula
         self.fingerprint = _fingerprint(formula)
-        self.backend = Backend.checked("numpy", None, None)
-        self._forward, self._inverse = cache(self._forward_plan), cache(self._inverse_plan)
+        saved = self.formula.options
+        self._fill_value = saved.fill_value
+        in_own_levels = not np.array_equal(formula.std, self.formula.std)
+        if saved.fill_value and saved.dtype in IMAGE_TYPES and not in_own_levels:
+            self._fill_value = saved.fill_value / INTEGER_RANGES[saved.dtype][1]
 
-    def normalise(self, image: np.ndarray, declared: Declared, name: str) -> np.ndarray:
-        """Missing pixels are NaN, not yet ``fill_value``."""
-        layout = _layout_of(image)
-        plan = self._forward(arithmetic_type(image.dtype.name, self._narrowest), layout)
-        return PictureSource.of_file(image, declared, layout, name).apply(plan)
+    def normalise(
+        self, image: np.ndarray, declared: Declared, path: str
+    ) -> tuple[np.ndarray, float | None, Origin]:
+        """The result, its nodata value, and what it takes to get the image back."""
+        narrowest = "float64" if self.formula.options.dtype == "float64" else "float32"
+        layout, dtype = _layout_of(image), arithmetic_type(image.dtype.name, narrowest)
+        # transform would take an array, but not what its file declares.
+        picture = PictureSource.of_file(image, declared, layout, path)
+        values = picture.apply(plan_of(self._described(layout=layout, dtype=dtype)))
+        origin, missing = Origin.of(image, declared, picture.batch().max_value), np.isnan(values)
+        if self._fill_value is not None:
+            values[missing] = self._fill_value
+            return np.ma.MaskedArray(values, missing & bool(declared.geotags)), None, origin
+        # GDAL counts a scene's NaN unless it is declared.
+        is_marked = np.ma.isMaskedArray(image) or bool(declared.geotags and missing.any())
+        return values, math.nan if is_marked else None, origin
 
     def restore(
-        self, values: np.ndarray, declared: Declared, origin: Origin, name: str
-    ) -> np.ndarray:
-        """The image, masked where its own values could not say that a pixel is missing."""
-        if values.dtype.kind != "f":
+        self, stored: np.ndarray, declared: Declared, origin: Origin
+    ) -> tuple[np.ndarray, float | None]:
+        """The image and its nodata value. It is masked where no value can say what is missing."""
+        if stored.dtype.kind != "f":
             raise ValueError(
-                f"{name} is {values.dtype.name}, but normalised images are floats. "
+                f"It is {stored.dtype.name}, but normalised images are floats. "
                 "Give --inverse the folder that apply wrote."
             )
-        values, layout = np.ma.filled(values, np.nan), _layout_of(values)
-        image = ArraySource(values, layout, name).apply(self._inverse(origin.dtype, layout))
-        missing = np.isnan(values[..., ::-1] if self._formula.mirror else values)
-        holds_nodata = self._formula.options.nodata_in(image.dtype.name) is not None
+        formula, values = self.formula, np.ma.filled(stored, np.nan)
+        max_value = formula.units.declaring(origin.max_value).max_value
+        inverse = self._described(layout=_layout_of(values), input_order=None, max_value=max_value)
+        image = inverse.inverse_transform(values, dtype=origin.dtype)
+        holds_nodata = formula.options.nodata_in(image.dtype.name) is not None
         if origin.nodata is not None or not (holds_nodata or image.dtype.kind == "f"):
-            image = np.ma.MaskedArray(image, missing)
+            image = np.ma.MaskedArray(
+                image, np.isnan(values[..., ::-1] if formula.mirror else values)
+            )
         is_physical = declared.is_physical if origin.physical is None else origin.physical
-        colour = colour_of(image.shape, is_physical)
-        if order := self._formula.units.channel_order(len(image), colour):
+        if order := formula.units.channel_order(len(image), colour_of(image.shape, is_physical)):
             image = image[np.argsort(order)]
-        return image[:1] if origin.grey else image
-
-    def _forward_plan(self, dtype: str, layout: str) -> Plan:
-        options = self._formula.options._replace(dtype=dtype, layout=layout)
-        return Plan(replace(self._formula, options=options), self.backend)
-
-    def _inverse_plan(self, dtype: str | None, layout: str) -> Plan:
-        """It keeps the model's order: ``input_order`` is that of arrays, not of files."""
-        units = self._formula.units._replace(model_order=None, input_order=None)
-        options = self._formula.options._replace(layout=layout)
-        formula = replace(self._formula, units=units, options=options)
-        return Plan(formula, self.backend, inverse=True, inverse_type=dtype)
+        had_mask = origin.nodata is None and np.ma.isMaskedArray(stored) and np.isnan(image).any()
+        return image[:1] if origin.grey else image, math.nan if had_mask else origin.nodata
 
 
-def run(*, source: str, paths: list[str], output: str, inverse: bool, **reading: Any) -> str:
-    normalizer = open_normalizer(source)
-    if inverse and not hasattr(normalizer, "inverse_transform"):
-        raise ValueError(f"{source} is a {type(normalizer).__name__}, which has no inverse.")
-    converter = Converter(normalizer)
-    files = ImageFiles(paths, **reading)
-    destinations = plan_destinations(paths, files, Path(output).expanduser())
-    files = files._subset(list(destinations))
-    notes = notes_in(files)
-    warn_of_mistakes(notes, destinations, converter.fingerprint, inverse)
-    positions = outside_tiff_tags(files)
-
-    n_threads, order = converter.backend.thread_count(), stored_order(files)
-    with (
-        closing(decode_files(files, n_threads, piecewise=False, order=order)) as decoded,
-        progress_bar("Writing", len(files)) as bar,
-    ):
-        for path, image, declared in decoded:
-            assert isinstance(image, np.ndarray)  # Nothing is skipped, or read in pieces.
-            declared = declared._replace(geotags=positions.get(path) or declared.geotags)
-            note = Note(None, address_of(path), converter.fingerprint)
-            try:
-                if inverse:
-                    origin = notes.get(path, Note()).origin or Origin()
-                    result, nodata = _restore(converter, image, declared, origin, path)
-                else:
-                    note = note._replace(origin=Origin.of(image, declared))
-                    result, nodata = _normalise(converter, image, declared, path)
-                _write(destinations[path], result, nodata, note, declared)
-            except ValueError as error:
-                if path in str(error):
-                    raise
-                raise ValueError(Message(f"{path}: ", message_of(error))) from error
-            bar.update()
-    return f"Wrote {counted(len(files), 'image')}"
-
-
-def _normalise(
-    converter: Converter, image: np.ndarray, declared: Declared, path: str
-) -> tuple[np.ndarray, float | None]:
-    """The result, and its nodata value. GDAL counts a scene's NaN unless it is declared."""
-    values = converter.normalise(image, declared, path)
-    missing = np.isnan(values)
-    is_marked = np.ma.isMaskedArray(image) or bool(declared.geotags and missing.any())
-    if converter.fill_value is None:
-        return values, math.nan if is_marked else None
-    values[missing] = converter.fill_value
-    return np.ma.MaskedArray(values, missing & bool(declared.geotags)), None
-
-
-def _restore(
-    converter: Converter, values: np.ndarray, declared: Declared, origin: Origin, path: str
-) -> tuple[np.ndarray, float | None]:
-    """The image, and its nodata value: NaN for floats that had marked their gaps with a mask."""
-    image = converter.restore(values, declared, origin, path)
-    if origin.nodata is None and np.ma.isMaskedArray(values) and np.isnan(image).any():
-        return image, math.nan
-    return image, origin.nodata
-
-
-def _write(
-    path: Path, image: np.ndarray, nodata: float | None, note: Note, declared: Declared
-) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if declared.nifti_header is not None and path.name.lower().endswith(SUFFIXES):
-        write_nifti(path, image, note, declared.nifti_header)
-    else:
-        write_tiff(path, image, nodata, note, declared.geotags)
+def _described(normalizer: Transformer, **settings: object) -> Transformer:
+    """A copy that has learned the same, with those of the settings that it has."""
+    twin, own = copy.copy(normalizer), normalizer.get_params(deep=False)
+    if isinstance(twin, JitterNormalizer):
+        twin.normalizer = _described(twin.normalizer, **settings)
+    return twin.set_params(**{name: value for name, value in settings.items() if name in own})
 
 
 def _layout_of(image: np.ndarray) -> str:
@@ -172,7 +115,7 @@ def _layout_of(image: np.ndarray) -> str:
 
 
 def _fingerprint(formula: Formula) -> str:
-    """The same for normalisers that give the same numbers, however they were saved."""
+    """The same for normalisers that give the same numbers. Results hold it, so it never changes."""
     units, own = formula.units, formula.per_image
     words = (units.max_value == "auto", units.model_order, own and own.method, formula.mirror)
     numbers = [formula.mean, formula.std, formula.mean_image, formula.offset, formula.scale]
@@ -184,140 +127,187 @@ def _fingerprint(formula: Formula) -> str:
     return digest.hexdigest()[:16]
 
 
-def plan_destinations(sources: list[str], files: ImageFiles, output: Path) -> dict[str, Path]:
-    """A file of its own under ``output`` for each of the ``files`` that ``sources`` stand for."""
-    places = {_place(path): path for path in files.paths}  # One listed twice is written once.
-    folders = {
-        folder for parent in {p.parent for p in places} for folder in (parent, *parent.parents)
-    }
+def run(options: Namespace) -> str:
+    normalizer, output = open_normalizer(options), Path(options.output).expanduser()
+    if options.inverse and not hasattr(normalizer, "inverse_transform"):
+        raise ValueError(
+            f"{options.source} is a {type(normalizer).__name__}, which has no inverse."
+        )
+    files = list_files(options)
+    names = _result_names(options.paths, files)
+    check_spares_inputs((output / name for name in names.values()), every_file(files))
+    files = subset(files, list(names))
+    notes = notes_in(files)
+    converters = _converters(normalizer, files, notes, options)
+    on_mismatch = converters[files.paths[0]].formula.options.on_mismatch
+    for path, note in notes.items():
+        if mistake := _mistake(note, converters[path].fingerprint, options.inverse):
+            report(on_mismatch, f"{path} {mistake}")
+            break
+    check_files(files, on_mismatch)
+    positions, order = positions_outside_tags(files, on_mismatch), stored_order(files)
+
+    with (
+        all_or_none(output, list(names.values()), overwrite=options.overwrite) as staged,
+        closing(decode_files(files, default_thread_count(), piecewise=False, order=order)) as each,
+        progress_bar("Writing", len(files)) as bar,
+    ):
+        for path, image, declared in each:
+            assert isinstance(image, np.ndarray)  # Nothing is skipped, or read in pieces.
+            converter, name = converters[path], names[path]
+            declared = declared._replace(geotags=positions.get(path) or declared.geotags)
+            try:
+                report(on_mismatch, _misfit(converter.formula, image, declared, name))
+                if options.inverse:
+                    origin = notes.get(path, Note()).origin or Origin()
+                    result, nodata = converter.restore(image, declared, origin)
+                    note, scales = Note(None, converter.fingerprint), origin.scales
+                else:
+                    result, nodata, origin = converter.normalise(image, declared, path)
+                    note, scales = Note(origin, converter.fingerprint), None
+                write_image(
+                    staged / name, result, note, declared._replace(nodata=nodata, scales=scales)
+                )
+            except ValueError as error:
+                if shown(path) in str(error):
+                    raise
+                raise ValueError(Message(f"{path}: ", message_of(error))) from error
+            except OSError as error:  # It would name a temporary file.
+                raise OSError(
+                    f"Cannot write {output / name}: {error.__cause__ or error}"
+                ) from error
+            bar.update()
+    return f"Wrote {counted(len(files), 'image')}"
+
+
+def list_files(options: Namespace, **more: Any) -> ImageFiles:
+    shared = ("exclude", "bands", "alpha", "pages", "rescale")
+    return ImageFiles(options.paths, **{name: getattr(options, name) for name in shared}, **more)
+
+
+def groups_by(by: str, files: ImageFiles) -> list[Label]:
+    try:
+        return groups_in_paths(files.paths, by)
+    except ValueError as error:
+        raise ValueError(re.sub(r"\bby=(?=['\"])", "--by ", str(error))) from None
+
+
+def _converters(
+    normalizer: Transformer, files: ImageFiles, notes: dict[str, Note], options: Namespace
+) -> dict[str, Converter]:
+    """For each path."""
+    if not isinstance(normalizer, GroupedNormalizer):
+        if options.by:
+            raise ValueError(f"{options.source} has no groups. Leave out --by, or give it to fit.")
+        return dict.fromkeys(files.paths, Converter(normalizer, options.on_mismatch))
+    check_is_fitted(normalizer)
+    members = {str(label): member for label, member in normalizer.normalizers_.items()}
+
+    @cache
+    def converter_of(label: str | None) -> Converter:
+        member = normalizer.pooled_ if label is None else members[label]
+        return Converter(
+            _described(member, **normalizer.normalizer.get_params()), options.on_mismatch
+        )
+
+    converters, takes_unknown = {}, normalizer.unknown == "pooled"
+    if options.inverse:  # A result knows its group by the fingerprint, wherever it has been put.
+        every = map(converter_of, [*members, None] if takes_unknown else members)
+        known: dict[str | None, Converter] = {each.fingerprint: each for each in every}
+        converters = {p: known[n.normalizer] for p, n in notes.items() if n.normalizer in known}
+    others, by = (
+        [path for path in files.paths if path not in converters],
+        options.by or normalizer.by,
+    )
+    if others and not isinstance(by, str):
+        cause = f"{options.source} does not say how to find the group of {others[0]}. To say so, "
+        raise ValueError(Message(cause, Cure("by", "folder"), ", or --by with a pattern."))
+    for path, label in zip(others, others and groups_by(by, subset(files, others)), strict=True):
+        if label not in members and not takes_unknown:
+            cause = f"{path} is in group {label!r}, but the groups are {list(members)!r:.200}. "
+            cure = Cure("unknown", "pooled")
+            raise ValueError(Message(cause, "Fit on some of its images too, or ", cure, "."))
+        converters[path] = converter_of(label if label in members else None)
+    return converters
+
+
+def _mistake(note: Note, fingerprint: str, inverse: bool) -> str | None:
+    """What is wrong with converting a file that ``apply`` wrote, worded to follow its name."""
+    if not inverse:
+        return note.origin and "is normalised already. To undo that instead, pass --inverse."
+    if note.origin is None:
+        return "is restored already. Give --inverse the normalised files."
+    if note.normalizer not in (None, fingerprint):
+        return "was written with another normaliser. Give the one that wrote it."
+    return None
+
+
+def _misfit(formula: Formula, image: np.ndarray, declared: Declared, name: Path) -> str | None:
+    """What only the decoded file can show to be wrong."""
+    is_scan = declared.nifti_header is not None
+    if formula.mirror and (is_scan or declared.geotags):
+        return "Mirrored pixels would not fit its position. Use a normaliser that does not mirror."
+    if is_scan and not is_nifti_name(name.name):
+        return (
+            "A TIFF would lose its affine. Give it a name of its own that ends in .nii or .nii.gz."
+        )
+    is_for_volumes = len(set(formula.options.layout) - set("NC")) > 2
+    if formula.per_image and is_for_volumes and declared.is_physical and image.ndim == 3:
+        return (
+            "It is one slice, and would be normalised alone. For each series as a whole, use the "
+            "GroupedNormalizer that 'imgnorm fit --by folder' saves."
+        )
+    return None
+
+
+def _result_names(sources: list[str], files: ImageFiles) -> dict[str, Path]:
+    """A name of its own, within the output folder, for each of the ``files`` in ``sources``."""
+    places: dict[Path, str] = {}  # One that is listed twice is written once.
+    for path in files.paths:
+        if (other := places.setdefault(_place(path), path)) != path and is_url(path):
+            raise ValueError(f"Two URLs differ only in their query: {other}. Apply one at a time.")
+    parents = {place.parent for place in places}
+    folders = {folder for parent in parents for folder in (parent, *parent.parents)}
     root = os.path.commonpath([_folder_of(source, folders) for source in sources])
-    names = {Path(os.path.relpath(place, root)): path for place, path in places.items()}
-    for name, path in names.items():
+    names = {path: Path(os.path.relpath(place, root)) for place, path in places.items()}
+    for path, name in names.items():
         if os.pardir in name.parts or name.anchor or not name.name:
             raise ValueError(
-                f"{path} leads outside {root}, so its result would be outside {output}. Write the "
-                "glob without '..', or leave the file out with --exclude."
+                f"{path} leads outside {root}, so its result would be outside the folder of -o. "
+                "Write the glob without '..', or leave the file out with --exclude."
             )
 
     # a.jpg gives a.tif, but beside a.png it gives a.jpg.tif.
-    claims = Counter(_folded(_result_name(name)) for name in names)
-    destinations = {}
-    for name, path in names.items():
-        short = _result_name(name)
-        destinations[path] = output / (short if claims[_folded(short)] == 1 else f"{name}{_SUFFIX}")
-
-    _check_distinct(destinations)
-    check_spares_inputs(destinations.values(), files._every_file())
-    for destination in destinations.values():
-        if destination.exists() and not note_at(destination):
-            raise FileExistsError(
-                f"{destination} exists, and imgnorm did not write it. "
-                "Move it away, or choose another folder for -o."
+    short = {p: n if is_nifti_name(n.name) else n.with_suffix(".tif") for p, n in names.items()}
+    claims = Counter(map(_folded, short.values()))
+    owners: dict[str, str] = {}
+    for path, name in short.items():
+        names[path] = name if claims[_folded(name)] == 1 else Path(f"{names[path]}.tif")
+        if (owner := owners.setdefault(_folded(names[path]), path)) != path:
+            raise ValueError(
+                f"{owner} and {path} would both be written to {names[path]}. Rename one."
             )
-    if output.exists() and not output.is_dir():
-        raise NotADirectoryError(f"-o takes a folder, but {output} is a file.")
-    output.mkdir(parents=True, exist_ok=True)
-    check_writable(output / f"any{_SUFFIX}")
-    return destinations
-
-
-def _result_name(name: Path) -> Path:
-    return name if name.name.lower().endswith(SUFFIXES) else name.with_suffix(_SUFFIX)
+    return names
 
 
 def _place(path: str) -> Path:
     """An absolute path. A URL counts as one that starts with its host."""
     if is_url(path):
-        path = "/" + address_of(path).partition("://")[2].lstrip("/")
+        path = "/" + shown(path).partition("://")[2].lstrip("/")
     return Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100 (links keep their names)
 
 
 def _folder_of(source: str, folders: set[Path]) -> Path:
     """A folder or an archive itself, a file's folder, or a glob up to its wildcards."""
-    place = _place(source)
-    is_local = not is_url(source)
+    place, is_local = _place(source), not is_url(source)
     return next(
         folder
         for folder in (place, *place.parents)
-        if folder in folders or (is_local and folder.is_dir()) or _is_archive_file(folder)
+        if folder in folders
+        or (is_local and (folder.is_dir() or (is_archive(folder.name) and folder.is_file())))
     )
 
 
-def _is_archive_file(path: Path) -> bool:
-    return is_archive(path.name) and path.is_file()
-
-
-def _folded(path: Path | str) -> str:
+def _folded(path: Path) -> str:
     """Names that some file systems take for one."""
     return unicodedata.normalize("NFC", str(path)).casefold()
-
-
-def _check_distinct(destinations: dict[str, Path]) -> None:
-    owners: dict[str, str] = {}
-    for path, destination in destinations.items():
-        owner = owners.setdefault(_folded(os.path.realpath(destination)), path)
-        if owner != path:
-            raise ValueError(
-                f"{owner} and {path} would both be written to {destination}. Rename one of them."
-            )
-
-
-def address_of(path: str) -> str:
-    """A name that holds in any folder, without a URL's password or signature."""
-    if is_url(path):
-        return re.sub(r"://[^/]*@", "://", without_query(path))
-    return os.path.realpath(path)
-
-
-def notes_in(files: ImageFiles) -> dict[str, Note]:
-    """Of those that ``apply`` wrote."""
-    notes = {}
-    for index in stored_order(files) or range(len(files)):
-        path = files.paths[index]
-        if without_query(path).lower().endswith((".tif", ".tiff", *SUFFIXES)):
-            # Decoding the file will report an error.
-            with suppress(OSError), files._storage.open(path, files.max_bytes) as file:
-                if note := _read_note(file, without_query(path)):
-                    notes[path] = note
-    return notes
-
-
-def note_at(path: Path) -> Note | None:
-    """None unless there is a file that ``apply`` wrote."""
-    if not path.is_file():
-        return None
-    with path.open("rb") as file:
-        return _read_note(file, path.name)
-
-
-def _read_note(file: BinaryIO, name: str) -> Note | None:
-    return read_nifti_note(file) if name.lower().endswith(SUFFIXES) else read_tiff_note(file)
-
-
-def warn_of_mistakes(
-    notes: dict[str, Note], destinations: dict[str, Path], fingerprint: str, inverse: bool
-) -> None:
-    normalised = [path for path, note in notes.items() if note.origin]
-    if inverse:
-        _warn_of_first(
-            [path for path in normalised if notes[path].normalizer not in (None, fingerprint)],
-            "was written with another normaliser, so this one will not bring its pixels back. "
-            "Give the one that wrote it.",
-        )
-    else:
-        _warn_of_first(normalised, "is normalised already. To undo that instead, pass --inverse.")
-
-    replaced = []
-    for path, destination in destinations.items():
-        note = note_at(destination)
-        if note and note.source not in (None, address_of(path)):
-            replaced.append(f"{destination} came from {note.source}, and")
-    _warn_of_first(
-        replaced, "is replaced from another source. To keep both, choose another folder for -o."
-    )
-
-
-def _warn_of_first(subjects: list[str], complaint: str) -> None:
-    if subjects:
-        count = f" That holds for {len(subjects):,} files." if len(subjects) > 1 else ""
-        warn(f"{subjects[0]} {complaint}{count}", DataWarning)

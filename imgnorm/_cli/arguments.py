@@ -4,17 +4,15 @@ import argparse
 import math
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
 from imgnorm._cli.messages import say
+from imgnorm._core.messages import ON_MISMATCH
 from imgnorm._core.presets import PRESETS
 
-_JOBLIB_WARNING = (
-    "A joblib file runs code when it is loaded, so use only those that you trust. "
-    "A JSON file runs none."
-)
-_PATHS_HELP = "a folder, which is searched recursively, an archive, a quoted glob, a URL or a file"
+_PICKLES = "A joblib file runs code when it is loaded, so it is opened only with --trust-pickle."
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,65 +22,51 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    """The ``command``, and the keyword arguments of the function that runs it."""
-    parser = _Parser(
-        prog="imgnorm",
-        description="Measure the mean and std of image files, and normalise them.",
-        epilog=_JOBLIB_WARNING,
-        allow_abbrev=False,
-    )
+    """The ``command``, and the options of the function that runs it."""
+    description = "Measure the mean and std of image files, and normalise them."
+    parser = _Parser("imgnorm", description=description, epilog=_PICKLES, allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary, add_arguments in (
-        ("fit", "measure each channel's exact mean and std", _add_fit),
-        ("apply", "write normalised images as float TIFF or NIfTI files", _add_apply),
-        ("show", "print a normaliser's parameters and statistics", _add_normalizer),
+        ("fit", "Measure each channel's exact mean and std.", _add_fit),
+        ("apply", "Write normalised images as float TIFF or NIfTI files.", _add_apply),
+        ("show", "Print a normaliser's parameters and statistics.", _add_normalizer),
     ):
-        description = f"{summary[0].upper()}{summary[1:]}."
         add_arguments(
             commands.add_parser(
-                name,
-                help=summary,
-                description=description,
-                epilog=_JOBLIB_WARNING,
-                allow_abbrev=False,
+                name, help=summary, description=summary, epilog=_PICKLES, allow_abbrev=False
             )
         )
-    arguments = parser.parse_args(list(_with_nodata_joined(argv)))
-    if getattr(arguments, "seed", None) is not None and arguments.sample is None:
-        commands.choices["fit"].error("--seed needs --sample")
-    if (pair := getattr(arguments, "percentiles", None)) and not 0 <= pair[0] < pair[1] <= 100:
-        commands.choices["fit"].error("--percentiles needs 0 <= LOW < HIGH <= 100")
-    return arguments
+    options = parser.parse_args(list(_with_nodata_joined(argv)))
+    if getattr(options, "command", None) == "fit":
+        refuse, pair = commands.choices["fit"].error, options.percentiles
+        if options.seed is not None and options.sample is None:
+            refuse("--seed needs --sample")
+        if options.by and options.sample:
+            refuse("--sample could miss a group, so it does not go with --by")
+        if pair and not 0 <= pair[0] < pair[1] <= 100:
+            refuse("--percentiles needs 0 <= LOW < HIGH <= 100")
+    return options
 
 
 def _add_fit(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("paths", nargs="+", type=_path, metavar="PATH", help=_PATHS_HELP)
-    add(
-        "-o",
-        dest="output",
-        type=_path,
-        metavar="FILE",
-        help="save the normaliser, as .json or .joblib",
-    )
+    _add_reading(parser)
+    add("-o", dest="output", type=_text, metavar="FILE", help="save it, as .json or .joblib")
     add(
         "--max-value",
         type=_max_value,
         metavar="auto|N",
-        help="the value of full brightness, which pixels are divided by first; auto is 255 for "
-        "8-bit files and 65535 for 16-bit ones (default: keep the files' units)",
+        help="the value of full brightness, which pixels are divided by first; auto goes by each "
+        "file's bit depth (default: keep the files' units)",
     )
     add(
         "--nodata",
+        action="extend",
         type=_nodata,
-        metavar="V",
-        help="leave out pixels of this value, as well as NaN and what a file declares as nodata",
+        metavar="V[,V...]",
+        help="leave out pixels of these values, as well as NaN and what a file declares as nodata",
     )
-    add(
-        "--skip-errors",
-        action="store_true",
-        help="leave out, name and count the files that cannot be read",
-    )
+    add("--skip-errors", action="store_true", help="leave out the files that cannot be read")
     add(
         "--max-bytes",
         type=_byte_count,
@@ -90,13 +74,11 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="refuse a file that takes more memory than this to decode (default: 4 GiB)",
     )
-    _add_reading(parser)
     add(
         "--mask",
-        type=_path,
+        type=_text,
         metavar="PATH",
-        help="measure only the pixels that are nonzero in these files, which are paired with the "
-        "images by name",
+        help="measure only the pixels that are nonzero in these files, paired by name",
     )
     add(
         "--sample",
@@ -104,12 +86,7 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="measure N images, chosen at random, and give standard errors",
     )
-    add(
-        "--seed",
-        type=partial(_whole_number, least=0),
-        metavar="S",
-        help="which sample to take (default: 0)",
-    )
+    add("--seed", type=_whole_number, metavar="S", help="which sample to take (default: 0)")
     add(
         "--percentiles",
         type=partial(_number, expected="a percentage"),
@@ -117,17 +94,17 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
         metavar=("LOW", "HIGH"),
         help="report these percentiles, and make the saved normaliser clip to them",
     )
-    add("--json", dest="as_json", action="store_true", help="print the result as JSON")
+    add("--json", action="store_true", help="print the result as JSON")
     add(
         "--plot",
-        type=_path,
+        type=_text,
         metavar="FILE",
-        help="draw histograms and sample images, before and after, into a .png, .pdf or .svg "
+        help="draw the pixels before and after, or compare the groups, in a .png, .pdf or .svg "
         "file (needs the plot extra)",
     )
     add(
         "--scheduler",
-        type=_path,
+        type=_text,
         metavar="ADDRESS",
         help="share the files among the workers of a Dask cluster, such as tcp://host:8786 "
         "(needs the dask extra)",
@@ -135,30 +112,29 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_apply(parser: argparse.ArgumentParser) -> None:
-    _add_normalizer(parser)
     add = parser.add_argument
-    add("paths", nargs="+", type=_path, metavar="PATH", help=_PATHS_HELP)
-    add(
-        "-o",
-        dest="output",
-        type=_path,
-        required=True,
-        metavar="OUT",
-        help="the folder to write to, which gets the structure of the input",
-    )
-    add("--inverse", action="store_true", help="turn normalised files back into images")
+    _add_normalizer(parser)
     _add_reading(parser)
+    add("-o", dest="output", type=_text, required=True, metavar="OUT", help="the folder to fill")
+    add("--inverse", action="store_true", help="turn normalised files back into images")
+    add("--overwrite", action="store_true", help="replace files in OUT, but never an input")
 
 
 def _add_reading(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
+        "paths",
+        nargs="+",
+        type=_text,
+        metavar="PATH",
+        help="a folder, which is searched recursively, an archive, a quoted glob, a URL or a file",
+    )
+    add(
         "--exclude",
         action="append",
-        type=_path,
+        type=_text,
         metavar="GLOB",
-        help="leave out the files and folders that match, such as masks or '*_mask.*'; repeat it "
-        "for several",
+        help="leave out what matches, such as masks or '*_mask.*'; repeat it for several",
     )
     add(
         "--bands",
@@ -182,15 +158,26 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
         help="what the pages of a TIFF are, where it has several and does not say",
     )
     add("--rescale", action="store_true", help="apply the scale and offset that GeoTIFFs declare")
+    add(
+        "--by",
+        type=_text,
+        metavar="folder|REGEX",
+        help="group the files by the folder that holds each, or by what this pattern's first "
+        "brackets find in its path",
+    )
+    add(
+        "--on-mismatch",
+        choices=ON_MISMATCH,
+        metavar="raise|warn|ignore",
+        help="what to do about files that are all but certainly not as described (default: raise)",
+    )
 
 
 def _add_normalizer(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "source",
-        type=_path,
-        metavar="NORMALIZER|PRESET",
-        help=f"a .json or .joblib file, or one of {', '.join(PRESETS)}",
-    )
+    add = parser.add_argument
+    sources = f"a .json or .joblib file, or one of {', '.join(PRESETS)}"
+    add("source", type=_text, metavar="NORMALIZER|PRESET", help=sources)
+    add("--trust-pickle", action="store_true", help="open a .joblib file, which can run any code")
 
 
 def _with_nodata_joined(argv: Sequence[str]) -> Iterator[str]:
@@ -202,29 +189,22 @@ def _with_nodata_joined(argv: Sequence[str]) -> Iterator[str]:
             yield from words
 
 
-def _path(text: str) -> str:
+def _text(text: str) -> str:
     if not text:  # An unset shell variable must not stand for the current folder.
         raise argparse.ArgumentTypeError("it is empty")
     return text
 
 
-def _number(text: str, expected: str) -> float:
+def _number(text: str, expected: str, *, positive: bool = False) -> float:
     for parse_as in (int, float):  # Integers first, since a float would round the widest.
-        try:
-            return parse_as(text)
-        except ValueError:
-            continue
+        with suppress(ValueError):
+            number = parse_as(text)
+            if not positive or 0 < number < math.inf:
+                return number
     raise argparse.ArgumentTypeError(f"expected {expected}; got {text!r}")
 
 
-def _positive(text: str, expected: str) -> float:
-    number = _number(text, expected)
-    if not 0 < number < math.inf:
-        raise argparse.ArgumentTypeError(f"expected {expected}; got {text!r}")
-    return number
-
-
-def _whole_number(text: str, least: int) -> int:
+def _whole_number(text: str, least: int = 0) -> int:
     if not text.isdecimal() or int(text) < least:
         raise argparse.ArgumentTypeError(f"expected a whole number from {least}; got {text!r}")
     return int(text)
@@ -239,14 +219,14 @@ def _bands(text: str) -> list[int] | list[str]:
     return list(map(int, words)) if are_numbers else words
 
 
-def _nodata(text: str) -> float | None:
-    number = _number(text, "a number")
-    return None if math.isnan(number) else number  # NaN is always left out.
+def _nodata(text: str) -> list[float]:
+    numbers = [_number(word, "a number") for word in text.split(",")]
+    return [number for number in numbers if not math.isnan(number)]  # NaN is always left out.
 
 
 def _max_value(text: str) -> float | str:
-    return text if text == "auto" else _positive(text, "auto or a positive number")
+    return text if text == "auto" else _number(text, "auto or a positive number", positive=True)
 
 
 def _byte_count(text: str) -> int:
-    return math.ceil(_positive(text, "a positive number of bytes, such as 8e9"))
+    return math.ceil(_number(text, "a positive number of bytes, such as 8e9", positive=True))

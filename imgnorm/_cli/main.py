@@ -37,18 +37,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: Sequence[str]) -> int:
     try:
-        options = vars(parse(argv))
+        options = parse(argv)
     except SystemExit as stop:  # After the help, or a mistake in the arguments.
         return int(stop.code or 0)
-    command = options.pop("command")
+    command = options.command
     try:
         with handling(exit_at_once, *_SIGNAL_WORDS):  # The imports take seconds.
             run = importlib.import_module(f"imgnorm._cli.{command}").run
-        with (
-            handling(terminate, signal.SIGTERM),
-            messages.warnings_as_lines(command),
-        ):
-            result = run(**options)
+        with handling(terminate, signal.SIGTERM), messages.warnings_as_lines(command):
+            result = run(options)
     except Exception as error:
         messages.report_error(error, command)
         return 1

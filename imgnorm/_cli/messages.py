@@ -5,19 +5,21 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from tqdm import tqdm
 
 from imgnorm._core.messages import Cure, ForPython, Message, message_of
 
-_READING = ("exclude", "bands", "alpha", "pages", "rescale")
-_FLAGS = {"fit": (*_READING, "max_value", "nodata", "max_bytes", "mask"), "apply": _READING}
+_SHARED_FLAGS = ("exclude", "bands", "alpha", "pages", "rescale", "by", "on_mismatch")
+_FLAGS = {
+    "fit": (*_SHARED_FLAGS, "max_value", "nodata", "max_bytes", "mask"),
+    "apply": _SHARED_FLAGS,
+}
 
 
 def say(text: str) -> None:
     """Write one line, above the progress bar if there is one."""
-    tqdm.write(f"imgnorm: {printable(text)}", file=sys.stderr)
+    tqdm.write(f"imgnorm: {printable(Message(text))}", file=sys.stderr)  # Without URLs' secrets.
 
 
 def printable(text: str) -> str:
@@ -38,23 +40,19 @@ def report_error(error: Exception, command: str) -> None:
 def warnings_as_lines(command: str) -> Iterator[None]:
     said = set()
 
-    def show(message: Any, *details: object, **more: object) -> None:
+    def show(message: Warning, *details: object, **more: object) -> None:
         if str(message) not in said:
             said.add(str(message))
             say(f"warning: {for_command_line(message_of(message), command)}")
 
     with warnings.catch_warnings():
         warnings.simplefilter("always", UserWarning)
-        warnings.showwarning = show
+        warnings.showwarning = show  # type: ignore[assignment]
         yield
 
 
-def wants_progress() -> bool:
-    return sys.stderr.isatty()
-
-
 def progress_bar(description: str, n_images: int) -> tqdm:
-    return tqdm(total=n_images, desc=description, unit="image", disable=not wants_progress())
+    return tqdm(total=n_images, desc=description, unit="image", disable=not sys.stderr.isatty())
 
 
 def counted(number: int, noun: str) -> str:
@@ -71,7 +69,9 @@ def _word(cure: Cure, command: str) -> str:
         return "pass --skip-errors" if command == "fit" else "move it out of the folder"
     if cure.parameter in _FLAGS.get(command, ()):
         return f"pass {_as_flag(cure)}"
-    if cure.parameter == "max_bytes":
+    if cure.parameter == "mask":
+        return f"give fit {_as_flag(cure)}"
+    if cure.parameter in ("max_bytes", "mode", "reader"):
         return f"read the files in Python with {cure.setting}"
     return f"use a normaliser with {cure.setting}"
 
@@ -80,7 +80,9 @@ def _as_flag(cure: Cure) -> str:
     flag = "--" + cure.parameter.replace("_", "-")
     if cure.value is None or cure.value is True:
         return flag
-    values = list(map(str, cure.value if isinstance(cure.value, list) else [cure.value]))
+    values = list(map(str, cure.value if isinstance(cure.value, list | tuple) else [cure.value]))
     if cure.parameter == "bands":
         values = [",".join(values)]
-    return " ".join(f"{flag} {shlex.quote(value)}" for value in values)
+    # After a space, a name that starts with a dash would be taken for a flag.
+    has_dash = cure.parameter != "nodata" and any(value.startswith("-") for value in values)
+    return " ".join(f"{flag}{'=' if has_dash else ' '}{shlex.quote(value)}" for value in values)

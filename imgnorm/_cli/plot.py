@@ -1,10 +1,10 @@
 """The picture that ``fit --plot`` draws. Importing this needs matplotlib."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from matplotlib import colormaps
@@ -12,19 +12,25 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, get_font
 
-from imgnorm import ImageFiles, ZNormalizer
-from imgnorm._cli.messages import counted
-from imgnorm._cli.report import Scales
+from imgnorm import GroupedNormalizer, ImageFiles, ZNormalizer
+from imgnorm._cli.messages import counted, printable
 from imgnorm._core.arrays import as_held_by
 from imgnorm._core.units import Units
 from imgnorm._formats.atomic import atomic_write
 from imgnorm._io import ImagePieces, decode_files
+from imgnorm._io.names import shown
+from imgnorm._sources.files import PictureSource
+
+Item = TypeVar("Item")
 
 _N_THUMBNAILS = 6
 _N_BINS = 128
 _MAX_LEGEND_ENTRIES = 10
 _SHOWN_STDS = 2.5
+_MAX_PANELS, _MAX_LABELS, _MAX_LETTERS = 8, 60, 24
+_UNITS = {False: "in the files' units", True: "in 0..1"}
 
 _MAX_IMAGES = 48
 _VALUES_PER_IMAGE = 200_000
@@ -34,28 +40,67 @@ class Sample(NamedTuple):
     """Evenly spaced pixels of one file, in the normaliser's units. NaN is missing."""
 
     path: str
-    pieces: list[
-        np.ndarray
-    ]  # CompositeSource, for a volume or a file that is too large to decode whole.
+    pieces: list[np.ndarray]  # Several, for a volume or a file that is too large to decode whole.
     weight: int  # How many of the file's pixels each stands for.
+    divisor: float  # What its values have been divided by.
 
 
 def draw(
-    normalizer: ZNormalizer, files: ImageFiles, masks: ImageFiles | None, scales: Scales, path: Path
+    normalizer: ZNormalizer | GroupedNormalizer,
+    files: ImageFiles,
+    masks: ImageFiles | None,
+    path: Path,
 ) -> None:
-    samples = list(take_samples(normalizer, files, masks))
-    # Not through pyplot, which would look for a display.
-    figure = Figure(figsize=(12, 8.5), layout="constrained")
+    figure = Figure(figsize=(12, 8.5), layout="constrained")  # pyplot would look for a display.
+    if isinstance(normalizer, GroupedNormalizer):
+        _draw_groups(figure, normalizer)
+    else:
+        _draw_pixels(figure, normalizer, list(_samples(normalizer, files, masks)))
+    with atomic_write(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)
+
+
+def _draw_groups(figure: Figure, normalizer: GroupedNormalizer) -> None:
+    members, n_channels = normalizer.normalizers_.values(), normalizer.n_features_in_
+    rows, n_shown = np.arange(len(members)), min(n_channels, _MAX_PANELS)
+    means, stds, lowest, highest = (
+        np.transpose([getattr(member, name) for member in members])
+        for name in ("mean_", "std_", "data_min_", "data_max_")
+    )
+    panels = figure.subplots(1, n_shown, sharey=True, squeeze=False)[0]
+    for c, (axes, colour) in enumerate(zip(panels, _colours(n_shown), strict=True)):
+        axes.hlines(rows, lowest[c], highest[c], "0.7", linewidth=0.8)
+        axes.errorbar(means[c], rows, xerr=stds[c], fmt="o", color=colour, markersize=4)
+        axes.set_title(f"channel {c}")
+    named = _spread_out(range(len(members)), _MAX_LABELS)
+    labels = [_drawable(str(normalizer.groups_[row])) for row in named]
+    panels[0].set_yticks(named, labels, parse_math=False)
+    panels[0].set_ylim(len(members) - 0.5, -0.5)
+    figure.set_figheight(2 + 0.25 * len(named))
+    some = f", in {n_shown} of {n_channels} channels" if n_shown < n_channels else ""
+    figure.suptitle(f"Mean ± std, and min to max, of {counted(len(members), 'group')}{some}")
+    is_divided = normalizer.normalizer.max_value is not None
+    figure.supxlabel(f"value, {_UNITS[is_divided]}", fontsize="medium")
+
+
+def _drawable(text: str) -> str:
+    """The end of it, with escapes for the letters that the font lacks."""
+    font = get_font(findfont(FontProperties()))
+    text = "".join(c if font.get_char_index(ord(c)) else ascii(c)[1:-1] for c in printable(text))
+    return text if len(text) <= _MAX_LETTERS else "…" + text[1 - _MAX_LETTERS :]
+
+
+def _draw_pixels(figure: Figure, normalizer: ZNormalizer, samples: list[Sample]) -> None:
     figure.suptitle(
         f"Pixels sampled from {len(samples)} of {counted(normalizer.n_samples_seen_, 'image')}"
     )
     halves = figure.add_gridspec(2, 1)
     top, bottom = figure.add_subfigure(halves[0]), figure.add_subfigure(halves[1])
-    _draw_histograms(top.add_subplot(121), top.add_subplot(122), normalizer, samples, scales)
+    _draw_histograms(top.add_subplot(121), top.add_subplot(122), normalizer, samples)
 
-    shown = spread_out(samples, _N_THUMBNAILS)
-    grid = bottom.subplots(2, len(shown), squeeze=False)
-    for (before, after), sample in zip(grid.T, shown, strict=True):
+    chosen = _spread_out(samples, _N_THUMBNAILS)
+    grid = bottom.subplots(2, len(chosen), squeeze=False)
+    for (before, after), sample in zip(grid.T, chosen, strict=True):
         _draw_thumbnails(before, after, normalizer, sample)
     grid[0, 0].set_ylabel("Before\n(min to max)")
     grid[1, 0].set_ylabel(f"After\n(-{_SHOWN_STDS} to {_SHOWN_STDS})")
@@ -64,14 +109,12 @@ def draw(
     bands = "Channel 0. " if n_channels == 2 else bands
     bottom.supxlabel(f"{bands}Any missing pixels are magenta.", fontsize="small")
 
-    with atomic_write(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)
-
 
 def _draw_histograms(
-    before: Axes, after: Axes, normalizer: ZNormalizer, samples: list[Sample], scales: Scales
+    before: Axes, after: Axes, normalizer: ZNormalizer, samples: list[Sample]
 ) -> None:
-    n_channels, factor = normalizer.n_features_in_, scales.to_files or 1
+    divisor, *others = {sample.divisor for sample in samples}
+    n_channels, factor = normalizer.n_features_in_, 1 if others else divisor
     for channel, colour in enumerate(_colours(n_channels)):
         counts, edges = _histogram(samples, channel, factor)
         if not counts.any():
@@ -80,8 +123,7 @@ def _draw_histograms(
         for axes, bins in ((before, edges * factor), (after, normalised)):
             density = counts / counts.sum() / np.diff(bins)
             axes.stairs(density, bins, color=colour, label=f"channel {channel}")
-    units = "in 0..1" if scales.to_files is None else "in the files' units"
-    before.set(title="Before", xlabel=f"value, {units}", ylabel="density")
+    before.set(title="Before", xlabel=f"value, {_UNITS[bool(others)]}", ylabel="density")
     after.set(title="After", xlabel="(value - mean) / std")
     if n_channels > _MAX_LEGEND_ENTRIES:
         key = ScalarMappable(Normalize(0, n_channels - 1), "viridis")
@@ -126,7 +168,7 @@ def _draw_thumbnails(before: Axes, after: Axes, normalizer: ZNormalizer, sample:
     _show(before, (image - low) / (span or 1))
     normalised = (image - normalizer.mean_[bands]) / normalizer.scale_[bands]
     _show(after, 0.5 + normalised / (2 * _SHOWN_STDS))
-    name = ascii(Path(sample.path).name)[1:-1][-24:]  # The font may lack any other letters.
+    name = _drawable(Path(shown(sample.path)).name)
     part = " (part)" if len(sample.pieces) > 1 else ""
     before.set_title(name + part, fontsize="small", parse_math=False)
 
@@ -137,15 +179,15 @@ def _show(axes: Axes, rgb: np.ndarray) -> None:
     axes.set(xticks=[], yticks=[])
 
 
-def take_samples(
+def _samples(
     normalizer: ZNormalizer, files: ImageFiles, masks: ImageFiles | None
 ) -> Iterator[Sample]:
     """From files that are spread evenly through the list."""
     skipped = set(files.skipped)
     readable = [index for index, path in enumerate(files.paths) if path not in skipped]
-    chosen = spread_out(readable, _MAX_IMAGES)
+    chosen = _spread_out(readable, _MAX_IMAGES)
     with closing(decode_files(files, 1, piecewise=masks is None, order=chosen)) as decoded:
-        for index, (path, image, _) in zip(chosen, decoded, strict=True):
+        for index, (path, image, declared) in zip(chosen, decoded, strict=True):
             valid = True if masks is None else masks[index]
             if image is None or valid is None:
                 continue
@@ -154,8 +196,11 @@ def take_samples(
             n_axes = len(image.shape) - 1
             step = math.ceil((math.prod(image.shape) / _VALUES_PER_IMAGE) ** (1 / n_axes))
             pieces: Iterable[np.ndarray] = image if isinstance(image, ImagePieces) else [image]
-            planes = (plane[:, ::step, ::step] for p in pieces for plane in _planes(p, step))
-            yield Sample(path, [_as_floats(normalizer, plane) for plane in planes], step**n_axes)
+            planes = [plane[:, ::step, ::step].copy() for p in pieces for plane in _planes(p, step)]
+            depth = PictureSource.of_file(planes[0], declared, "NCHW", path).batch().max_value
+            divisor = Units(normalizer.max_value).declaring(depth).divisor(image.dtype.name)
+            floats = [_as_floats(normalizer, plane) / divisor for plane in planes]
+            yield Sample(path, floats, step**n_axes, divisor)
 
 
 def _planes(image: np.ndarray, step: int) -> list[np.ndarray]:
@@ -166,16 +211,14 @@ def _planes(image: np.ndarray, step: int) -> list[np.ndarray]:
     return [image[:, (depth // 2 + offset) % depth] for offset in range(0, depth, step)]
 
 
-def spread_out(items: list, limit: int) -> list:
+def _spread_out(items: Sequence[Item], limit: int) -> list[Item]:
     positions = np.linspace(0, len(items) - 1, min(limit, len(items)))
     return [items[round(position)] for position in positions]
 
 
 def _as_floats(normalizer: ZNormalizer, piece: np.ndarray) -> np.ndarray:
-    source = piece.dtype.name
-    values = np.ma.filled(piece.astype(np.float64), np.nan)
-    if (nodata := as_held_by(source, normalizer.nodata)) is not None:
-        values[np.ma.getdata(piece) == nodata] = np.nan
-    values /= Units(normalizer.max_value).divisor(source)
+    values, nodata = np.ma.filled(piece.astype(np.float64), np.nan), normalizer.nodata
+    for marker in nodata if isinstance(nodata, list) else [nodata]:
+        values[np.ma.getdata(piece) == as_held_by(piece.dtype.name, marker)] = np.nan
     # A grey file among colour ones counts as RGB.
     return np.broadcast_to(values, (normalizer.n_features_in_, *values.shape[1:]))

@@ -1,31 +1,32 @@
-"""The TIFF and NIfTI files that ``imgnorm apply`` writes, and what they record."""
+"""The files that the command line writes: where they may go, and what results record."""
 
 import gzip
-import io
 import json
+import os
 import re
-import struct
+import shutil
 import warnings
-import zlib
-from contextlib import nullcontext, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import tifffile
 
-from imgnorm import ImageFiles
-from imgnorm._core.messages import DataWarning, warn
+from imgnorm._core.messages import report
 from imgnorm._formats.atomic import atomic_write
-from imgnorm._io import Declared, stored_order
 from imgnorm._io.decoders.geotiff import NODATA_TAG, geotags
 from imgnorm._io.decoders.nifti import unzipped
 from imgnorm._io.errors import ignoring_log
-from imgnorm._io.names import extension_of
+from imgnorm._io.image_files import ImageFiles, storage_of
+from imgnorm._io.names import extension_of, folder_of, is_url, without_query
+from imgnorm._io.raster import Declared
+from imgnorm._io.streaming import stored_order
 
 SOFTWARE = "imgnorm"
 
-SUFFIXES = (".nii", ".nii.gz")
 # The header's other fields describe the stored values, or are free text that may name a person.
 _GEOMETRY = (
     "pixdim", "xyzt_units", "toffset", "qform_code", "quatern_b", "quatern_c", "quatern_d",
@@ -34,14 +35,64 @@ _GEOMETRY = (
 _NOTE = re.compile(rb'\{"%b": [^\0]*' % SOFTWARE.encode())
 _NOTE_WITHIN_BYTES = 1 << 15
 
-_SUBFILE_TYPE_TAG = 254
+_SUBFILE_TYPE_TAG, _GDAL_METADATA_TAG = 254, 42112
 _MASK_PAGE = 4
 _CLASSIC_TIFF_BYTES = 2**32 - 2**28
 
+_AUXILIARY = ".aux.xml"
 _IN_AUXILIARY_FILE = (b"<GeoTransform", b"<GCPList", b"<SRS")
 _IN_JPEG_2000 = (b"uuid\xb1\x4b\xf8\xbd", b"gml.root-instance")  # GeoJP2 and GMLJP2.
 _WITHIN_BYTES = 1 << 16
 _TRANSFORM_TAGS = (33922, 34264)
+
+
+def check_writable(path: Path) -> None:
+    """Before the work that would be lost."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"The folder of {path} does not exist. Create it first.")
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise PermissionError(f"Cannot write {path}: it is a folder, or read-only. Choose another.")
+
+
+def check_spares_inputs(outputs: Iterable[Path], inputs: Iterable[str]) -> None:
+    """Files are compared, not names, so links and letter case cannot hide an input."""
+    existing = {identity: path for path in outputs if (identity := _identity(path))}
+    for path in inputs if existing else ():
+        if (identity := _identity(path)) in existing:
+            raise ValueError(
+                f"Writing {existing[identity]} would overwrite the input {path}. "
+                "Choose an output outside the folders that are read."
+            )
+
+
+def _identity(path: str | Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        status = os.stat(path)  # noqa: PTH116 (a Path per file is slow)
+        return status.st_dev, status.st_ino
+    return None
+
+
+@contextmanager
+def all_or_none(output: Path, names: list[Path], *, overwrite: bool) -> Iterator[Path]:
+    """Yield a hidden folder, whose files of these names go to ``output`` if all goes well."""
+    for path in (output / name for name in names):
+        if path.is_dir() or (os.path.lexists(path) and not overwrite):
+            cure = "Move it away" if path.is_dir() else "To replace it, pass --overwrite"
+            raise FileExistsError(f"{path} exists. {cure}, or choose another folder for -o.")
+    for folder in {_nearest(output / parent) for parent in {Path(), *(n.parent for n in names)}}:
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise OSError(
+                f"Cannot write into {folder}: it is a file, or read-only. Choose another."
+            )
+    with TemporaryDirectory(prefix=".imgnorm-", dir=_nearest(output)) as staged:
+        yield Path(staged)
+        for name in names:
+            (output / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(Path(staged, name), output / name)
+
+
+def _nearest(path: Path) -> Path:
+    return next(filter(os.path.lexists, (path, *path.parents)))
 
 
 class Origin(NamedTuple):
@@ -51,30 +102,32 @@ class Origin(NamedTuple):
     grey: bool = False
     nodata: float | None = None
     physical: bool | None = None  # A scan's channels are not colours, so they keep their order.
+    max_value: float | None = None  # If the file declared a bit depth.
+    scales: tuple[tuple[float, float], ...] | None = None
 
     @classmethod
-    def of(cls, image: np.ndarray, declared: Declared) -> "Origin":
-        nodata = _nodata_of(image, declared.nodata)
-        return cls(image.dtype.name, len(image) == 1, nodata, declared.is_physical)
+    def of(cls, image: np.ndarray, declared: Declared, max_value: float | None) -> "Origin":
+        nodata, is_grey = _nodata_of(image, declared.nodata), len(image) == 1
+        scales = None if set(declared.scales or ()) <= {(1, 0)} else declared.scales
+        return cls(image.dtype.name, is_grey, nodata, declared.is_physical, max_value, scales)
 
 
 class Note(NamedTuple):
-    """What a file records. One from version 0.1.0 has neither source nor normaliser."""
+    """What a result records. It is never a path, which could name a patient."""
 
     origin: Origin | None = None  # Only if it is normalised.
-    source: str | None = None
-    normalizer: str | None = None  # A fingerprint.
+    normalizer: str | None = None  # A fingerprint, which the oldest results lack.
 
     @property
     def text(self) -> str:
         origin = self.origin and self.origin._asdict()
-        return json.dumps({SOFTWARE: origin, "source": self.source, "normalizer": self.normalizer})
+        return json.dumps({SOFTWARE: origin, "normalizer": self.normalizer})
 
     @classmethod
     def parse(cls, text: str | bytes) -> "Note":
         fields = json.loads(text or "{}")
         origin = fields.get(SOFTWARE)
-        return cls(origin and Origin(**origin), fields.get("source"), fields.get("normalizer"))
+        return cls(origin and Origin(**origin), fields.get("normalizer"))
 
 
 def _nodata_of(image: np.ndarray, declared: float | None) -> float | None:
@@ -89,7 +142,19 @@ def _nodata_of(image: np.ndarray, declared: float | None) -> float | None:
     return candidate if np.array_equal(marked, missing) else None
 
 
-def write_nifti(path: Path, image: np.ndarray, note: Note, source_header: Any) -> None:
+def is_nifti_name(name: str) -> bool:
+    return name.lower().endswith((".nii", ".nii.gz"))
+
+
+def write_image(path: Path, image: np.ndarray, note: Note, declared: Declared) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if declared.nifti_header is not None and is_nifti_name(path.name):
+        _write_nifti(path, image, note, declared.nifti_header)
+    else:
+        _write_tiff(path, image, note, declared)
+
+
+def _write_nifti(path: Path, image: np.ndarray, note: Note, source_header: Any) -> None:
     import nibabel
 
     is_version_2 = isinstance(source_header, nibabel.Nifti2Header)
@@ -106,34 +171,32 @@ def write_nifti(path: Path, image: np.ndarray, note: Note, source_header: Any) -
         voxels = voxels[:, :, None]
     elif len(image) == 1:
         voxels = voxels[..., 0]
-    with atomic_write(path) as file:
-        is_zipped = path.suffix.lower() == ".gz"
-        with (
-            gzip.GzipFile("", "wb", 1, file, mtime=0) if is_zipped else nullcontext(file) as stream
-        ):
-            kind(voxels, None, header, dtype=voxels.dtype).to_stream(stream)
+    is_zipped = path.suffix.lower() == ".gz"
+    with (
+        atomic_write(path) as file,
+        gzip.GzipFile("", "wb", 1, file, mtime=0) if is_zipped else nullcontext(file) as stream,
+    ):
+        kind(voxels, None, header, dtype=voxels.dtype).to_stream(stream)
 
 
-def read_nifti_note(file: BinaryIO) -> Note | None:
-    """None unless ``apply`` wrote the file."""
-    with suppress(EOFError, gzip.BadGzipFile, zlib.error, ValueError):
-        if found := _NOTE.search(unzipped(file).read(_NOTE_WITHIN_BYTES)):
-            return Note.parse(found[0])
-    return None
-
-
-def write_tiff(
-    path: Path, image: np.ndarray, nodata: float | None, note: Note, geotags: tuple
-) -> None:
-    """Masked pixels are declared, by ``nodata`` if there is such a value, or else by a mask."""
+def _write_tiff(path: Path, image: np.ndarray, note: Note, declared: Declared) -> None:
+    """Masked pixels are declared, by a nodata value if there is one, or else by a mask."""
     values, missing, valid = np.ma.getdata(image), np.ma.getmask(image), None
-    tags: dict[str, Any] = {"metadata": None, "photometric": "minisblack", "extratags": [*geotags]}
-    if nodata is not None:
-        np.copyto(values, nodata, casting="unsafe", where=missing)
-        tags["extratags"].append((NODATA_TAG, "s", 0, repr(nodata)))
+    extra = [*declared.geotags]
+    if declared.nodata is not None:
+        np.copyto(values, declared.nodata, casting="unsafe", where=missing)
+        extra.append((NODATA_TAG, "s", 0, repr(declared.nodata)))
     elif missing.any() and values.ndim == 3:
         valid = ~np.ma.getmaskarray(image)
+    if declared.scales:
+        items = "".join(
+            f'<Item name="{role.upper()}" sample="{band}" role="{role}">{float(value)}</Item>'
+            for band, pair in enumerate(declared.scales)
+            for role, value in zip(("scale", "offset"), pair, strict=True)
+        )
+        extra.append((_GDAL_METADATA_TAG, "s", 0, f"<GDALMetadata>{items}</GDALMetadata>"))
 
+    tags: dict[str, Any] = {"metadata": None, "photometric": "minisblack", "extratags": extra}
     if values.dtype == bool:
         values = values.view(np.uint8)
     if values.ndim == 4:
@@ -165,85 +228,114 @@ def _write_mask(tiff: tifffile.TiffWriter, valid: np.ndarray) -> None:
     )
 
 
-def read_tiff_note(file: BinaryIO) -> Note | None:
-    """None unless ``apply`` wrote the file."""
-    try:
-        with (
-            ignoring_log("tifffile", "GDAL_NODATA"),
-            tifffile.TiffFile(file, name="image.tif") as tiff,
-        ):
-            page = tiff.pages.first
-            return Note.parse(page.description) if page.software == SOFTWARE else None
-    except (tifffile.TiffFileError, json.JSONDecodeError, IndexError, struct.error):
-        return None
+def notes_in(files: ImageFiles) -> dict[str, Note]:
+    """Of those that ``apply`` wrote."""
+    notes = {}
+    for path in _in_stored_order(files):
+        is_nifti = is_nifti_name(without_query(path))
+        if is_nifti or extension_of(path) in ("tif", "tiff"):
+            # Decoding the file will report an error.
+            with suppress(OSError), storage_of(files).open(path, files.max_bytes) as file:
+                if note := _nifti_note(file) if is_nifti else _tiff_note(file):
+                    notes[path] = note
+    return notes
 
 
-def outside_tiff_tags(files: ImageFiles) -> dict[str, tuple[tuple, ...]]:
-    """The tags for each such scene: none, and a warning, if rasterio is missing."""
-    paths = [files.paths[index] for index in stored_order(files) or range(len(files))]
-    found = [path for path in paths if _is_in_boxes(files, path) or _is_beside(Path(path))]
-    if not found:
-        return {}
-    try:
-        import rasterio
-    except ImportError:
-        warn(
-            f"{found[0]} has a position outside TIFF tags. Keeping that needs rasterio, from the "
-            'geo extra. In a clone of imgnorm, run: pip install ".[geo]"',
-            DataWarning,
-        )
-        return {}
-    positions = {}
-    for path in found:
-        # Either GDAL does not know the format, or decoding the file will report its damage.
-        with suppress(rasterio.RasterioIOError):
-            positions[path] = _geotags_by_gdal(files, path)
+def _in_stored_order(files: ImageFiles) -> list[str]:
+    return [files.paths[index] for index in stored_order(files) or range(len(files))]
+
+
+def _nifti_note(file: BinaryIO) -> Note | None:
+    found = _NOTE.search(unzipped(file).read(_NOTE_WITHIN_BYTES))
+    return found and Note.parse(found[0])
+
+
+def _tiff_note(file: BinaryIO) -> Note | None:
+    with ignoring_log("tifffile", "GDAL_NODATA"), tifffile.TiffFile(file, name="a.tif") as tiff:
+        page = tiff.pages.first
+        return Note.parse(page.description) if page.software == SOFTWARE else None
+
+
+def positions_outside_tags(files: ImageFiles, on_mismatch: str) -> dict[str, tuple[tuple, ...]]:
+    """As TIFF tags, for each scene that has its position in JPEG 2000's boxes or in a sidecar."""
+    positions, without_sidecars = {}, set()
+    for path in _in_stored_order(files):
+        kind = (folder_of(path), extension_of(path))
+        sidecars = {} if kind in without_sidecars else _position_sidecars(files, path)
+        if (
+            is_url(path) and not sidecars
+        ):  # Each look is a request, so one file speaks for its kind.
+            without_sidecars.add(kind)
+        if sidecars or _is_in_boxes(files, path):
+            try:
+                positions[path] = _geotags_by_gdal(files, path, sidecars)
+            except ImportError:
+                report(
+                    on_mismatch,
+                    f"The position of {path} would be lost. Keeping it needs rasterio, from the "
+                    'geo extra: in a clone of imgnorm, run pip install ".[geo]".',
+                )
+                break
     return positions
 
 
 def _is_in_boxes(files: ImageFiles, path: str) -> bool:
     if extension_of(path) == "jp2":
-        with suppress(OSError), files._storage.open_start(path) as file:
+        with suppress(OSError), storage_of(files).open_start(path) as file:
             start = file.read(_WITHIN_BYTES)
             return any(mark in start for mark in _IN_JPEG_2000)
     return False
 
 
-def _is_beside(path: Path) -> bool:
-    """For GDAL, an auxiliary file overrides a TIFF's own tags, and a world file does not."""
-    if (auxiliary := Path(f"{path}.aux.xml")).is_file():
-        notes = auxiliary.read_bytes()
-        if any(mark in notes for mark in _IN_AUXILIARY_FILE):
-            return True
-    kind = path.suffix[1:]
-    endings = (f".{kind[:1]}{kind[-1:]}w", f".{kind}w", ".wld")
-    world_files = [
-        path.with_suffix(case(end)) for end in endings for case in (str.lower, str.upper)
-    ]
-    return any(map(Path.is_file, world_files)) and not _has_own_transform(path)
+def _position_sidecars(files: ImageFiles, path: str) -> dict[str, bytes]:
+    """By their endings. For GDAL, all but a world file override a TIFF's own tags."""
+    storage, kind = storage_of(files), extension_of(path)
+    stem = path[: -len(kind) - 1] if kind else path
+    world = (f".{kind[:1]}{kind[-1:]}w", f".{kind}w", ".wld", ".tab")
+    found = {
+        ending: content
+        for lower in (*world, ".rpb", "_rpc.txt")
+        for ending in (lower, lower.upper())
+        if without_query(path) == path
+        and (content := storage.read_sidecar(stem, files.max_bytes, ending))
+    }
+    if found and _has_own_transform(files, path):
+        found = {ending: text for ending, text in found.items() if ending.lower() not in world}
+    notes = storage.read_sidecar(path, files.max_bytes, _AUXILIARY) or b""
+    has_position = any(mark in notes for mark in _IN_AUXILIARY_FILE)
+    return found | ({f".{kind}{_AUXILIARY}": notes} if has_position else {})
 
 
-def _has_own_transform(path: Path) -> bool:
-    with suppress(Exception), ignoring_log("tifffile", "."), tifffile.TiffFile(path) as tiff:
+def _has_own_transform(files: ImageFiles, path: str) -> bool:
+    with (
+        suppress(OSError),
+        ignoring_log("tifffile", "."),
+        storage_of(files).open(path, files.max_bytes) as file,
+        tifffile.TiffFile(file, name="a.tif") as tiff,
+    ):
         return any(code in tiff.pages.first.tags for code in _TRANSFORM_TAGS)
     return False
 
 
-def _geotags_by_gdal(files: ImageFiles, path: str) -> tuple[tuple, ...]:
-    """GDAL writes the position into a GeoTIFF of one pixel, whose tags are then taken."""
+def _geotags_by_gdal(files: ImageFiles, path: str, sidecars: dict[str, bytes]) -> tuple[tuple, ...]:
+    """GDAL reads a copy, and writes the position into a GeoTIFF of one pixel, for its tags."""
     import rasterio
 
-    if Path(path).is_file():  # By name, for the sake of the files beside it.
-        source: Path | io.BytesIO = Path(path).absolute()
-    else:
-        with files._storage.open(path, files.max_bytes) as file:
-            source = io.BytesIO(file.read())
-    with warnings.catch_warnings(), rasterio.MemoryFile() as memory:
+    with TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
-        with rasterio.open(source) as scene:
+        copy, pixel = Path(folder, f"scene.{extension_of(path)}"), Path(folder, "pixel.tif")
+        with copy.open("wb") as target, storage_of(files).open(path, files.max_bytes) as file:
+            shutil.copyfileobj(file, target)
+        for ending, content in sidecars.items():
+            Path(folder, f"scene{ending}").write_bytes(content)
+        try:
+            scene = rasterio.open(copy)
+        except rasterio.RasterioIOError:  # Not a format of GDAL's, or decoding will report it.
+            return ()
+        with scene:
             points, crs = scene.gcps
             place = {"gcps": points} if points else {"transform": scene.transform}
             place |= {"crs": crs or scene.crs, "rpcs": scene.rpcs}
-            memory.open("GTiff", 1, 1, 1, dtype="uint8", **place).close()
-        with tifffile.TiffFile(io.BytesIO(memory.read())) as tiff:
+            rasterio.open(pixel, "w", "GTiff", 1, 1, 1, dtype="uint8", **place).close()
+        with tifffile.TiffFile(pixel) as tiff:
             return geotags(tiff.pages.first)

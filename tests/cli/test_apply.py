@@ -19,9 +19,9 @@ def z(image, mean, std=1.0):
     return (image - np.reshape(mean, (-1, 1, 1))) / np.reshape(std, (-1, 1, 1))
 
 
-def round_trip(cli, normalizer, source):
-    assert cli("apply", normalizer, source, "-o", "out").text.startswith("Wrote")
-    assert cli("apply", normalizer, "out", "-o", "back", "--inverse").text.startswith("Wrote")
+def round_trip(cli, normalizer, source, *flags):
+    assert cli("apply", normalizer, source, "-o", "out", *flags).err == ""
+    assert cli("apply", normalizer, "out", "-o", "back", "--inverse", *flags).err == ""
 
 
 @pytest.mark.parametrize("flags", [(), ("--max-value", "auto")])
@@ -67,7 +67,7 @@ def test_a_folder_is_mirrored_and_brought_back(cli, photos, flags):
 )
 def test_any_layout_and_channel_order(cli, photos, normalizer, formula):
     joblib.dump(normalizer, "n.joblib")
-    round_trip(cli, "n.joblib", "photos/a.png")
+    round_trip(cli, "n.joblib", "photos/a.png", "--trust-pickle")
     assert_allclose(read_tiff("out/a.tif"), formula(photos["a"]), atol=1e-4)
     assert_array_equal(read_tiff("back/a.tif"), photos["a"], strict=True)
 
@@ -130,15 +130,40 @@ def test_inputs_are_never_overwritten(cli, photos, link):
     if link:
         Path("y").mkdir()
         link(Path("x/a.tif").resolve(), "y/a.tif")
-    assert "overwrite the input" in cli("apply", "clip", "x", "-o", "y" if link else "x").error
+    for flags in ((), ("--overwrite",), ("--overwrite", "--inverse", "--on-mismatch", "ignore")):
+        error = cli("apply", "clip", "x", "-o", "y" if link else "x", *flags).error
+        assert "overwrite the input" in error
     assert Path("x/a.tif").read_bytes() == before
 
 
-def test_only_its_own_files_are_replaced(cli, photos):
-    write_tiff("x/a.tif", photos["a"])
-    round_trip(cli, "clip", "x")
-    round_trip(cli, "imagenet", "x")
-    assert "did not write" in cli("apply", "clip", "out", "-o", "x", "--inverse").error
+def test_nothing_is_replaced_without_overwrite(cli, photos):
+    write_png("train/b.png", photos["a"])
+    for name in ("a", "b"):
+        write_png(f"val/{name}.png", photos["cats/b"])
+    cli("apply", "inception", "train", "-o", "out")
+    error = cli("apply", "inception", "val", "-o", "out").error
+    assert "out/b.tif exists" in error and "pass --overwrite" in error
+    assert files_in("out") == ["b.tif"]
+    assert_allclose(read_tiff("out/b.tif"), photos["a"] / 127.5 - 1, atol=1e-6)
+    assert cli("apply", "inception", "val", "-o", "out", "--overwrite").err == ""
+    assert_allclose(read_tiff("out/b.tif"), photos["cats/b"] / 127.5 - 1, atol=1e-6)
+
+
+@pytest.mark.parametrize("obstacle", ["cut", "bands", "folder", "file"])
+def test_an_error_at_the_last_file_leaves_the_output_as_it_was(cli, photos, obstacle):
+    write_tiff("out/a.tif", photos["a"])
+    if obstacle == "cut":
+        Path("photos/z.png").write_bytes(Path("photos/a.png").read_bytes()[:200])
+    elif obstacle == "bands":
+        write_tiff("photos/z.tif", np.zeros((5, 4, 4), np.uint8))
+    elif obstacle == "folder":
+        Path("out/dogs/é.tif").mkdir(parents=True)
+    else:
+        Path("out/dogs").touch()
+    before = sorted(Path().rglob("*"))
+    assert cli("apply", "clip", "photos", "-o", "out", "--overwrite").error
+    assert sorted(Path().rglob("*")) == before
+    assert_array_equal(read_tiff("out/a.tif"), photos["a"], strict=True)
 
 
 def test_errors_name_the_file_and_no_flag_that_apply_lacks(cli, photos):

@@ -121,24 +121,26 @@ def test_apply_never_writes_outside_its_folder(cli, rng, tmp_path, kind, name):
     assert all(path.startswith(("one/two/out/", "a.")) for path in files_in("."))
 
 
-def test_apply_knows_where_its_files_came_from(cli, photos):
+def test_apply_knows_its_own_results(cli, photos):
     cli("fit", "photos", "-o", "n.json")
     cli("fit", "photos", "-o", "n.joblib")
-    for _ in range(2):
-        assert cli("apply", "n.json", "photos", "-o", "out").err == ""
-    with tifffile.TiffFile("out/a.tif") as tiff:
-        source = json.loads(tiff.pages.first.description)["source"]
-    assert source == str(Path("photos/a.png").resolve())
-    assert cli("apply", "n.joblib", "out", "-o", "back", "--inverse").err == ""
+    assert cli("apply", "n.json", "photos", "-o", "out").err == ""
+    assert cli("apply", "n.joblib", "out", "-o", "back", "--inverse", "--trust-pickle").err == ""
     assert cli("apply", "n.json", "back", "-o", "again").err == ""
     for arguments, words in (
-        ("imagenet out -o wrong --inverse", "out/a.tif was written with another normaliser"),
-        ("n.json out -o twice", "out/a.tif is normalised already"),
-        ("n.json back -o out", f"out/a.tif came from {source}"),
+        ("imagenet out --inverse", "out/a.tif was written with another normaliser"),
+        ("n.json out", "out/a.tif is normalised already"),
+        ("n.json back --inverse", "back/a.tif is restored already"),
     ):
-        outcome = cli("apply", *arguments.split())
-        assert outcome.status == 0
-        assert words in outcome.err.splitlines()[0]
+        assert words in cli("apply", *arguments.split(), "-o", "wrong").error
+        assert not Path("wrong").exists()
+
+    command = ("apply", "inception", "out", "--inverse", "--overwrite", "-o", "other")
+    assert cli(*command).error.endswith("pass --on-mismatch ignore.")
+    assert cli(*command, "--on-mismatch", "warn").err.startswith("imgnorm: warning: out/a.tif was")
+    assert cli(*command, "--on-mismatch", "ignore").err == ""
+    expected = ((read_tiff("out/a.tif") + 1.0) * 127.5).clip(0, 255)
+    assert_allclose(read_tiff("other/a.tif"), expected, atol=0.501)
 
 
 def test_a_file_that_records_no_normaliser_is_inverted_in_silence(cli):

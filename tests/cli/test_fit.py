@@ -97,7 +97,9 @@ def test_channels_without_valid_pixels(cli):
     write_tiff("a.tif", np.array([[[7, 7]], [[1, 3]]], np.uint8))
     outcome = cli("fit", "a.tif", "--nodata", 7, "--json")
     assert outcome.json["mean"] == [None, 2]
-    assert "warning: Channel(s) [0]" in outcome.err
+    assert outcome.err == ""
+    assert "Channel(s) [0] had no" in cli("fit", "a.tif", "--nodata", 7, "-o", "n.json").error
+    assert not Path("n.json").exists()
     assert "Normalize" not in cli("fit", "a.tif", "--nodata", 7).text
     write_tiff("b.tif", np.full((1, 2, 2), 7, np.uint8))
     assert "--nodata" in cli("fit", "b.tif", "--nodata", 7).error

@@ -42,7 +42,7 @@ def test_bad_files_are_reported_by_the_client(cli, photos, address):
 def test_mixed_depths_are_named(cli, photos, address):
     write_png("photos/z.png", photos["a"][:1].astype("uint16"))
     error = cli("fit", "photos", "--scheduler", address).error
-    assert all(words in error for words in ("a.png", "z.png", "--max-value auto"))
+    assert all(words in error for words in ("a.png", "z.png", "--max-value auto")), error
 
 
 def test_an_unreachable_scheduler(cli, photos, monkeypatch):

@@ -58,8 +58,7 @@ def test_nifti_gives_nifti_with_its_affine(cli, name, shape):
     xyz = noise(*shape, dtype="i2")
     write_nifti(f"in/{name}", xyz)
     assert cli("fit", "in", "-o", "n.json").text
-    for _ in range(2):  # It knows its own file, and replaces it.
-        assert cli("apply", "n.json", "in", "-o", "out").err == ""
+    assert cli("apply", "n.json", "in", "-o", "out").err == ""
     assert cli("apply", "n.json", "out", "-o", "back", "--inverse").err == ""
 
     result, restored = nibabel.load(f"out/{name}"), nibabel.load(f"back/{name}")
@@ -69,8 +68,8 @@ def test_nifti_gives_nifti_with_its_affine(cli, name, shape):
     assert_same(np.asarray(restored.dataobj), xyz)
     np.testing.assert_array_equal([result.affine, restored.affine], [AFFINE, AFFINE])
     assert result.header["descrip"] == b""
-    assert "normalised already" in cli("apply", "n.json", "out", "-o", "again").err
-    assert "did not write it" in cli("apply", "n.json", "out", "-o", "in").error
+    assert "normalised already" in cli("apply", "n.json", "out", "-o", "again").error
+    assert "--overwrite" in cli("apply", "n.json", "out", "-o", "in", "--inverse").error
 
 
 def test_no_person_reaches_the_result_of_a_dicom(cli):
@@ -127,7 +126,9 @@ def test_position_outside_tiff_tags_needs_the_geo_extra(cli, monkeypatch, name, 
     assert cli("apply", "imagenet", name, "-o", "out").err == ""
     assert_in_position("out/a.tif")
     monkeypatch.setitem(sys.modules, "rasterio", None)
-    assert "[geo]" in cli("apply", "imagenet", name, "-o", "out").err
+    assert "[geo]" in cli("apply", "imagenet", name, "-o", "lost").error
+    assert not Path("lost").exists()
+    assert cli("apply", "imagenet", name, "-o", "lost", "--on-mismatch", "ignore").err == ""
 
 
 @pytest.mark.parametrize("n_bands", [2, 3, 5])

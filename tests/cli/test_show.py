@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import imgnorm
-from imgnorm._core.formula import PRESETS
+from imgnorm._core.presets import PRESETS
 from tests.cli.files import write_tiff
 
 
@@ -14,7 +14,7 @@ from tests.cli.files import write_tiff
 @pytest.mark.parametrize("flags", [(), ("--max-value", "auto")])
 def test_it_repeats_what_fit_printed(cli, photos, name, flags):
     _, _, statistics = cli("fit", "photos", "-o", name, *flags).text.partition("\n\n")
-    assert cli("show", name).text.endswith(statistics)
+    assert cli("show", name, "--trust-pickle").text.endswith(statistics)
 
 
 def test_sixteen_bits_are_not_taken_for_unsigned(cli):
@@ -52,9 +52,9 @@ def test_every_class_has_a_line_only_if_it_is_the_whole_job(cli, photos, normali
 def test_what_is_not_a_normaliser(cli):
     assert "imagenet" in cli("show", "imagent").error
     joblib.dump({}, "dict.joblib")
-    assert "not a normaliser" in cli("show", "dict.joblib").error
+    assert "not a normaliser" in cli("show", "dict.joblib", "--trust-pickle").error
     Path("empty.joblib").touch()
-    assert "empty.joblib" in cli("show", "empty.joblib").error
+    assert "Cannot load empty.joblib" in cli("show", "empty.joblib", "--trust-pickle").error
 
 
 def test_a_pickle_under_another_name_is_not_loaded(cli):
