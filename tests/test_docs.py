@@ -10,11 +10,12 @@ import pytest
 import imgnorm
 
 ROOT = Path(__file__).parents[1]
-PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+OPENING = re.compile(r"```(?:python|pycon)")
+BLOCK = re.compile(r"^```(python|pycon)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if "```python" in page.read_text("utf-8")
+    if OPENING.search(page.read_text("utf-8"))
 ]
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
@@ -28,15 +29,41 @@ def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_python_blocks_of_a_page_run_in_order(page):
+def run_page(page):
+    """Run its blocks in order, in one namespace, and give doctest's report of what differs."""
     text = page.read_text("utf-8")
-    blocks = list(PYTHON_BLOCK.finditer(text))
-    assert len(blocks) == text.count("```python"), "a block is indented or left open"
-    namespace = {"__name__": "__main__"}
+    blocks = list(BLOCK.finditer(text))
+    assert len(blocks) == len(OPENING.findall(text)), "a block is indented or left open"
+    namespace, report = {"__name__": "__main__"}, []
+    runner = doctest.DocTestRunner(
+        verbose=False, optionflags=doctest.NORMALIZE_WHITESPACE | doctest.ELLIPSIS
+    )
     for block in blocks:
-        padding = "\n" * text.count("\n", 0, block.start(1))  # so tracebacks give the page's lines
-        exec(compile(padding + block[1], str(page), "exec"), namespace)
+        language, code = block.groups()
+        line = text.count("\n", 0, block.start(2))  # so that failures give the page's lines
+        if language == "python":
+            exec(compile("\n" * line + code, str(page), "exec"), namespace)
+        else:
+            session = doctest.DocTestParser().get_doctest(code, {}, page.name, str(page), line)
+            assert session.examples, f"the block at line {line} has no >>>"
+            session.globs = namespace  # get_doctest would copy it
+            runner.run(session, out=report.append, clear_globs=False)
+    return "".join(report)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_of_a_page_print_what_it_shows(page):
+    if report := run_page(page):
+        pytest.fail(report, pytrace=False)
+
+
+@pytest.mark.parametrize(("shown", "is_right"), [("6", True), ("7", False)])
+def test_blocks_share_their_names_and_a_wrong_output_is_reported(tmp_path, shown, is_right):
+    page = tmp_path / "page.md"
+    page.write_text(
+        f"```python\na = 2\n```\n```pycon\n>>> b = 3\n```\n```pycon\n>>> a * b\n{shown}\n```\n"
+    )
+    assert (run_page(page) == "") == is_right
 
 
 def public_docstrings():
