@@ -22,21 +22,35 @@ from imgnorm._io.image_files import (
 from imgnorm._io.masks import masks_of, read_mask
 from imgnorm._io.mismatch import Inspection, check_files
 from imgnorm._io.names import shown
-from imgnorm._io.raster import Declared
-from imgnorm._io.read import read_image, read_named
-from imgnorm._io.streaming import ImagePieces, decode_files, stored_order
+from imgnorm._io.raster import Declared, Decoded
+from imgnorm._io.read import ReadOptions, read_image, read_named
+from imgnorm._io.streaming import (
+    FileReader,
+    ImagePieces,
+    Later,
+    Reserve,
+    decode_files,
+    map_files,
+    stored_order,
+)
 
 __all__ = [
     "Declared",
+    "Decoded",
+    "FileReader",
     "ImageFiles",
     "ImagePieces",
     "ImageReadError",
     "Inspection",
+    "Later",
+    "ReadOptions",
+    "Reserve",
     "SkippedFile",
     "check_files",
     "complaints_of",
     "decode_files",
     "every_file",
+    "map_files",
     "masks_of",
     "pil_to_array",
     "portable",
@@ -45,8 +59,8 @@ __all__ = [
     "read_named",
     "report_caveat",
     "report_error",
-    "storage_of",
     "shown",
+    "storage_of",
     "stored_order",
     "subset",
     "use_storage",

@@ -14,7 +14,7 @@ Admit = Callable[[int], None]
 # Given a suffix, returns the content of the file whose name is the image's and then that.
 ReadSidecar = Callable[[str], bytes | None]
 
-ANIMATED = "is animated, and only its first frame is read. Save the frames as files to use all."
+ANIMATED = "is animated, and only its first frame is read. To use all, save the frames as files."
 
 # ITU-R BT.601 in 16-bit fixed point, so that 8-bit results equal Pillow's.
 _LUMA_WEIGHTS = np.array([19595, 38470, 7471]) / 65536
@@ -43,6 +43,8 @@ class Declared(NamedTuple):
     nifti_header: Any = None
     nodata: float | None = None  # If one value marks all the missing pixels.
     applied_scales: tuple[tuple[float, float], ...] | None = None  # If it has been rescaled.
+    max_value: int | None = None  # Full brightness, if it is less than the type's.
+    valid: np.ndarray | None = None  # (1, ...), and False on any padding, which fit leaves out.
 
 
 class Decoded(NamedTuple):
@@ -50,7 +52,7 @@ class Decoded(NamedTuple):
 
     pixels: np.ndarray
     declared: Declared = Declared()
-    caveat: str | None = None  # For the caller's thread to warn of.
+    caveat: str | None = None  # What the pixels lack of the file, worded to follow its name.
 
 
 class Raster(NamedTuple):
@@ -60,9 +62,17 @@ class Raster(NamedTuple):
     alpha: np.ndarray | None = None
     missing: np.ndarray | None = None  # True on nodata; one channel, or as many as `colour`.
     orientation: int = 1  # As in EXIF.
-    caveat: str | None = None  # A warning, worded to follow the file's name.
+    caveat: str | None = None
     alpha_may_be_data: bool = False
+    is_georeferenced: bool = False
     declared: Declared = Declared()
+
+    def of_depth(self, full: int) -> "Raster":
+        """With ``full`` as full brightness, which fewer than 8 bits have been stretched from."""
+        dtype = self.colour.dtype
+        if dtype.kind not in "iu" or not 255 < full < np.iinfo(dtype).max:
+            return self
+        return self._replace(declared=self.declared._replace(max_value=full))
 
 
 def channels_first(pixels: np.ndarray) -> np.ndarray:
@@ -74,6 +84,15 @@ def with_alpha_last(pixels: np.ndarray) -> Raster:
     """Take (H, W) or (H, W, C) for grey or RGB, followed by alpha if there is one channel more."""
     channels = channels_first(pixels)
     return Raster(channels[:-1], channels[-1:]) if len(channels) in (2, 4) else Raster(channels)
+
+
+def is_opacity(alpha: np.ndarray, full: int) -> bool:
+    """Whether it is partly clear only at edges. GDAL writes 255 for opaque at any depth."""
+    peak = alpha.max().item()
+    levels = (1, 255) if alpha.dtype.kind == "f" else (255, full, full // 2)
+    n_opaque = np.count_nonzero(alpha == peak)
+    n_partial = np.count_nonzero(alpha) - n_opaque
+    return bool(n_partial <= max(n_opaque if peak in levels else 0, alpha.size // 50))
 
 
 def in_any_channel(mask: np.ndarray) -> np.ndarray:

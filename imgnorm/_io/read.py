@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, Literal
 
 import numpy as np
 
-from imgnorm._core.messages import Cure, DataWarning, ForPython, Message, warn
+from imgnorm._core.messages import Cure, ForPython, Message, report
 from imgnorm._core.parameters import check_choice
 from imgnorm._io.bands import parse_bands
 from imgnorm._io.decoders import open_image
@@ -28,26 +28,19 @@ from imgnorm._io.storage import File, Storage
 
 Reader = Callable[[Any], Any]
 
-_ALPHA_MAY_BE_DATA = Message(
-    "has a band marked as alpha that is not plain opacity, so it may be data such as infrared. "
-    "It was dropped. To use it, ",
-    Cure("alpha", "keep"),
-    ForPython(", or alpha='mask' if it is transparency"),
-    ".",
-)
-
 
 @dataclass(frozen=True)
 class ReadOptions:
     """The parameters of ``read_image``, checked."""
 
-    mode: str | None
-    alpha: str
-    max_bytes: int
+    mode: str | None = None
+    alpha: str = "drop"
+    max_bytes: int = 2**32
     channels: tuple[int, ...] | None = None
     reader: Reader | None = None
     pages: str | None = None
     rescale: bool = False
+    on_mismatch: str | None = None  # That of the normaliser which is reading, if one is.
 
     def __post_init__(self) -> None:
         check_choice("mode", self.mode, (None, "RGB", "L"))
@@ -66,13 +59,16 @@ class ReadOptions:
             cause += f"{int(self.max_bytes):,}. If you trust the file, "
             raise Refusal(Message(cause, Cure("max_bytes", int(nbytes)), "."))
 
-    def render(self, raster: Raster) -> Decoded:
+    def render(self, raster: Raster, *, is_whole: bool = True) -> Decoded:
         """Return the upright image, masked if the file can mark pixels as missing."""
         image, missing, declared = raster.colour, raster.missing, raster.declared
+        caveat = raster.caveat
         if self.rescale and declared.scales:
             scale, offset = np.transpose(declared.scales).reshape(2, -1, *[1] * (image.ndim - 3))
             image = rescaled(image, scale, offset)
-            declared = declared._replace(scales=None, nodata=None, applied_scales=declared.scales)
+            declared = declared._replace(
+                scales=None, nodata=None, max_value=None, applied_scales=declared.scales
+            )
         if self.mode is not None:
             image, missing = self._convert(image, missing)
 
@@ -84,6 +80,17 @@ class ReadOptions:
                 no_alpha = np.broadcast_to(missing.all(axis=0), raster.alpha.shape)
                 missing = np.concatenate([np.broadcast_to(missing, image.shape), no_alpha])
             image = np.concatenate([image, raster.alpha])
+        elif raster.alpha is not None:
+            if raster.alpha_may_be_data:
+                caveat = self._losing_alpha("has a band marked as alpha that holds data", image)
+            elif raster.is_georeferenced and not raster.alpha.all():
+                valid = ~in_any_channel(raster.alpha == 0)
+                declared = declared._replace(valid=turn_upright(valid, raster.orientation))
+            elif is_whole and _is_flat(raster.colour) and not _is_flat(raster.alpha):
+                # Only a normaliser can overrule this, so others stop only for black or white.
+                stops = self.on_mismatch or (raster.colour == raster.colour.flat[0]).all()
+                fact = "has its picture in its alpha"
+                caveat = self._losing_alpha(fact, image) if stops else caveat
 
         image = turn_upright(image, raster.orientation)
         if missing is not None:
@@ -94,13 +101,17 @@ class ReadOptions:
             image, scales = _pick(image, self.channels), declared.scales or ()
             scales = tuple(scales[channel] for channel in self.channels if channel < len(scales))
             declared = declared._replace(scales=scales)
-        return Decoded(image, declared, self._caveat(raster))
+        return Decoded(image, declared, caveat)
 
-    def _caveat(self, raster: Raster) -> str | None:
-        """Return what the caller should be warned of, worded to follow the file's name."""
-        if self.alpha == "drop" and raster.alpha_may_be_data:
-            return _ALPHA_MAY_BE_DATA
-        return raster.caveat
+    def _losing_alpha(self, fact: str, image: np.ndarray) -> Message | None:
+        if self.channels is not None:  # The caller has chosen what to keep.
+            return None
+        keep, drop = Cure("alpha", "keep"), Cure("bands", list(range(len(image))))
+        cause = f"{fact}, which would be lost. To use it, "
+        caveat = Message(cause, keep, ForPython(" to ImageFiles"), "; to drop it, ", drop, ".")
+        if self.on_mismatch is None:
+            raise Refusal(Message("it ", caveat))
+        return caveat
 
     def _convert(
         self, image: np.ndarray, missing: np.ndarray | None
@@ -117,14 +128,17 @@ class ReadOptions:
         return image, missing
 
 
+def _is_flat(image: np.ndarray) -> bool:
+    """Whether all the pixels are the same. One row usually shows that they are not."""
+    first, middle = image[..., :1, :1], image[..., image.shape[-2] // 2, None, :]
+    return bool((middle == first).all() and (image == first).all())
+
+
 def _pick(image: np.ndarray, channels: tuple[int, ...]) -> np.ndarray:
     if max(channels) >= len(image):
         cause = f"it has no band {max(channels)}, as its {len(image)} are counted from 0. "
         raise Refusal(Message(cause, "Leave it out, or ", Cure("bands"), " that it has."))
     return image[list(channels)]
-
-
-_DEFAULTS = ReadOptions(None, "drop", 2**32)
 
 
 def read_image(
@@ -177,13 +191,13 @@ def read_image(
     ------
     OSError
         If the file is missing, empty, truncated, too large, in need of an extra, or not an
-        image. Unless the file could not be opened, the error is a ``ValueError`` too.
+        image; or if dropping its alpha would lose data, and ``bands`` does not ask for that.
+        Unless the file could not be opened, the error is a ``ValueError`` too.
 
     Warns
     -----
     DataWarning
-        If the file is animated, as only its first frame is read; or if a TIFF band that is marked
-        as alpha but may be data, such as infrared, is dropped.
+        If the file is animated, as only its first frame is read.
 
     See Also
     --------
@@ -210,13 +224,13 @@ def read_image(
     return read_named(path, "the encoded image", options).pixels
 
 
-def read_named(file: File, label: str, options: ReadOptions = _DEFAULTS) -> Decoded:
+def read_named(file: File, label: str, options: ReadOptions) -> Decoded:
     """Read one file. If it has no path, messages call it ``label``."""
     storage = Storage()
     name = storage.name_of(file, label)
     decoded = decode_file(storage, name, options, options.check_size)
     if decoded.caveat:
-        warn(f"{name} {decoded.caveat}", DataWarning)
+        report(options.on_mismatch or "warn", Message(f"{name} ", decoded.caveat))
     return decoded
 
 

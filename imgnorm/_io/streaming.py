@@ -5,12 +5,15 @@ import threading
 import time
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 import numpy as np
 
+from imgnorm._core.formula import Options
+from imgnorm._core.messages import Cure, Message, report
 from imgnorm._core.pixels import split
 from imgnorm._io.errors import Refusal, SkippedFile
 from imgnorm._io.image_files import ImageFiles
@@ -23,108 +26,186 @@ _REUSED_BYTES = 8 << 20
 
 LARGE_BYTES = 64 << 20
 PIECE_BYTES = 16 << 20
-_PIECES_AHEAD = 4
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Reserve = Callable[[int], None]
+# Takes what must be done on the caller's thread, and in the order of the files.
+Later = Callable[[Callable[[], None]], None]
 
 _AHEAD_PER_THREAD = 8
 _PATIENCE_SECONDS = 0.5
 
 
-class ImagePieces:
-    """Iterates over arrays, with all the channels, that cover each pixel of one of ``files`` once.
+class FileReader:
+    """Reads any of ``files`` on any thread, for a normaliser with these ``options`` if given.
 
-    ``shape`` is that of the whole image, as stored: the orientation is ignored. The file is open
-    only during an iteration. If it turns out to be damaged and ``files`` skips errors, iteration
-    raises ``SkippedFile``.
+    With ``piecewise``, a large TIFF or ``.npy`` file comes as ``ImagePieces``, which are decoded
+    on ``n_threads``.
     """
 
-    def __init__(self, files: ImageFiles, path: str, image: WindowedImage, n_threads: int) -> None:
-        self._files, self._n_threads = files, n_threads
-        self._options = files._read_options()
-        corner, self.declared, _ = self._options.render(image.read(*[range(1)] * len(image.size)))
-        self.path = path
-        self.shape = (len(corner), *image.size)
-        self.dtype = corner.dtype
+    def __init__(
+        self, files: ImageFiles, n_threads: int, *, piecewise: bool, options: Options | None = None
+    ) -> None:
+        self.files, self.n_threads, self._nodata = files, n_threads, options and options.nodata
+        self.options = replace(files._read_options(), on_mismatch=options and options.on_mismatch)
+        self._piecewise = piecewise and files.reader is None and not files._stacks
 
-    def __iter__(self) -> Generator[np.ndarray, None, None]:
-        try:
-            with closing(self._decode_windows()) as windows:
-                for window, _, caveat in windows:
-                    self._files._report_caveat(self.path, caveat)
-                    # A compressed strip can be far larger than a piece should be.
-                    n_pieces = min(max(1, window.nbytes // PIECE_BYTES), window.shape[-2])
-                    yield from np.array_split(window, n_pieces, axis=-2)
-        except OSError as error:
-            self._files._report_error(self.path, error)
-            raise SkippedFile(self.path) from error
+    def read(self, path: str, reserve: Reserve, later: Later) -> "Decoded | ImagePieces | None":
+        """Return None if the file is skipped."""
+        options, storage = self.options, self.files._storage
 
-    def _decode_windows(self) -> Generator[Decoded, None, None]:
-        options, storage = self._options, self._files._storage
-        with storage.open(self.path, options.max_bytes) as file:
-            image = open_stored(file, storage, self.path, options, options.check_size)
-            if not isinstance(image, WindowedImage) or image.size != self.shape[1:]:
-                raise Refusal("it changed while it was being read. Try again.")
-
-            def decode(window: list[range], reserve: Reserve) -> Decoded:
-                reserve(math.prod(map(len, window)) * image.pixel_bytes)
-                return options.render(image.read(*window)._replace(orientation=1))
-
-            windows = _windows(image, min(PIECE_BYTES, options.max_bytes))
-            yield from ordered_map(decode, windows, self._n_threads, _PIECES_AHEAD * PIECE_BYTES)
-
-
-def decode_files(
-    files: ImageFiles, n_threads: int, *, piecewise: bool, order: Sequence[int] | None = None
-) -> Generator[tuple[str, np.ndarray | ImagePieces | None, Declared], None, None]:
-    """Yield each path, its image or ``None`` if the file is skipped, and what the file declares.
-
-    With ``piecewise``, a large TIFF or ``.npy`` file comes as ``ImagePieces``. Warnings and errors
-    come from the caller's thread, in the order of the files, or in that of the indices given.
-    """
-    options, storage = files._read_options(), files._storage
-    paths = files.paths if order is None else [files.paths[index] for index in order]
-    piecewise = piecewise and files.reader is None and not files._stacks
-
-    def decode(
-        path: str, reserve: Reserve
-    ) -> tuple[np.ndarray | ImagePieces, Declared, str | None] | OSError:
         def admit(nbytes: int) -> None:
             options.check_size(nbytes)
             reserve(nbytes)
 
         try:
-            if not piecewise:
-                return files._decode(path, options, admit)
-            with storage.open(path, options.max_bytes) as file:
-                image = open_stored(file, storage, path, options, admit)
-                if isinstance(image, WindowedImage) and is_read_in_pieces(image, options.max_bytes):
-                    reserve(image.block_bytes)
-                    pieces = ImagePieces(files, path, image, n_threads)
-                    return pieces, pieces.declared, None
-                return options.render(whole_raster(image, admit))
+            if self._piecewise:
+                with storage.open(path, options.max_bytes) as file:
+                    image = open_stored(file, storage, path, options, admit)
+                    if isinstance(image, WindowedImage) and _is_large(image, options.max_bytes):
+                        reserve(image.block_bytes)
+                        return ImagePieces(self, path, image)
+                    decoded = options.render(whole_raster(image, admit))
+            else:
+                decoded = self.files._decode(path, options, admit)
         except OSError as error:
-            return error
+            self.report_error(path, error, later)
+            return None
+        self.check(path, decoded, later)
+        return decoded
 
-    def fetch(path: str) -> None:
-        storage.fetch(files._files_of(path), options.max_bytes)
+    def report_error(self, path: str, error: OSError, later: Later) -> None:
+        if self.files.on_error == "skip":
+            later(partial(self.files._report_error, path, error))
+        else:  # At once, so that no more files are read.
+            self.files._report_error(path, error)
+
+    def check(self, path: str, decoded: Decoded, later: Later) -> None:
+        caveat, on_mismatch = decoded.caveat, self.options.on_mismatch
+        if decoded.declared.applied_scales and not caveat and on_mismatch != "ignore":
+            caveat = _moved_nodata(decoded, self._nodata)
+        if caveat and on_mismatch in (None, "warn"):
+            later(partial(self.files._report_caveat, path, caveat))
+        elif caveat and on_mismatch:
+            report(on_mismatch, Message(f"{path} ", caveat))
+
+    @property
+    def has_stream(self) -> bool:
+        return self.files._storage.has_stream
+
+    def fetch(self, path: str) -> None:
+        """See ``ordered_map``."""
+        self.files._storage.fetch(self.files._files_of(path), self.options.max_bytes)
+
+
+def _moved_nodata(decoded: Decoded, nodata: float | tuple[float, ...] | None) -> Message | None:
+    """A whole number that the file holds as it is stored was probably meant that way."""
+    values = nodata if isinstance(nodata, tuple) else () if nodata is None else (nodata,)
+    scales = np.array(decoded.declared.applied_scales)
+    with np.errstate(over="ignore"):
+        for value in filter(float.is_integer, map(float, values)):
+            moved = np.setdiff1d(np.float32(scales @ (value, 1)), np.float32(values))
+            if any(np.ma.filled(decoded.pixels == each, False).any() for each in moved):
+                cure = [float(str(each)) for each in moved]
+                cause = (
+                    f"is rescaled before nodata is looked for. To leave out a stored {value:g}, "
+                )
+                return Message(cause, Cure("nodata", cure if cure[1:] else cure[0]), ".")
+    return None
+
+
+class ImagePieces:
+    """Iterates over arrays, with all the channels, that cover each pixel of a file once.
+
+    ``shape`` is that of the whole image, as stored: the orientation is ignored. The file is open
+    only during an iteration. If it turns out to be damaged and is skipped, iteration raises
+    ``SkippedFile``.
+    """
+
+    def __init__(self, reader: FileReader, path: str, image: WindowedImage) -> None:
+        self._reader, self._path = reader, path
+        corner, self.declared, _ = reader.options.render(image.read(*[range(1)] * len(image.size)))
+        self.shape, self.dtype = (len(corner), *image.size), corner.dtype
+
+    def __iter__(self) -> Generator[np.ndarray, None, None]:
+        return (piece.pixels for piece in self.decoded(lambda action: action()))
+
+    def decoded(self, later: Later) -> Generator[Decoded, None, None]:
+        try:
+            with closing(self._decode_windows()) as windows:
+                for window in windows:
+                    self._reader.check(self._path, window, later)
+                    # A compressed strip can be far larger than a piece should be.
+                    (pixels, declared, _), valid = window, window.declared.valid
+                    for part in split(pixels.shape, PIECE_BYTES // pixels.itemsize, (0,)):
+                        own = declared._replace(valid=None if valid is None else valid[part])
+                        yield Decoded(pixels[part], own)
+        except OSError as error:
+            self._reader.report_error(self._path, error, later)
+            raise SkippedFile(self._path) from error
+
+    def _decode_windows(self) -> Generator[Decoded, None, None]:
+        options, storage = self._reader.options, self._reader.files._storage
+        with storage.open(self._path, options.max_bytes) as file:
+            image = open_stored(file, storage, self._path, options, options.check_size)
+            if not isinstance(image, WindowedImage) or image.size != self.shape[1:]:
+                raise Refusal("it changed while it was being read. Try again.")
+
+            def decode(window: tuple[slice, ...], reserve: Reserve) -> Decoded:
+                ranges = [range(part.start, part.stop) for part in window]
+                reserve(math.prod(map(len, ranges)) * image.pixel_bytes)
+                return options.render(image.read(*ranges)._replace(orientation=1), is_whole=False)
+
+            n_pixels = max(int(min(PIECE_BYTES, options.max_bytes) // image.pixel_bytes), 1)
+            windows, budget = split(image.size, n_pixels, (), image.block), 4 * PIECE_BYTES
+            yield from ordered_map(decode, list(windows), self._reader.n_threads, budget)
+
+
+def decode_files(
+    files: ImageFiles,
+    n_threads: int,
+    *,
+    piecewise: bool,
+    order: Sequence[int] | None = None,
+    options: Options | None = None,
+) -> Generator[tuple[str, np.ndarray | ImagePieces | None, Declared], None, None]:
+    """Yield each path, its image or ``None`` if the file is skipped, and what the file declares.
+
+    Warnings and errors come in the order of the files, or in that of the indices given.
+    """
+    reader = FileReader(files, n_threads, piecewise=piecewise, options=options)
+    paths = files.paths if order is None else [files.paths[index] for index in order]
+    fetch = reader.fetch if reader.has_stream else None
+    with closing(map_files(reader.read, paths, n_threads, fetch)) as images:
+        for path, image in zip(paths, images, strict=True):
+            if isinstance(image, Decoded):
+                yield path, image.pixels, image.declared
+            else:
+                yield path, image, image.declared if image else Declared()
+
+
+def map_files(
+    function: Callable[[Item, Reserve, Later], Result],
+    items: Sequence[Item],
+    n_threads: int,
+    fetch: Callable[[Item], None] | None,
+) -> Generator[Result, None, None]:
+    """``ordered_map`` for a function that decodes files, and leaves some things for ``later``."""
+
+    def call(item: Item, reserve: Reserve) -> tuple[Result, list[Callable[[], None]]]:
+        actions: list[Callable[[], None]] = []
+        return function(item, reserve, actions.append), actions
 
     # glibc keeps freed memory for reuse up to twice the largest block that it has seen freed.
     # Without this untouched one, it gives back and faults in the pages of most images.
     np.empty(_REUSED_BYTES, np.uint8)
     budget = n_threads * _BYTES_AHEAD_PER_THREAD
-    outcomes = ordered_map(decode, paths, n_threads, budget, fetch if storage.has_stream else None)
-    with closing(outcomes):
-        for path, outcome in zip(paths, outcomes, strict=True):
-            if isinstance(outcome, OSError):
-                files._report_error(path, outcome)
-                yield path, None, Declared()
-            else:
-                image, declared, caveat = outcome
-                files._report_caveat(path, caveat)
-                yield path, image, declared
+    with closing(ordered_map(call, items, n_threads, budget, fetch)) as outcomes:
+        for result, actions in outcomes:
+            for action in actions:
+                action()
+            yield result
 
 
 def stored_order(files: ImageFiles) -> list[int] | None:
@@ -135,15 +216,9 @@ def stored_order(files: ImageFiles) -> list[int] | None:
     return sorted(range(len(files)), key=places.__getitem__) if files._storage.has_stream else None
 
 
-def is_read_in_pieces(image: WindowedImage, max_bytes: int) -> bool:
+def _is_large(image: WindowedImage, max_bytes: int) -> bool:
     """Tell whether an image is large, and made of blocks that are small enough to decode."""
     return image.nbytes > min(LARGE_BYTES, max_bytes) and image.block_bytes <= max_bytes
-
-
-def _windows(image: WindowedImage, nbytes: int) -> list[list[range]]:
-    """Cover an image with boxes of whole blocks, each of about ``nbytes``."""
-    tiles = split(image.size, max(int(nbytes // image.pixel_bytes), 1), (), image.block)
-    return [[range(part.start, part.stop) for part in tile] for tile in tiles]
 
 
 # Python waits at exit for a ThreadPoolExecutor's threads. Here one may be waiting for a slow file,
@@ -232,11 +307,14 @@ class _Budget:
         self._changed = threading.Condition()
 
     def reserve(self, index: int, nbytes: int) -> None:
+        if self._reserved.get(index) == nbytes and not self.is_stopped:
+            return
         with self._changed:
             self._reserved.pop(index, None)  # A later estimate replaces an earlier one.
             while not self.is_stopped:
                 if index == self._oldest or sum(self._reserved.values()) + nbytes <= self._limit:
                     self._reserved[index] = nbytes
+                    self._changed.notify_all()  # It may be less than it was.
                     return
                 self._changed.wait()
         raise GeneratorExit  # Unwinds the worker, whose result is no longer wanted.

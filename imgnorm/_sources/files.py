@@ -1,59 +1,75 @@
 """Pictures and image files: a PIL image, a folder, an archive, a glob, paths or ``ImageFiles``."""
 
+import itertools
+import math
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, suppress
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 
 from imgnorm._backends.cpu.threads import default_thread_count
 from imgnorm._core.arrays import Array
+from imgnorm._core.formula import Options
 from imgnorm._core.layout import canonical_axes, rearrange
-from imgnorm._core.messages import Cure, Message
+from imgnorm._core.messages import Cure, ForPython, Message, report
+from imgnorm._core.statistics import Statistics
 from imgnorm._engine.batch import Batch
 from imgnorm._engine.fit import Accumulator
+from imgnorm._engine.per_image import PerImageCollector
 from imgnorm._engine.transform import Plan
 from imgnorm._io import (
     Declared,
+    Decoded,
+    FileReader,
     ImageFiles,
     ImagePieces,
+    Later,
+    ReadOptions,
+    Reserve,
     SkippedFile,
     check_files,
     decode_files,
+    map_files,
     masks_of,
     pil_to_array,
     read_named,
     stored_order,
+    warn_if_sequential,
 )
 from imgnorm._io.storage import is_file
 from imgnorm._sources import masks
 from imgnorm._sources.array import ArraySource
 from imgnorm._sources.base import NextTerms, Source, is_column_of_files, is_path, is_pil
-from imgnorm._sources.composite import CompositeSource
+from imgnorm._sources.composite import CompositeSource, refuse_out
 
-# Is shown each path with its image and what the file declares.
-Observer = Callable[[str, np.ndarray | ImagePieces, Declared], None]
+_COLOURS = {1: "L", 3: "RGB", 4: "RGBA"}
+# A run must be long enough to repay merging it, and there must be enough to share out evenly.
+_FEWEST_RUNS = 32
+_LONGEST_RUN = 256
+_LONGEST_FETCHED_RUN = 16  # whose files are all held, as a compressed tar is read in one order
 
 
 def colour_of(shape: tuple[int, ...], is_physical: bool) -> str:
     if is_physical and len(shape) > 3:  # Its channels are modalities or times.
         return "bands"
-    return {1: "L", 3: "RGB", 4: "RGBA"}.get(shape[0], "bands")
+    return _COLOURS.get(shape[0], "bands")
 
 
 class PictureSource(ArraySource):
     """X is a PIL image, or a ``(C, H, W)`` or ``(C, D, H, W)`` array from a decoder."""
 
     accepts = staticmethod(is_pil)
-    is_physical = False
+    declared = Declared()
 
     @classmethod
     def of_file(
         cls, image: np.ndarray, declared: Declared, layout: str, name: str
     ) -> "PictureSource":
         source = cls(image, layout, name)
-        source.is_physical = declared.is_physical
+        source.declared = declared
         return source
 
     def batch(self, *, single: bool = True) -> Batch:
@@ -69,10 +85,38 @@ class PictureSource(ArraySource):
                 f"{name} has {len(values)} channels, but layout={layout!r} has no C. "
                 "Use a layout with C, or convert it to grey."
             )
-        axes, colour = layout.replace("N", ""), colour_of(values.shape, self.is_physical)
-        missing = None if missing is None else rearrange(missing, stored, axes)
-        values = rearrange(values, stored, axes)
-        return Batch(values, axes, missing, colour=colour, name=name, is_physical=self.is_physical)
+        axes, declared = layout.replace("N", ""), self.declared
+        return Batch(
+            rearrange(values, stored, axes),
+            axes,
+            None if missing is None else rearrange(missing, stored, axes),
+            colour=colour_of(values.shape, declared.is_physical),
+            name=name,
+            is_physical=declared.is_physical,
+            max_value=declared.max_value,
+            scales=_as_text(declared.scales) if declared.scales else None,
+        )
+
+    def measure(self, accumulator: Accumulator, mask: Any) -> None:
+        batch = self.batch()
+        if mask is not None:
+            accumulator.check(batch)
+            batch = masks.applied(masks.checked(mask, batch), batch)
+        accumulator.add(self.without_padding(batch))
+
+    def without_padding(self, batch: Batch) -> Batch:
+        if self.declared.valid is None:
+            return batch
+        valid = self.arranged(self.declared.valid)
+        return batch._replace(valid=valid if batch.valid is None else valid & batch.valid)
+
+    def arranged(self, mask: np.ndarray) -> np.ndarray:
+        """A mask that has the axes of the decoded image, with those of its batch."""
+        stored, axes = self._stored_axes(mask.ndim), self.layout.replace("N", "")
+        return rearrange(np.broadcast_to(mask, self.X.shape), stored, axes)
+
+    def apply(self, plan: Plan, out: Any = None, next_terms: NextTerms | None = None) -> Any:
+        return super().apply(plan, out, next_terms or _terms_without_padding([self], plan))
 
     def count(self) -> int:
         return 1
@@ -94,15 +138,32 @@ class PictureSource(ArraySource):
         return "CZYX" if sorted(pixel_axes) == list("XYZ") else "C" + pixel_axes
 
 
+def _as_text(scales: tuple[tuple[float, float], ...]) -> str:
+    """The same for grey and colour files whose channels all have one scale and offset."""
+    pairs = scales if len(set(scales)) > 1 else scales[:1]
+    return ", ".join(f"{scale:.7g} x {offset + 0.0:+.7g}" for scale, offset in pairs)
+
+
+def _terms_without_padding(pictures: list[Any], plan: Plan) -> NextTerms | None:
+    """A plan would find each image's own statistics from all of its pixels."""
+    has_padding = any(each and each.declared.valid is not None for each in pictures)
+    if plan.formula.per_image is None or not has_padding:
+        return None
+    collector, rows = PerImageCollector(plan), itertools.count()
+    CompositeSource(pictures, plan.source_layout).measure(collector, None)
+    terms = collector.collected()
+    return lambda n_images: terms.select(np.array([next(rows)]))
+
+
 class FileSource(Source):
     """A path or an encoded image among other entries, where it stands for one image."""
 
-    def load(self, n_threads: int | None = None) -> PictureSource:
-        image, declared, _ = read_named(self.X, self.name)
+    def load(self, n_threads: int | None = None, on_mismatch: str | None = None) -> PictureSource:
+        image, declared, _ = read_named(self.X, self.name, ReadOptions(on_mismatch=on_mismatch))
         return PictureSource.of_file(image, declared, self.layout, self.name)
 
     def measure(self, accumulator: Accumulator, mask: Any) -> None:
-        self.load().measure(accumulator, mask)
+        self.load(on_mismatch=accumulator.options.on_mismatch).measure(accumulator, mask)
 
     def stacked(self) -> Array:
         return self.load().stacked()
@@ -124,9 +185,9 @@ class FilesSource(CompositeSource):
     def entries(self) -> list[Any]:
         return self.load()
 
-    def load(self, n_threads: int | None = None) -> list[Any]:
+    def load(self, n_threads: int | None = None, options: Options | None = None) -> list[Any]:
         n_threads, order = n_threads or default_thread_count(), stored_order(self.X)
-        decoded = decode_files(self.X, n_threads, piecewise=False, order=order)
+        decoded = decode_files(self.X, n_threads, piecewise=False, order=order, options=options)
         loaded: list[Any] = [None] * len(self.X)
         indices = order or range(len(self.X))
         for index, (path, image, declared) in zip(indices, decoded, strict=True):
@@ -138,16 +199,17 @@ class FilesSource(CompositeSource):
         if self.accepts(mask_files := _without_gaps(mask)):
             mask = masks_of(self.X, mask_files)
         check_files(self.X, accumulator.options.on_mismatch)
-
-        def observe(path: str, image: np.ndarray | ImagePieces, declared: Declared) -> None:
-            if self.X.on_read is not None:
-                self.X.on_read(path, image.shape, image.dtype.name)
-
-        measure_files(self.X, mask, self.layout, accumulator, observe)
+        measure_files(self.X, mask, self.layout, accumulator)
 
     def apply(self, plan: Plan, out: Any = None, next_terms: NextTerms | None = None) -> Any:
-        check_files(self.X, plan.formula.options.on_mismatch)
-        return super().apply(plan, out, next_terms)
+        refuse_out(out)
+        options = plan.formula.options
+        check_files(self.X, options.on_mismatch)
+        pictures = self.load(plan.backend.n_threads, options)
+        if plan.formula.per_image is not None and next_terms is None:
+            _check_volumes([each.name for each in pictures if each and each.X.ndim == 3], options)
+            next_terms = _terms_without_padding(pictures, plan)
+        return CompositeSource(pictures, self.layout).apply(plan, None, next_terms)
 
     def paths(self) -> list[Any] | None:
         return None  # it has options of its own to read them with
@@ -173,45 +235,156 @@ def _without_gaps(files: Any) -> Any:
     return [each for each in files if each is not None]
 
 
-def measure_files(
-    files: ImageFiles, mask: Any, layout: str, accumulator: Accumulator, observe: Observer
-) -> None:
-    """``mask`` is None, what ``masks_of`` gave for these files, or arrays."""
-    in_tiles = mask is None and not accumulator.needs_whole_images
-    n_threads, order = accumulator.backend.thread_count(), stored_order(files)
-    are_files = isinstance(mask, ImageFiles)
-    keeps_rows = accumulator.needs_order
-    if order and (mask is not None or keeps_rows):
-        files._warn_if_sequential(files.paths[order[-1]])
-        order = order if are_files and not keeps_rows else None
-    elif are_files and mask:
-        mask._warn_if_sequential(mask.paths[0])
-    if order and accumulator.weights is not None:
-        accumulator.weights.reorder(order)
+def _check_volumes(slices: list[str], options: Options) -> None:
+    """For statistics of each image, given the files that hold only one slice."""
+    if len(slices) > 1 and len(canonical_axes(options.layout)) > 4:
+        grouped = "GroupedNormalizer(ZNormalizer(), by='folder')"
+        message = Message(
+            f"{slices[0]} and {slices[1]} are single slices, and each would be normalised alone, "
+            f"not with its volume. For the statistics of each series, use {grouped}",
+            ForPython(". For those of each slice, pass layout='NCHW'"),
+            ".",
+        )
+        report(options.on_mismatch, message)
 
-    with ExitStack() as stack:
-        decoded = decode_files(files, n_threads, piecewise=in_tiles, order=order)
-        stack.enter_context(closing(decoded))
-        own_masks = mask
-        if are_files:
-            own_masks = decode_files(mask, n_threads, piecewise=False, order=order)
-            stack.enter_context(closing(own_masks))
-        for (path, image, declared), own_mask in masks.paired(decoded, own_masks, layout):
-            _warn_if_nodata_moved(files, path, declared, accumulator.options.nodata)
-            if image is None or (are_files and own_mask[1] is None):
-                accumulator.skip()
-            elif isinstance(image, ImagePieces):
-                with closing(iter(image)) as arrays, suppress(SkippedFile):
-                    tiles = (PictureSource(each, layout, path).batch() for each in arrays)
-                    accumulator.add_tiles(tiles, 1)
-                    observe(path, image, declared)
+
+class _FilesFit:
+    """One fit of files. ``mask`` is None, what ``masks_of`` gave for them, or arrays."""
+
+    def __init__(self, files: ImageFiles, mask: Any, layout: str, accumulator: Accumulator) -> None:
+        self._files, self._mask, self._layout, self._total = files, mask, layout, accumulator
+        self._n_threads, self._lock = accumulator.backend.thread_count(), threading.Lock()
+        # Threads that have no file of their own help with the large ones.
+        self._n_threads_each = math.ceil(self._n_threads / max(len(files), 1))
+        piecewise = mask is None and not accumulator.needs_whole_images
+        self._images = FileReader(
+            files, self._n_threads_each, piecewise=piecewise, options=accumulator.options
+        )
+        self._readers, self._slices = [self._images], list[str]()
+        if isinstance(mask, ImageFiles):
+            self._readers.append(FileReader(mask, 1, piecewise=False))
+        self.observe: Any = None
+
+    def measure(self) -> None:
+        files, mask, total, order = self._files, self._mask, self._total, stored_order(self._files)
+        # Other masks may be readable only in turn, and the current device is a thread's own.
+        has_masks_at_hand = mask is None or isinstance(mask, ImageFiles | list | tuple | np.ndarray)
+        in_runs = has_masks_at_hand and not total.needs_order and total.backend.name != "torch"
+        in_runs = in_runs and self.observe is None
+        if order and not in_runs:
+            warn_if_sequential(files, files.paths[order[-1]])
+        if isinstance(mask, ImageFiles) and mask:
+            warn_if_sequential(mask, mask.paths[0])
+        if in_runs:
+            self._measure_in_runs(order or range(len(files)))
+        else:
+            self._measure_in_turn()
+
+    def _measure_in_turn(self) -> None:
+        """The workers only decode."""
+        fetch = (lambda index: self._fetch([index])) if self._fetches() else None
+        indices, total = range(len(self._files)), self._total
+        arrays = None if isinstance(self._mask, ImageFiles) else self._mask
+        with closing(map_files(self._read, indices, self._n_threads, fetch)) as outcomes:
+            for index, (read, array) in enumerate(masks.paired(outcomes, arrays, self._layout)):
+                self._add(total, index, read, array, lambda nbytes: None, lambda action: action())
+        _check_volumes(self._slices, total.options)
+
+    def _measure_in_runs(self, order: Sequence[int]) -> None:
+        """The runs depend on the files alone, so that no thread count changes the result."""
+        total, new_accumulator = self._total, self._total.on_one_thread()
+        weights = None if total.weights is None else total.weights.take(len(order))
+        arrays = None if isinstance(self._mask, ImageFiles) else self._mask
+        own_masks = arrays is not None and [*masks.paired(order, arrays, self._layout)]
+        longest = _LONGEST_FETCHED_RUN if self._fetches() else _LONGEST_RUN
+        length = min(len(order) // _FEWEST_RUNS + 1, longest)
+        runs = [order[start : start + length] for start in range(0, len(order), length)]
+
+        def measure_run(run: Sequence[int], reserve: Reserve, later: Later) -> Statistics:
+            own = new_accumulator(sample_weight=None if weights is None else weights[list(run)])
+            own.backend = own.backend._replace(n_threads=self._n_threads_each)
+            own.on_progress = total.on_progress and self._show_progress
+            for index in run:
+                array = own_masks[index][1] if own_masks else None
+                self._add(own, index, self._read(index, reserve, later), array, reserve, later)
+            statistics = own.total()
+            reserve(2 * statistics.pixel_sums.total.nbytes if statistics.pixel_sums else 0)
+            return statistics
+
+        fetch = self._fetch if self._fetches() else None
+        with closing(map_files(measure_run, runs, self._n_threads, fetch)) as parts:
+            for statistics in parts:
+                total.add_statistics(statistics)
+
+    def _show_progress(self, n_images: int) -> None:
+        with self._lock:
+            if self._total.on_progress is not None:
+                self._total.on_progress(n_images)
+
+    def _fetches(self) -> bool:
+        return any(reader.has_stream for reader in self._readers)
+
+    def _fetch(self, indices: Sequence[int]) -> None:
+        for reader, index in itertools.product(self._readers, indices):
+            reader.fetch(reader.files.paths[index])
+
+    def _read(self, index: int, reserve: Reserve, later: Later) -> list[Any]:
+        """The image, and then any mask that is a file. None is a skipped file."""
+        read = [self._images.read(self._files.paths[index], reserve, later)]
+        for reader in self._readers[1:]:
+            read.append(reader.read(reader.files.paths[index], lambda nbytes: None, later))
+        return read
+
+    def _add(
+        self,
+        accumulator: Accumulator,
+        index: int,
+        read: list[Any],
+        array: Any,
+        reserve: Reserve,
+        later: Later,
+    ) -> None:
+        path, image = self._files.paths[index], read[0]
+        if image is None or read[-1] is None:
+            accumulator.skip()
+            return
+        if isinstance(image, ImagePieces):
+            try:
+                with closing(image.decoded(later)) as pieces:
+                    accumulator.add_tiles((self._tile(each, path, reserve) for each in pieces), 1)
+            except SkippedFile:
+                return
+        else:
+            picture = PictureSource.of_file(image.pixels, image.declared, self._layout, path)
+            if self.observe:
+                self.observe(path, image.pixels, image.declared)
+            if len(read) > 1:
+                accumulator.add(_masked(picture, self._mask.paths[index], read[1].pixels))
             else:
-                observe(path, image, declared)
-                picture = PictureSource.of_file(image, declared, layout, path)
-                if are_files:
-                    accumulator.add(_masked(picture, *own_mask[:2]))
-                else:
-                    picture.measure(accumulator, own_mask)
+                picture.measure(accumulator, array)
+            image = image.pixels
+            if accumulator.takes_one_image and image.ndim == 3:
+                self._slices.append(path)
+        if self.observe and isinstance(image, ImagePieces):
+            self.observe(path, image, image.declared)
+        if self._files.on_read is not None:
+            self._files.on_read(path, image.shape, image.dtype.name)
+
+    def _tile(self, piece: Decoded, path: str, reserve: Reserve) -> Batch:
+        reserve(piece.pixels.nbytes)  # which also ends a fit that has been given up
+        picture = PictureSource.of_file(piece.pixels, piece.declared, self._layout, path)
+        return picture.without_padding(picture.batch())
+
+
+def measure_files(
+    files: ImageFiles, mask: Any, layout: str, accumulator: Accumulator, observe: Any = None
+) -> None:
+    fit = _FilesFit(files, mask, layout, accumulator)
+    fit.observe = observe
+    fit.measure()
+
+
+Observer = Callable[[str, np.ndarray | ImagePieces, Declared], None]
 
 
 def measure_paths(paths: list[Any], mask: Any, layout: str, accumulator: Accumulator) -> None:
@@ -222,24 +395,8 @@ def measure_paths(paths: list[Any], mask: Any, layout: str, accumulator: Accumul
         if path is None:
             accumulator.skip()
         else:
-            accumulator.add(_masked(FileSource(path, layout, str(path)).load(), *next(own_masks)))
-
-
-def _warn_if_nodata_moved(files: ImageFiles, path: str, declared: Declared, nodata: Any) -> None:
-    """A whole number was probably meant as it is stored."""
-    if (
-        not isinstance(nodata, int | float)
-        or not declared.applied_scales
-        or not float(nodata).is_integer()
-    ):
-        return
-    scale, offset = declared.applied_scales[0]
-    with np.errstate(over="ignore"):
-        moved = np.float32(nodata * scale + offset)
-        if moved == np.float32(nodata):
-            return
-    cause = f"is rescaled before it is compared with nodata. To leave out a stored {nodata:g}, "
-    files._report_caveat(path, Message(cause, Cure("nodata", float(str(moved))), "."))
+            picture = FileSource(path, layout, str(path)).load(1, accumulator.options.on_mismatch)
+            accumulator.add(_masked(picture, *next(own_masks)))
 
 
 def _masked(picture: PictureSource, mask_path: str, valid: np.ndarray) -> Batch:
@@ -249,5 +406,4 @@ def _masked(picture: PictureSource, mask_path: str, valid: np.ndarray) -> Batch:
             f"The mask {mask_path} has shape {valid.shape}, but its image {picture.name} has "
             f"{shape}. Resize the mask to the image, with nearest-neighbour sampling."
         )
-    mask = PictureSource(np.broadcast_to(valid, shape), picture.layout, mask_path)
-    return picture.batch()._replace(valid=mask.batch().values)
+    return picture.without_padding(picture.batch()._replace(valid=picture.arranged(valid)))

@@ -122,7 +122,7 @@ def test_each_image_in_a_compressed_tar_gets_its_own_statistics(tmp_path, X, con
     np.testing.assert_allclose(offset, X.mean((2, 3)))
 
 
-def test_indexing_and_masks_warn_in_a_compressed_tar(tmp_path, X, contents):
+def test_indexing_warns_but_masks_do_not_in_a_compressed_tar(tmp_path, X, contents):
     archive = write_archive(tmp_path / "a.tgz", contents)
     with pytest.warns(DataWarning, match="unpacking") as caught:
         assert_array_equal(list(ImageFiles(archive)), X)
@@ -130,9 +130,7 @@ def test_indexing_and_masks_warn_in_a_compressed_tar(tmp_path, X, contents):
     valid = X[:, :1] > 99
     masks = write_archive(tmp_path / "m.zip", dict(zip(NAMES, valid.astype("uint8"), strict=True)))
     for mask in (masks, list(valid[:, 0])):
-        with pytest.warns(DataWarning, match="unpacking"):
-            norm = ZNormalizer().fit(archive, mask=mask)
-        assert_exact_statistics(norm, np.where(valid, X, np.nan))
+        assert_exact_statistics(ZNormalizer().fit(archive, mask=mask), np.where(valid, X, np.nan))
 
 
 @pytest.mark.parametrize("kind", KINDS[:3])

@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+import tracemalloc
 import warnings
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from pydicom import Dataset, uid
 from pydicom.encaps import encapsulate
 from pydicom.pixels import apply_color_lut, apply_modality_lut
 
-from imgnorm._io import ImageReadError, read_image
+from imgnorm._io import ImageFiles, ImageReadError, read_image
 from tests.io.samples import assert_same, noise
 
 SHIPPED = Path(pydicom.__file__).parent / "data/test_files"
@@ -81,7 +82,7 @@ def by_pydicom(dataset):
     elif space == "MONOCHROME1":
         pixels = 2**dataset.BitsStored - 1 - pixels
     if space.startswith("MONOCHROME"):
-        return apply_modality_lut(pixels, dataset)[None]
+        return apply_modality_lut(pixels, dataset)[None] * dataset.get("DoseGridScaling", 1)
     return np.moveaxis(pixels, -1, 0)
 
 
@@ -121,11 +122,12 @@ def test_enhanced_image_is_rescaled_frame_by_frame(saved):
     assert_same(each, (stored[None] * [[[1.0]], [[3.0]]] - 1024).astype("f4"))
 
 
-def test_modality_table_is_applied(saved):
+@pytest.mark.parametrize("space", ["MONOCHROME1", "MONOCHROME2"])
+def test_modality_table_is_applied_to_stored_values(saved, space):
     stored, table = noise(5, 6, dtype="u2") % 4, np.array([7, 70, 700, 7000], "<u2")
     (lookup,) = item(LUTDescriptor=[4, 0, 16])
     lookup.add_new("LUTData", "OW", table.tobytes())
-    path = saved(scan(stored, ModalityLUTSequence=[lookup]))
+    path = saved(scan(stored, space, ModalityLUTSequence=[lookup]))
     assert_same(read_image(path), table[stored][None].astype("f4"))
 
 
@@ -172,6 +174,27 @@ def test_huge_image_is_refused_from_its_header_alone(saved):
     path = saved(scan(noise(4, 4, dtype="u2") >> 4, Rows=60000, Columns=60000))
     with pytest.raises(ImageReadError, match="scan.*14,400,000,000 bytes.*max_bytes"):
         read_image(path)
+
+
+@pytest.mark.parametrize("options", [{}, {"rescale": True}])
+def test_a_dose_is_in_gray(options):
+    assert read_image(SHIPPED / "rtdose.dcm", **options).mean() == pytest.approx(1.013273)
+
+
+@pytest.mark.parametrize("tag", [0x00091001, 0x7FE00010, 0x7FE11001])
+def test_a_deflated_file_is_unpacked_only_up_to_the_limit(saved, tag):
+    dataset = scan(noise(4, 4, dtype="u2") >> 4)
+    dataset.add_new(tag, "OB", bytes(40 << 20))
+    dataset.file_meta.TransferSyntaxUID = uid.DeflatedExplicitVRLittleEndian
+    path = saved(dataset)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ImageReadError, match="scan: it unpacks to more.*max_bytes"):
+            ImageFiles(path.parent, max_bytes=10**6)[0]
+        assert tracemalloc.get_traced_memory()[1] < 20 << 20
+    finally:
+        tracemalloc.stop()
+    assert read_image(path, max_bytes=10**8).shape == (1, 4, 4)
 
 
 def test_no_damage_puts_a_person_in_a_message(saved, caplog):

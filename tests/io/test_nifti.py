@@ -21,6 +21,19 @@ def save(path, xyz, kind=nibabel.Nifti1Image):
     return path
 
 
+def test_no_flipped_bit_changes_a_gzipped_volume(tmp_path):
+    xyz = noise(9, 9, 9, dtype="i2") % 8
+    data, n_refused = save(tmp_path / "a.nii.gz", xyz).read_bytes(), 0
+    for position in range(len(data)):
+        flipped = bytearray(data)
+        flipped[position] ^= 1 << position % 8
+        try:
+            assert_same(read_image(bytes(flipped)), xyz.T[None])
+        except ImageReadError:
+            n_refused += 1
+    assert n_refused > 0.9 * len(data)
+
+
 @pytest.mark.parametrize(
     ("name", "shape", "mean", "std"),
     [

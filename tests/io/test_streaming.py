@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
+from PIL import Image
 
 from imgnorm._io import (
     ImageFiles,
@@ -73,8 +74,9 @@ def test_first_bad_file_is_reported_and_the_threads_end(tmp_path):
 
 def test_many_files_with_one_fault_give_one_warning(tmp_path):
     for name in "abc":
-        tifffile.imwrite(tmp_path / f"{name}.tif", noise(5, 7, 4), photometric="rgb")
-    with pytest.warns(UserWarning, match="a.tif.*infrared") as caught:
+        frames = [Image.fromarray(frame) for frame in noise(2, 5, 7)]
+        frames[0].save(tmp_path / f"{name}.gif", save_all=True, append_images=frames[1:])
+    with pytest.warns(UserWarning, match="a.gif is animated") as caught:
         list(decode_files(ImageFiles(tmp_path), 2, piecewise=True))
     assert len(caught) == 1
 

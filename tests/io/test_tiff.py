@@ -139,11 +139,12 @@ def test_nodata_tag_lost_to_truncation_is_noticed(path):
         read_image(path)
 
 
-def test_dropping_infrared_marked_as_alpha_warns(path):
+def test_dropping_infrared_marked_as_alpha_stops(path):
     rgbn = noise(5, 7, 4)
     tifffile.imwrite(path, rgbn, photometric="rgb", extrasamples=["unassalpha"])
-    with pytest.warns(UserWarning, match="scene.tif.*infrared.*alpha='keep'"):
-        assert_same(read_image(path), chw(rgbn)[:3])
+    with pytest.raises(ImageReadError, match=r"scene.tif.*alpha='keep'.*bands=\[0, 1, 2\]"):
+        read_image(path)
+    assert_same(read_image(path, bands=[0, 1, 2]), chw(rgbn)[:3])
     assert_same(read_image(path, alpha="keep"), chw(rgbn))
 
 

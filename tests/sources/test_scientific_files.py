@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import rasterio
 
-from imgnorm import DataWarning, ImageFiles, ZNormalizer, read_image
+from imgnorm import ImageFiles, ZNormalizer, read_image
 from tests.io.samples import assert_same, noise
 from tests.io.scenes import by_gdal, write_scene
 from tests.io.test_nifti import save
@@ -63,14 +63,18 @@ def test_masks_of_plain_pages_take_the_images_pages(tmp_path):
     np.testing.assert_allclose(norm.mean_, stack[stack > 99].mean())
 
 
-def test_scenes_with_different_offsets_warn_until_they_are_rescaled(tmp_path):
+def test_scenes_with_different_offsets_stop_until_they_are_rescaled(tmp_path):
     stored = noise(2, 20, 30, dtype="u2") % 5000 + 1
     write_scene(tmp_path / "old.tif", stored, scale=1e-4, nodata=0)
     ZNormalizer().fit([tmp_path / "old.tif"] * 2)
     write_scene(tmp_path / "new.tif", stored + 1000, scale=1e-4, offset=-0.1, nodata=0)
-    with pytest.warns(DataWarning, match="new.tif and .*old.tif.*rescale=True") as caught:
+    with pytest.raises(ValueError, match="(?=.*new.tif)(?=.*old.tif).*rescale=True"):
         ZNormalizer().fit(tmp_path)
-    assert len(caught) == 1
+    with pytest.raises(ValueError, match="rescale=True"):
+        ZNormalizer().fit(tmp_path / "old.tif").partial_fit(tmp_path / "new.tif")
+    plain = write_scene(tmp_path / ".plain.tif", stored)
+    with pytest.raises(ValueError, match="rescale=True"):
+        ZNormalizer().fit(plain).merge(ZNormalizer().fit(tmp_path / "old.tif"))
 
     files = pickle.loads(pickle.dumps(ImageFiles(tmp_path, rescale=True)))
     for image in files:

@@ -3,11 +3,14 @@
 import io
 import math
 import re
-from contextlib import suppress
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from imgnorm._core.messages import Cure, Message
 from imgnorm._io.decoders.dicom_codecs import decode_pixels
 from imgnorm._io.errors import Damaged, Refusal
 from imgnorm._io.raster import Admit, Declared, Raster, rescaled
@@ -20,10 +23,10 @@ _PIXEL_KEYWORDS = {
     0x7FE00009: "DoubleFloatPixelData",
     0x7FE00010: "PixelData",
 }
-# The character set, and the fields of the image's size and type, its rescaling and its palette.
+# The character set, and the image's size, type, padding, rescaling and palette.
 _SHORT_TAGS = {
-    0x00080005, *range(0x00280002, 0x00280012), *range(0x00280100, 0x00280104),
-    0x00281052, 0x00281053, 0x3004000E, *range(0x00281101, 0x00281105),
+    0x00080005, 0x3004000E, *range(0x00280002, 0x00280012), *range(0x00280100, 0x00280104),
+    *range(0x00280120, 0x00280126), 0x00281052, 0x00281053, *range(0x00281101, 0x00281105),
 }  # fmt: skip
 # Palettes, the modality table, an enhanced image's functional groups, and the offsets of frames.
 _TAGS = [
@@ -40,6 +43,14 @@ _LONG_SYNTAX = re.compile(
 # What closes a field of undefined length, in either byte order.
 _END_MARKS = (b"\xfe\xff\xdd\xe0\0\0\0\0", b"\xff\xfe\xe0\xdd\0\0\0\0")
 _UNDEFINED_LENGTH = 0xFFFFFFFF
+_DEFLATED, _INFLATED = b"1.2.840.10008.1.2.1.99", b"1.2.840.10008.1.2.1\0\0\0"
+_MAX_BYTES_TO_LIST = 8 << 20
+# The tags of the padding's value and of its range's limit, by the field that holds the pixels.
+_PADDING_TAGS = {
+    "PixelData": (0x00280120, 0x00280121),
+    "FloatPixelData": (0x00280122, 0x00280124),
+    "DoubleFloatPixelData": (0x00280123, 0x00280125),
+}
 
 
 class _Element(NamedTuple):
@@ -51,15 +62,21 @@ class _Element(NamedTuple):
 
 
 def dicom_holds_image(file: BinaryIO, head: bytes) -> bool:
-    """A damaged file counts, so that reading it reports the damage."""
+    """A damaged or oversized file counts, so that reading it reports that."""
+
+    def admit(nbytes: int) -> None:
+        if nbytes > _MAX_BYTES_TO_LIST:
+            raise Refusal
+
     try:
-        return _read_header(file, head)[1] is not None
-    except Damaged:
+        return _read_header(_inflated(file, head, admit))[1] is not None
+    except Refusal:
         return True
 
 
 def decode_dicom(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
-    dataset, element = _read_header(file, head)
+    file = _inflated(file, head, admit)
+    dataset, element = _read_header(file)
     if element is None:
         raise Refusal("it is a DICOM file without pixels, such as a report or a plan.")
 
@@ -69,21 +86,59 @@ def decode_dicom(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
     has_palette = dataset.get("PhotometricInterpretation") == "PALETTE COLOR"
     admit(n_values * (bits // 8 if n_samples > 1 else 3 if has_palette else 4))
 
-    source = dataset.buffer or file  # A deflated file has been inflated into a buffer.
-    data = _read_pixel_data(source, element, 2 * math.ceil(n_values * bits / 16))
+    data = _read_pixel_data(file, element, 2 * math.ceil(n_values * bits / 16))
     stored = decode_pixels(dataset, data, pixel_keyword=element.keyword, pixel_vr=element.vr)
     frames = stored.reshape(n_frames, height, width, n_samples)
     if n_samples > 1 or has_palette:
         colours = np.moveaxis(_looked_up(frames, dataset) if has_palette else frames, -1, 0)
-        values, declared = colours.astype(colours.dtype.newbyteorder("="), copy=False), Declared()
-    else:
-        values = _in_modality_units(frames[..., 0], dataset)[None]
-        dose_scale = _number(dataset, "DoseGridScaling", 1)
-        declared = Declared(((dose_scale, 0),), is_physical=True)
-    return Raster(values if n_frames > 1 else values[:, 0], declared=declared)
+        values = colours.astype(colours.dtype.newbyteorder("="), copy=False)
+        return Raster(values if n_frames > 1 else values[:, 0]).of_depth(2**dataset.BitsStored - 1)
+    shape = (1, n_frames, height, width) if n_frames > 1 else (1, height, width)
+    valid = _not_padding(frames.reshape(shape), dataset, element)
+    values = _in_modality_units(frames[..., 0], dataset).reshape(shape)
+    return Raster(values, declared=Declared(is_physical=True, valid=valid))
 
 
-def _read_header(file: BinaryIO, head: bytes) -> tuple[Any, _Element | None]:
+def _inflated(file: BinaryIO, head: bytes, admit: Admit) -> BinaryIO:
+    """The file, unpacked if it is deflated. pydicom would do that without any limit."""
+    from pydicom.filereader import read_dataset, read_preamble
+
+    if _LONG_SYNTAX.search(head):
+        raise Damaged("the DICOM header cannot be parsed")
+    file.seek(0)
+    with _parsing():
+        read_preamble(file, force=True)
+        read_dataset(file, False, True, stop_when=lambda tag, vr, length: tag.group != 2)
+    n_meta = file.tell()
+    file.seek(0)
+    if _DEFLATED not in (meta := file.read(n_meta)):
+        return file
+    plain, inflater = io.BytesIO(), zlib.decompressobj(-zlib.MAX_WBITS)
+    plain.write(meta.replace(_DEFLATED, _INFLATED))
+    while not inflater.eof:
+        try:
+            admit(plain.tell())
+        except Refusal:
+            cause = "it unpacks to more than the limit. If you trust the file, "
+            raise Refusal(Message(cause, Cure("max_bytes"), " with a higher one.")) from None
+        packed = inflater.unconsumed_tail or file.read(1 << 16)
+        with _parsing():
+            if not plain.write(inflater.decompress(packed, 1 << 20)) and not packed:
+                raise EOFError
+    return plain
+
+
+@contextmanager
+def _parsing() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, Warning):
+        raise
+    except Exception:  # Its message may quote any field.
+        raise Damaged("the DICOM header cannot be parsed") from None
+
+
+def _read_header(file: BinaryIO) -> tuple[Any, _Element | None]:
     from pydicom.filereader import read_partial
 
     pixels, end = None, 0
@@ -97,19 +152,13 @@ def _read_header(file: BinaryIO, head: bytes) -> tuple[Any, _Element | None]:
             pixels = _Element(_PIXEL_KEYWORDS[tag], vr, length)
         return pixels is not None
 
-    if _LONG_SYNTAX.search(head):
-        raise Damaged("the DICOM header cannot be parsed")
     size = file.seek(0, io.SEEK_END)
     file.seek(max(size - 8, 0))
     ends_in_mark = file.read() in _END_MARKS
     file.seek(0)
-    try:
+    with _parsing():
         dataset = read_partial(file, is_at_pixels, force=True, specific_tags=_TAGS)
-    except (MemoryError, Warning):
-        raise
-    except Exception:  # Its message may quote any field.
-        raise Damaged("the DICOM header cannot be parsed") from None
-    if pixels is None and end != size and dataset.buffer in (None, file):
+    if pixels is None and end != size:
         raise Damaged("the DICOM file ends in its header")
     return dataset, pixels
 
@@ -137,15 +186,25 @@ def _number(dataset: Any, keyword: str, default: float | None = None) -> float:
     raise Damaged(f"the DICOM field {keyword} holds no number")
 
 
+def _not_padding(stored: np.ndarray, dataset: Any, element: _Element) -> np.ndarray | None:
+    """The fields' bytes are read with the pixels' sign, as writers often mark them wrongly."""
+    kind, size = stored.dtype.kind, stored.itemsize if stored.dtype.kind == "f" else 2
+    dtype = f"{'<' if dataset.original_encoding[1] else '>'}{kind}{size}"
+    fields = [dataset.get_item(tag) for tag in _PADDING_TAGS[element.keyword] if tag in dataset]
+    ends = np.frombuffer(b"".join(field.value or b"" for field in fields), dtype)
+    if not len(ends) or not (padding := (stored >= ends.min()) & (stored <= ends.max())).any():
+        return None
+    return ~padding
+
+
 def _in_modality_units(frames: np.ndarray, dataset: Any) -> np.ndarray:
-    """As ITK does, MONOCHROME1 is inverted as stored, before the slope and the intercept."""
     from pydicom.pixels import apply_modality_lut
 
-    if dataset.get("PhotometricInterpretation") == "MONOCHROME1":
-        is_unsigned = frames.dtype.kind == "u"
-        frames = (2**dataset.BitsStored - 1 if is_unsigned else -1) - frames
     if dataset.get("ModalityLUTSequence"):
         return apply_modality_lut(frames.astype(np.int64), dataset).astype(np.float32)
+    if dataset.get("PhotometricInterpretation") == "MONOCHROME1":  # Before the slope, as in ITK.
+        is_unsigned = frames.dtype.kind == "u"
+        frames = (2**dataset.BitsStored - 1 if is_unsigned else -1) - frames
 
     # An enhanced image holds them for each frame, or for all, in its functional groups.
     holders = [dataset]
@@ -154,7 +213,8 @@ def _in_modality_units(frames: np.ndarray, dataset: Any) -> np.ndarray:
         if groups and all(groups):
             holders = [group[0] for group in groups]
     # Some writers put 0 where there is no slope.
-    slopes = [_number(holder, "RescaleSlope", 1) or 1 for holder in holders]
+    dose_scale = _number(dataset, "DoseGridScaling", 1) or 1
+    slopes = [(_number(holder, "RescaleSlope", 1) or 1) * dose_scale for holder in holders]
     return rescaled(frames, slopes, [_number(holder, "RescaleIntercept", 0) for holder in holders])
 
 

@@ -24,7 +24,8 @@ class GdalNotes:
     """``auxiliary`` is the content of the ``.aux.xml`` sidecar, which overrides the tags."""
 
     def __init__(self, page: TiffPage, auxiliary: bytes | None) -> None:
-        self._page = page
+        self._geotags = geotags(page)
+        self.is_georeferenced = bool(self._geotags or _elements(auxiliary, "GeoTransform"))
         self._items: dict[tuple[str, int | None], str] = {}  # By name, and band if it has one.
         for item in _elements(page.tags.valueof(_METADATA_TAG), "Item"):
             # A band's item without a role is its author's own note, whatever it is called.
@@ -70,7 +71,7 @@ class GdalNotes:
         first = self._nodata[0]
         is_common = first and not self._needs_all_bands and len(set(map(str, self._nodata))) == 1
         nodata = first[0].item() if is_common else None
-        return Declared(scales, geotags=geotags(self._page), nodata=nodata)
+        return Declared(scales, geotags=self._geotags, nodata=nodata)
 
 
 def geotags(page: TiffPage) -> tuple[tuple, ...]:

@@ -3,7 +3,6 @@
 import math
 import re
 import struct
-from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -13,10 +12,12 @@ from imgnorm._io.raster import (
     ANIMATED,
     EXIF_PREFIX,
     Admit,
+    Declared,
     Raster,
     channels_first,
     cmyk_to_rgb,
     exif_orientation,
+    is_opacity,
     stretch_to_bytes,
     with_alpha_last,
 )
@@ -33,8 +34,10 @@ _CODESTREAM = re.compile(rb"(?:^|jp2c(?:.{8})??)(\xff\x4f\xff\x51)", re.DOTALL)
 _CMYK_BOX = re.compile(rb"colr\x01..\0\0\0\x0c", re.DOTALL)
 # The channel definitions, where the second of two or the last of four is opacity.
 _ALPHA_BOX = re.compile(rb"cdef\0(\x02.{6}\0\x01|\x04.{18}\0\x03)\0[\x01\x02]", re.DOTALL)
+_POSITION_BOX = re.compile(rb"uuid\xb1\x4b\xf8\xbd|gml\.root-instance")  # GeoJP2, GMLJP2
 
 JPEG_XL = rb"\xff\x0a|\0\0\0\x0cJXL \r\n\x87\n"
+_XL_HEADER = re.compile(rb"(?:^|jxlc|jxlp.{4})\xff\x0a(.{,64})", re.DOTALL)
 
 
 class _Header(NamedTuple):
@@ -48,33 +51,35 @@ class _Header(NamedTuple):
 def decode_jpeg(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
     """Through libjpeg-turbo, which fills in a truncated file without a word."""
     pixels, header = decode_whole_jpeg(head + file.read(), admit)
-    colour = channels_first(pixels)
+    colour, full = channels_first(pixels), (1 << header.bits) - 1
     if len(colour) == 4:  # Stored inverted, as Photoshop does and all readers assume.
-        full = (1 << header.bits) - 1
         colour = cmyk_to_rgb(full - colour, full)
-    return Raster(colour, orientation=header.orientation)
+    raster = Raster(colour, orientation=header.orientation)
+    return raster if full in (255, 65535) else raster._replace(declared=Declared(max_value=full))
 
 
 def decode_whole_jpeg(data: bytes, admit: Admit, **options: Any) -> tuple[np.ndarray, _Header]:
     """Decode with these ``options`` of imagecodecs, and refuse a stream that is cut short."""
     import imagecodecs
 
-    header = _read_header(data)
+    header = read_jpeg_header(data)
     admit(header.nbytes)
     # Phones append videos and depth maps, so the end marker need not be last.
     if not data.endswith(_END_OF_IMAGE) and data.find(_END_OF_IMAGE, header.scan_start) < 0:
         raise Damaged("the JPEG has no end marker")
 
-    decode = partial(imagecodecs.jpeg8_decode, **options)
-    pixels = decode(data)
+    pixels = imagecodecs.jpeg8_decode(data, **options)
     ends_in_grey = pixels.item(-1) == 1 << (header.bits - 1)
-    may_be_cut = ends_in_grey and header.frame in _HUFFMAN_FRAMES
-    if may_be_cut and not np.array_equal(pixels, decode(_padded(data, header))):
+    if (
+        ends_in_grey
+        and header.frame in _HUFFMAN_FRAMES
+        and not np.array_equal(pixels, imagecodecs.jpeg8_decode(_padded(data, header), **options))
+    ):
         raise Damaged("the JPEG ends before its last pixel")
     return pixels, header
 
 
-def _read_header(data: bytes) -> _Header:
+def read_jpeg_header(data: bytes) -> _Header:
     """Walk the segments up to the first scan, stepping over any thumbnail inside them."""
     frame = bits = nbytes = orientation = 0
     position = 2
@@ -115,15 +120,17 @@ def decode_jpeg2000(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
     pixels = channels_first(imagecodecs.jpeg2k_decode(data, planar=False))
     if bits < 8 and pixels.dtype.kind == "u" and not has_palette:
         pixels, bits = stretch_to_bytes(pixels, 2**bits - 1), 8
+    full = 2 ** (bits - (pixels.dtype.kind == "i")) - 1
+    is_georeferenced = bool(_POSITION_BOX.search(boxes))
     if _CMYK_BOX.search(boxes):
-        return Raster(cmyk_to_rgb(pixels, 2**bits - 1))
-    if _ALPHA_BOX.search(boxes):
-        return Raster(pixels[:-1], pixels[-1:])
-    if not boxes and len(pixels) in (2, 4):  # A bare codestream cannot say.
-        alpha = pixels[-1:]
-        is_opacity = ((alpha == 0) | (alpha == 2**bits - 1)).all()
-        return Raster(pixels[:-1], alpha, alpha_may_be_data=not is_opacity)
-    return Raster(pixels)
+        raster = Raster(cmyk_to_rgb(pixels, full))
+    elif _ALPHA_BOX.search(boxes) or (not boxes and len(pixels) in (2, 4)):
+        # A bare codestream cannot say, and GDAL marks any fourth band as alpha.
+        is_data = (is_georeferenced or not boxes) and not is_opacity(pixels[-1], full)
+        raster = Raster(pixels[:-1], pixels[-1:], alpha_may_be_data=is_data)
+    else:
+        raster = Raster(pixels)
+    return raster._replace(is_georeferenced=is_georeferenced).of_depth(0 if has_palette else full)
 
 
 def read_jpeg2000_header(data: bytes) -> tuple[bytes, int, int]:
@@ -148,7 +155,41 @@ def decode_jpegxl(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
     has_bands_first = pixels.ndim == 3 and pixels.shape[2] > 4  # Grey with extra channels.
     raster = Raster(pixels) if has_bands_first else with_alpha_last(pixels)
     is_animated = _declared_array(data, index=None)[0] != shape
+    if pixels.dtype == np.uint16:
+        raster = raster.of_depth(2 ** _jpegxl_bits(data) - 1)
     return raster._replace(caveat=ANIMATED if is_animated else None)
+
+
+def _jpegxl_bits(data: bytes) -> int:
+    """Step over the fields before the depth, which imagecodecs does not tell (ISO 18181-1, D)."""
+    unread = int.from_bytes(_XL_HEADER.findall(data)[0], "little")
+
+    def take(*widths: int) -> int:
+        """A field of so many bits. Where there are four widths, two bits choose one first."""
+        nonlocal unread
+        width = widths[take(2) if len(widths) == 4 else 0]
+        unread, value = divmod(unread, 1 << width)
+        return value
+
+    def skip_size(if_small: tuple[int, ...], otherwise: tuple[int, ...]) -> None:
+        widths = if_small if take(1) else otherwise
+        take(*widths)
+        if take(3) == 0:  # No usual aspect ratio, so the width follows.
+            take(*widths)
+
+    skip_size((5,), (9, 13, 18, 30))
+    take(1)  # Whether all is as by default, which 16-bit samples are not.
+    if take(1):
+        take(3)  # The orientation.
+        if take(1):  # A size to display it at.
+            skip_size((5,), (9, 13, 18, 30))
+        if take(1):  # A preview.
+            skip_size((0, 0, 5, 9), (6, 8, 10, 12))
+        if take(1):  # An animation's timing.
+            for widths in (0, 0, 10, 30), (0, 0, 8, 10), (0, 3, 16, 32), (1,):
+                take(*widths)
+    take(1)  # Whether the samples are floats.
+    return (8, 10, 12, 0)[take(2)] or take(6) + 1
 
 
 def _declared_array(data: bytes, index: int | None) -> tuple[list[int], int]:

@@ -42,16 +42,19 @@ def decode_nifti(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
     slope, intercept = header.get_slope_inter()
     is_scaled = slope is not None and (slope, intercept) != (1, 0) and not dtype.names
     result_type = np.result_type(dtype, np.float32) if is_scaled else dtype.newbyteorder("=")
-    admit(math.prod(shape) * result_type.itemsize)
+    offset = max(header.get_data_offset(), len(block) + 4)
+    admit(max(math.prod(shape) * result_type.itemsize, offset))
 
-    stream.seek(max(header.get_data_offset(), len(block) + 4))
+    stream.seek(offset)
     values = np.empty(shape, dtype)
     unread = values.reshape(-1).view(np.uint8)
     while unread.size and (count := stream.readinto(unread[: 1 << 20])):
         unread = unread[count:]
     if unread.size:
         raise Damaged(f"it lacks {unread.size:,} of its {values.nbytes:,} bytes of voxels")
-    stream.read(1)  # At its end, gzip compares the checksum.
+    n_after = 0
+    while stream is not file and (more := stream.read(1 << 20)):  # gzip's checksum comes last.
+        admit(values.nbytes + (n_after := n_after + len(more)))
 
     declared = Declared(is_physical=not dtype.names, nifti_header=header)
     if dtype.names:  # RGB or RGBA.

@@ -6,24 +6,29 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from imgnorm._formats.array_codecs import MAX_HEADER_BYTES, read_npy_header
 from imgnorm._io.errors import Damaged, Refusal
 from imgnorm._io.raster import Admit, Raster, WindowedImage
 
 
 def npy_holds_image(file: BinaryIO, head: bytes) -> bool:
-    shape, *_ = read_npy_header(head + file.read(MAX_HEADER_BYTES))
-    return len(shape) > 1  # A vector holds labels.
+    return len(_read_header(file)[0]) > 1  # A vector holds labels.
+
+
+def _read_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """``np.load`` could map only a local file, and a map's pages count as memory."""
+    file.seek(0)
+    if np.lib.format.read_magic(file) == (1, 0):
+        return np.lib.format.read_array_header_1_0(file)
+    return np.lib.format.read_array_header_2_0(file)
 
 
 class NpyImage(WindowedImage):
     """An array of shape (H, W) or (C, H, W)."""
 
     def __init__(self, file: Any, head: bytes, admit: Admit) -> None:
-        head += file.read(MAX_HEADER_BYTES)
-        shape, self._is_fortran, self._dtype, self._offset = read_npy_header(head)
+        shape, self._is_fortran, self._dtype = _read_header(file)
         _check_is_image(shape, self._dtype)
-        self._file, self._lock = file, threading.Lock()
+        self._file, self._offset, self._lock = file, file.tell(), threading.Lock()
         self._n_stored = file.seek(0, io.SEEK_END) - self._offset
         self._n_channels, height, width = (1, *shape)[-3:]
         self.size = (height, width)

@@ -24,13 +24,18 @@ from imgnorm._io.raster import (
     with_alpha_last,
 )
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 _CHANNELS_OF_COLOUR_TYPE = {0: 1, 2: 3, 3: 3, 4: 2, 6: 4}
 _PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT")
+_COMPRESSED_NOTES = (b"zTXt", b"iTXt", b"iCCP")  # libpng would unpack gigabytes of these.
 _HARMLESS_WARNING = f"PNG warning: (?!{b'|'.join(_PIXEL_CHUNKS).decode()})"
 
 AVIF = rb".{4}ftyp(m[is]f1(.{4}){1,8}?)?avi[fs]"
 HEIC = rb".{4}ftyp(he[iv][cxms]|m[is]f1)"
-_SEVERAL = "holds several images, and only the main one is read. Save them as files to use all."
+_SEVERAL = "holds several images, and only the main one is read. To use all, save them as files."
+_AV1_SETTINGS = re.compile(rb"\0\0\0.av1C\x81.(.)", re.DOTALL)
 
 _COMMENT = rb"#[^\r\n]*[\r\n]"
 _NUMBER = rb"(?:\s|" + _COMMENT + rb")+(\d+)"
@@ -38,10 +43,6 @@ _LAST_SPACE = rb"(?:\s|" + _COMMENT + rb")"
 _BITMAP_HEADER = re.compile(rb"P[14]" + 2 * _NUMBER + _LAST_SPACE)
 _HEADER = re.compile(rb"P[2356]" + 3 * _NUMBER + _LAST_SPACE)
 _MAX_HEADER_BYTES = 1 << 16
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
 _GREY_MODES = ("1", "L", "LA", "La")
 
 
@@ -54,32 +55,31 @@ def decode_png(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
         raise Damaged("the PNG has no valid header")
     admit(height * width * _CHANNELS_OF_COLOUR_TYPE[colour_type] * (2 if bits == 16 else 1))
 
-    data = head + file.read()
-    chunks = _find_png_chunks(data)
+    data, chunks = _checked_png(head + file.read())
     # libpng expands palettes, shallow grey, and a transparent colour into an alpha channel.
     with ignoring_log("imagecodecs", _HARMLESS_WARNING):
         raster = with_alpha_last(imagecodecs.png_decode(data))
 
-    is_animated = b"acTL" in chunks and int.from_bytes(data[chunks[b"acTL"]][:4], "big") > 1
+    is_animated = int.from_bytes(chunks.get(b"acTL", b"")[:4], "big") > 1
     return raster._replace(
-        orientation=exif_orientation(data[chunks[b"eXIf"]]) if b"eXIf" in chunks else 1,
+        orientation=exif_orientation(bytes(chunks[b"eXIf"])) if b"eXIf" in chunks else 1,
         caveat=ANIMATED if is_animated else None,
     )
 
 
-def _find_png_chunks(data: bytes) -> dict[bytes, slice]:
-    """Return where the last chunk of each name is, and check those that give pixels.
+def _checked_png(data: bytes) -> tuple[bytes, dict[bytes, memoryview]]:
+    """Return the file for libpng, and the last chunk of each name. Check those that give pixels.
 
     libpng checks them too, but each failure in imagecodecs drops a reference to ``None``, and
     some thousands of those abort Python before 3.12.
     """
     view = memoryview(data)
-    chunks: dict[bytes, slice] = {}
-    position = 8
+    chunks: dict[bytes, memoryview] = {}
+    position, kept = 8, [view[:8]]
     while position + 12 <= len(data):
         length, name = struct.unpack_from(">I4s", data, position)
         if name == b"IEND":
-            return chunks
+            return b"".join([*kept, view[position:]]), chunks
         end = position + 8 + length
         if end + 4 > len(data):
             break
@@ -88,7 +88,9 @@ def _find_png_chunks(data: bytes) -> dict[bytes, slice]:
             name in _PIXEL_CHUNKS and zlib.crc32(view[position + 4 : end]) != checksum
         ):
             raise Damaged("a checksum in the PNG is wrong")
-        chunks[name] = slice(position + 8, end)
+        chunks[name] = view[position + 8 : end]
+        if name not in _COMPRESSED_NOTES:
+            kept.append(view[position : end + 4])
         position = end + 4
     raise Damaged("the PNG has no end marker")
 
@@ -152,9 +154,13 @@ def decode_avif(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
     admit(header.n_frames * header.height * header.width * len(header.getbands()))
     file.seek(0)
     # All the frames, because asking imagecodecs for one of several corrupts its memory.
-    pixels = imagecodecs.avif_decode(file.read())
+    pixels = imagecodecs.avif_decode(data := file.read())
     admit(pixels.nbytes)  # Only now is the depth known.
-    return with_alpha_last(pixels[0].copy() if header.is_animated else pixels)._replace(
+    raster = with_alpha_last(pixels[0].copy() if header.is_animated else pixels)
+    if pixels.itemsize == 2:
+        has_12_bits = any(flags[0] & 0x20 for flags in _AV1_SETTINGS.findall(data))
+        raster = raster.of_depth(4095 if has_12_bits else 1023)
+    return raster._replace(
         orientation=header.getexif().get(ORIENTATION_TAG, 1),
         caveat=ANIMATED if header.is_animated else None,
     )
@@ -170,7 +176,7 @@ def decode_heic(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
     raster = with_alpha_last(np.array(heif))
     if raster.alpha is not None and heif.premultiplied_alpha:
         raster = raster._replace(colour=unpremultiply(raster.colour, raster.alpha, 2**bits - 1))
-    return raster._replace(caveat=_SEVERAL if len(heif) > 1 else None)
+    return raster.of_depth(2**bits - 1)._replace(caveat=_SEVERAL if len(heif) > 1 else None)
 
 
 def decode_pnm(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
@@ -203,7 +209,8 @@ def decode_pnm(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
     pixels = samples.astype(dtype).reshape(shape)
     if kind in (b"P1", b"P4"):  # In a bitmap, 1 is black.
         pixels = 1 - pixels
-    return Raster(channels_first(stretch_to_bytes(pixels, full) if full < 255 else pixels))
+    pixels = stretch_to_bytes(pixels, full) if full < 255 else pixels
+    return Raster(channels_first(pixels)).of_depth(full)
 
 
 def _binary_samples(body: bytes, count: int, dtype: np.dtype) -> np.ndarray:
@@ -280,7 +287,6 @@ def _to_raster(image: Image) -> Raster:
         pixels = np.asarray(image)
         return Raster(pixels.astype(pixels.dtype.newbyteorder("="))[None])
 
-    has_alpha = image.has_transparency_data
-    mode = ("L" if image.mode in _GREY_MODES else "RGB") + ("A" if has_alpha else "")
-    pixels = channels_first(np.array(image if image.mode == mode else image.convert(mode)))
-    return Raster(pixels[:-1], pixels[-1:]) if has_alpha else Raster(pixels)
+    mode = "L" if image.mode in _GREY_MODES else "RGB"
+    mode += "A" if image.has_transparency_data else ""
+    return with_alpha_last(np.array(image if image.mode == mode else image.convert(mode)))

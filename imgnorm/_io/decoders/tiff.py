@@ -20,18 +20,9 @@ from imgnorm._io.errors import Damaged, Refusal, ignoring_log
 from imgnorm._io.raster import ORIENTATION_TAG, Raster, ReadSidecar, WindowedImage
 
 if TYPE_CHECKING:
-    from threading import Lock
-
-    from tifffile import TiffPage
-
-if TYPE_CHECKING:
     from tifffile import TiffFile, TiffPage
 
 _LOAD_IT = "load it with tifffile.imread, and pass the array with the layout that it has"
-
-if TYPE_CHECKING:
-    from tifffile import TiffFile, TiffPage
-
 # Bits per sample, colour map, extra samples, sample format, JPEG tables, nodata.
 _TAGS_THAT_CHANGE_VALUES = {258, 320, 338, 339, 347, NODATA_TAG}
 
@@ -42,13 +33,13 @@ class TiffImage(WindowedImage):
     def __init__(
         self,
         page: TiffPage,
-        lock: Lock,
+        lock: threading.Lock,
         mask: TiffPage | None = None,
         auxiliary: bytes | None = None,
         shift: int = 0,
     ) -> None:
-        self._colour = TiffColour(page)
         self._notes = GdalNotes(page, auxiliary)
+        self._colour = TiffColour(page, is_georeferenced=self._notes.is_georeferenced)
         self._declared = self._notes.declared(self._colour.sources)
         self._orientation = int(page.tags.valueof(ORIENTATION_TAG, 1))
         if self._orientation != 1:  # The position is that of the pixels before they are turned.
@@ -68,7 +59,8 @@ class TiffImage(WindowedImage):
         else:
             missing = np.broadcast_to(self._valid.read(*window) == 0, samples.shape)
         raster = self._colour.interpret(samples, missing)
-        return raster._replace(orientation=self._orientation, declared=self._declared)
+        raster = raster._replace(orientation=self._orientation, declared=self._declared)
+        return raster.of_depth(self._colour.full_brightness)
 
 
 class TiffStack(WindowedImage):

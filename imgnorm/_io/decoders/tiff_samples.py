@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from imgnorm._io.decoders.jpeg import read_jpeg2000_header, read_jpeg_header
 from imgnorm._io.errors import Damaged, Refusal
 from imgnorm._io.raster import (
     Raster,
     channels_first,
     cmyk_to_rgb,
     in_any_channel,
+    is_opacity,
     stretch_to_bytes,
     unpremultiply,
 )
@@ -25,10 +28,7 @@ if TYPE_CHECKING:
     from tifffile import TiffPage
 
 _JPEG, _LERC = 7, 34887
-
-if TYPE_CHECKING:
-    from tifffile import TiffPage
-
+_JPEG_2000_COMPRESSIONS = (33003, 33004, 33005, 34712)
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _INKS, _YCBCR = 0, 1, 2, 3, 5, 6
 _N_COLOUR_SAMPLES = {
     _WHITE_IS_ZERO: 1,
@@ -114,6 +114,9 @@ class TiffSamples:
 
         page = self._page
         data = self._read_bytes(page.dataoffsets[index], page.databytecounts[index])
+        # These codecs allocate what their own headers declare, whatever the TIFF's say.
+        if _encoded_size(page.compression, data) > 8 * math.prod(page.chunks):
+            raise Damaged("a tile or strip is larger than the TIFF declares")
         if page.compression == _LERC and (segment := self._masked_lerc(data)) is not None:
             return segment
         if page.compression == _JPEG and page.photometric in (_BLACK_IS_ZERO, _RGB):
@@ -155,6 +158,12 @@ class TiffSamples:
         return data
 
 
+def _encoded_size(compression: int, data: bytes) -> int:
+    if compression in _JPEG_2000_COMPRESSIONS:
+        return read_jpeg2000_header(data)[2]
+    return read_jpeg_header(data).nbytes if compression == _JPEG and data[:2] == b"\xff\xd8" else 0
+
+
 def _overlaps(wanted: range, step: int) -> list[tuple[int, slice, slice]]:
     """List the segments of length ``step`` that ``wanted`` touches.
 
@@ -172,7 +181,7 @@ def _overlaps(wanted: range, step: int) -> list[tuple[int, slice, slice]]:
 class TiffColour:
     """Turns the samples of one page into a raster."""
 
-    def __init__(self, page: TiffPage) -> None:
+    def __init__(self, page: TiffPage, *, is_georeferenced: bool) -> None:
         if page.dtype is None or page.dtype.kind not in "biuf":
             raise Refusal("its samples are not real numbers. Save them as integers or floats.")
         self._space = _colour_space(page)
@@ -191,6 +200,12 @@ class TiffColour:
         # Tuples of bit depths, as in RGB565, come from tifffile already scaled to bytes.
         bits = page.bitspersample if isinstance(page.bitspersample, int) else 8
         self._full = (1 << bits) - 1
+        noted = re.search(r'SignificantBits="(\d\d?)"', page.parent.ome_metadata or "")
+        n_bits = min(bits, int(noted[1])) if noted else bits
+        self.full_brightness = 2 ** (n_bits - (page.dtype.kind == "i")) - 1
+        self._is_georeferenced = is_georeferenced
+        # GDAL and tifffile mark any fourth band as alpha. A painting program means it.
+        self._doubts_alpha = is_georeferenced or page.parent.is_shaped
         self._palette = _read_palette(page) if self._space == _PALETTE else None
         self.pixel_bytes = (n_samples + 2 * (self._space == _PALETTE)) * page.dtype.itemsize
 
@@ -214,7 +229,14 @@ class TiffColour:
         alpha = self._at_least_8_bits(samples[self._alphas])
         if self._is_premultiplied and colour.dtype.kind in "uf":
             colour = unpremultiply(colour, alpha, max(self._full, 255))
-        return Raster(colour, alpha, missing, alpha_may_be_data=not self._is_plain_opacity(alpha))
+        is_data = self._doubts_alpha and not is_opacity(alpha, self._full)
+        return Raster(
+            colour,
+            alpha,
+            missing,
+            alpha_may_be_data=is_data,
+            is_georeferenced=self._is_georeferenced,
+        )
 
     def _without_alpha(self, samples: np.ndarray) -> np.ndarray:
         alpha_is_last = self._bands[-1] == len(self._bands) - 1
@@ -233,12 +255,6 @@ class TiffColour:
 
     def _at_least_8_bits(self, samples: np.ndarray) -> np.ndarray:
         return stretch_to_bytes(samples, self._full) if self._full < 255 else samples
-
-    def _is_plain_opacity(self, alpha: np.ndarray) -> bool:
-        """Tell whether every pixel is clear or opaque. GDAL writes 255 for opaque at any depth."""
-        opaque = alpha.max()
-        levels = (0, 1, 255) if alpha.dtype.kind == "f" else (0, 255, self._full, self._full // 2)
-        return opaque.item() in levels and bool(((alpha == 0) | (alpha == opaque)).all())
 
 
 def _colour_space(page: TiffPage) -> int:
