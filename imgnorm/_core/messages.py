@@ -15,7 +15,7 @@ _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 CREDENTIALS = re.compile(r"(?<=://)(?:[^/?\s]*|[^/:?\s\[]+:(?!\d*[/\\])[^@\s]*)@")
 # In running text, a query ends before any punctuation that a space follows.
 _QUERY = re.compile(
-    r"""(https?://[^?\s]*|://[^?]*(?=\?[\w-]+=))\?\S*?(?:#|(?=['".,:;)\]]*(?:\s|$)))"""
+    r"""(https?://[^?\s]*|://[^?]*(?=\?[\w-]+=))\?[^\s'"]\S*?(?:#|(?=['".,:;?)\]]*(?:\s|$)))"""
 )
 
 

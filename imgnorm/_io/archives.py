@@ -1,96 +1,118 @@
 """The members of zip and tar archives, read in place."""
 
+import copy
+import io
 import posixpath
+import struct
 import tarfile
 import threading
 import weakref
 import zipfile
-from typing import BinaryIO
+import zlib
+from typing import IO, BinaryIO
 
-from imgnorm._io.errors import BadFile, Damaged, Refusal
+from imgnorm._io.errors import BadFile, Damaged, Refusal, read_at_most
 
-# Each file's offset and size in a tar, once decompressed. A link to nothing has None.
-TarIndex = dict[str, tuple[int, int] | None]
+# Each file's offset and unpacked size, in their stored order. A link to nothing has None.
+Index = dict[str, tuple[int, int] | None]
+
+_MAX_NAME_LENGTH = 4096  # That of a path on Linux.
+_MAX_HEADER_BYTES = 1 << 20
 
 
 class Archive:
-    """An open archive, which any thread may read. It closes its file when it is collected."""
+    """Any thread may read it. It closes its file when it is collected."""
 
+    index: Index
     is_stream = False  # Whether going back means decompressing again from the start.
 
-    def __init__(self, file: BinaryIO) -> None:
-        weakref.finalize(self, file.close)
-
     def names(self) -> list[str]:
-        """Those of the files, in their stored order."""
-        raise NotImplementedError
+        return list(self.index)
 
     def place(self, name: str) -> tuple[int, int] | None:
-        """The offset and the unpacked size of a file, if there is one of that name."""
-        raise NotImplementedError
-
-    def read(self, name: str, nbytes: int) -> bytes:
-        """The first bytes of a file, which has at least so many."""
-        raise NotImplementedError
+        return self.index.get(name)
 
 
 class Zip(Archive):
     def __init__(self, file: BinaryIO) -> None:
-        super().__init__(file)
+        weakref.finalize(self, file.close)
         self._zip = zipfile.ZipFile(file)
-        self._members = {
-            _plain(member.filename): member
-            for member in self._zip.infolist()
-            if not member.filename.endswith(("/", "\\"))
+        files = (each for each in self._zip.infolist() if not each.filename.endswith(("/", "\\")))
+        self._members = {_plain(member.filename): member for member in files}
+        self.index = {
+            name: (member.header_offset, member.file_size) for name, member in self._members.items()
         }
 
-    def names(self) -> list[str]:
-        return list(self._members)
-
-    def place(self, name: str) -> tuple[int, int] | None:
-        member = self._members.get(name)
-        return None if member is None else (member.header_offset, member.file_size)
-
-    def read(self, name: str, nbytes: int) -> bytes:
+    def read(self, name: str, nbytes: int) -> io.BytesIO:
+        """The first bytes of a file. If that is all of it, its checksum is checked."""
+        member = self._members[name]
         try:
-            file = self._zip.open(self._members[name])
+            file = self._open(member)
         except RuntimeError as error:  # It has a password, or a rare kind of compression.
             reason = "it is encrypted" if "password" in str(error) else str(error).lower()
             raise Refusal(f"{reason}. Unpack the archive first.") from None
         with file:
-            return file.read(nbytes)
+            content = read_at_most(file, nbytes)
+        is_unchecked = nbytes == member.file_size and not isinstance(file, zipfile.ZipExtFile)
+        if is_unchecked and zlib.crc32(content.getvalue()) != member.CRC:
+            raise Damaged("its checksum is wrong")
+        return content
+
+    def _open(self, member: zipfile.ZipInfo) -> IO[bytes]:
+        """zipfile unpacks bzip2 and LZMA without a limit, however little is asked for."""
+        if member.compress_type not in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
+            return self._zip.open(member)
+        import bz2
+        import lzma
+
+        stored = copy.copy(member)
+        stored.compress_type, stored.file_size = zipfile.ZIP_STORED, member.compress_size
+        del stored.CRC
+        packed = self._zip.open(stored)
+        if member.compress_type == zipfile.ZIP_BZIP2:
+            return bz2.BZ2File(packed)
+        bits, window = struct.unpack("<4xBI", packed.read(9))  # See the zip specification, 5.8.8.
+        settings = {"lc": bits % 9, "lp": bits // 9 % 5, "pb": bits // 45, "dict_size": window}
+        filters = [{"id": lzma.FILTER_LZMA1, **settings}]
+        return lzma.LZMAFile(packed, format=lzma.FORMAT_RAW, filters=filters)
+
+
+class _TarMember(tarfile.TarInfo):
+    def _proc_member(self, tar: tarfile.TarFile) -> tarfile.TarInfo:
+        """tarfile's hook for subclasses. Left alone, it reads a name of any length."""
+        is_header = self.type in (b"L", b"K", b"x", b"g", b"X")  # GNU's long names, and pax.
+        if is_header and self.offset + self.size - tar.offset > _MAX_HEADER_BYTES:
+            raise Damaged(f"a member's name or header takes {self.size:,} bytes")
+        member = super()._proc_member(tar)  # type: ignore[misc]
+        if max(len(member.name), len(member.linkname)) > _MAX_NAME_LENGTH:
+            raise Damaged(f"a member's name has over {_MAX_NAME_LENGTH:,} characters")
+        return member
 
 
 class Tar(Archive):
     """``index`` is filled if it is empty, which takes a pass over the whole archive."""
 
-    def __init__(self, file: BinaryIO, index: TarIndex) -> None:
-        super().__init__(file)
+    def __init__(self, file: BinaryIO, index: Index) -> None:
+        weakref.finalize(self, file.close)
         try:
-            self._tar = tarfile.open(fileobj=file)  # noqa: SIM115 (the finaliser closes the file)
+            self._tar = tarfile.open(fileobj=file, tarinfo=_TarMember)  # noqa: SIM115
         except tarfile.ReadError:
             raise BadFile("it does not start as a zip or tar archive does.") from None
         self._content, self._lock = self._tar.fileobj, threading.Lock()
         self.is_stream = self._content is not file
-        self._index = index
+        self.index = index
         if not index:
             index.update(self._scan())
 
-    def names(self) -> list[str]:
-        return list(self._index)
-
-    def place(self, name: str) -> tuple[int, int] | None:
-        return self._index.get(name)
-
-    def read(self, name: str, nbytes: int) -> bytes:
-        place = self._index[name]
+    def read(self, name: str, nbytes: int) -> io.BytesIO:
+        place = self.index[name]
         assert place is not None
         with self._lock:
             self._content.seek(place[0])
-            return self._content.read(nbytes)
+            return read_at_most(self._content, nbytes)
 
-    def _scan(self) -> TarIndex:
-        index: TarIndex = {}
+    def _scan(self) -> Index:
+        index: Index = {}
         links = {}
         while (member := self._tar.next()) is not None:
             vars(self._tar)["members"].clear()  # Or it would keep every header.

@@ -163,7 +163,7 @@ class Search:
         if is_url(source):
             is_glob = WILDCARD.search(names.without_query(source))
             is_file = not is_glob and (is_archive(source) or is_named_as_image(source))
-            files = [source] if is_file else remote.list_url(source)
+            files = [source] if is_file else self._list_url(source)
         elif os.path.lexists(source):
             files = [source]
         else:
@@ -171,6 +171,9 @@ class Search:
             if not files and "*" not in source and "?" not in source:
                 raise FileNotFoundError(errno.ENOENT, "No such file or folder", source)
         return None if files == [source] and not is_archive(source) else files
+
+    def _list_url(self, url: str) -> list[str]:
+        return remote.list_url(url, self._storage.max_bytes, self._report)
 
     def _members(self, archive: str) -> list[str] | None:
         """None if the archive cannot be read, and is skipped."""
@@ -199,7 +202,7 @@ class Search:
         end = names.MEMBER.search(source)
         if not end or not WILDCARD.search(pattern := names.without_query(source[: end.end()])):
             return None
-        found = remote.list_url(pattern) if is_url(pattern) else glob(pattern, self._report)
+        found = self._list_url(pattern) if is_url(pattern) else glob(pattern, self._report)
         if not found or not all(map(is_archive, found)) or os.path.lexists(source):
             return None
         part = source[end.end() :].replace(os.sep, "/").strip("/")

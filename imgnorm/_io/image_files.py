@@ -125,7 +125,9 @@ class ImageFiles(Sequence[np.ndarray | None]):
 
         self.skipped: list[str] = []
         self._caveats_given: set[str] = set()
-        self._storage: Storage = source._storage if isinstance(source, ImageFiles) else Storage()
+        self._storage: Storage = (
+            source._storage if isinstance(source, ImageFiles) else Storage(max_bytes=max_bytes)
+        )
         search = Search(self._storage, exclude, reader is not None, self._report_error)
         self.source: Any
         self.paths: list[str]
@@ -219,7 +221,7 @@ class ImageFiles(Sequence[np.ndarray | None]):
         self.exclude = self.bands = self.pages = self.reader = None
         self.rescale, self.left_out, self._stacks = False, [], {}
         vars(self).update(state)
-        self._storage = Storage(vars(self).pop("_encoded", None))
+        self._storage = Storage(vars(self).pop("_encoded", None), self.max_bytes)
         self._listing = Listing(self.paths, *vars(self).pop("_naming", ()))
 
     def _read_options(self) -> ReadOptions:

@@ -226,7 +226,7 @@ def read_image(
 
 def read_named(file: File, label: str, options: ReadOptions) -> Decoded:
     """Read one file. If it has no path, messages call it ``label``."""
-    storage = Storage()
+    storage = Storage(max_bytes=options.max_bytes)
     name = storage.name_of(file, label)
     decoded = decode_file(storage, name, options, options.check_size)
     if decoded.caveat:

@@ -11,10 +11,10 @@ from typing import Any, BinaryIO
 
 from imgnorm._core.messages import Cure, Message
 from imgnorm._io import remote
-from imgnorm._io.archives import Archive, Tar, TarIndex, Zip
-from imgnorm._io.decoders import identify
-from imgnorm._io.errors import Damaged, ImageReadError, Refusal, naming_errors
-from imgnorm._io.names import MEMBER, extension_of, is_url, with_query_closed, without_query
+from imgnorm._io.archives import Index, Tar, Zip
+from imgnorm._io.decoders import SIGNATURE_BYTES, identify
+from imgnorm._io.errors import Damaged, Refusal, naming_errors, read_whole
+from imgnorm._io.names import MEMBER, extension_of, is_url, shown, with_query_closed, without_query
 
 _MAX_OPEN_ARCHIVES = 8
 _START_BYTES = 1 << 20
@@ -26,20 +26,23 @@ File = str | os.PathLike[str] | bytes | BinaryIO | Mapping[str, Any]
 class Storage:
     """Keeps the last few archives open, for this process alone, and the index of every tar."""
 
-    def __init__(self, encoded: dict[str, bytes] | None = None) -> None:
+    def __init__(self, encoded: dict[str, bytes] | None = None, max_bytes: float = 2**32) -> None:
         self.encoded = encoded or {}
+        self.max_bytes = max_bytes  # For what is read in order to list it.
         self.has_stream = False  # Whether it has met a compressed tar.
         self._is_file: dict[str, bool] = {}  # A folder may be named like an archive.
-        self._indexes: dict[tuple[str, object], TarIndex] = {}
+        self._indexes: dict[tuple[str, object], Index] = {}
         self._start_afresh()
 
-    def name_of(self, file: Any, label: str) -> str:
+    def name_of(self, file: object, label: str) -> str:
         """The path of a file. An encoded image is kept, and goes by ``label``."""
         found = path_or_content(file)
-        if isinstance(found, str):
-            return with_query_closed(found)
-        self.encoded[label] = found
-        return label
+        if isinstance(found, bytes):
+            self.encoded[label] = found
+            return label
+        if found.startswith(("file://", "local://")):  # As a path, its links are followed.
+            return remote.file_system(found)[1]
+        return with_query_closed(found)
 
     @contextmanager
     def open(self, path: str, max_bytes: float) -> Iterator[BinaryIO]:
@@ -49,24 +52,30 @@ class Storage:
 
     def read_sidecar(self, path: str, max_bytes: float, suffix: str) -> bytes | None:
         """The content of the file that is named ``path`` and then ``suffix``, if there is one."""
-        if path in self.encoded or without_query(path) != path:  # A signature is for one file.
-            return None
+        sidecar = path + suffix
+        if path in self.encoded or not without_query(sidecar).endswith(suffix):
+            return None  # A signature is for one file.
         try:
-            with self._open(path + suffix, max_bytes) as file:
-                return file.read()
-        except (ImageReadError, PermissionError) as error:  # It is there, and may mark pixels.
-            cause = getattr(error, "reason", "permission is denied.")
+            with self.open(sidecar, max_bytes) as file:
+                return read_whole(file, max_bytes).getvalue()
+        except OSError as error:
+            is_absent = error.errno in (errno.ENOENT, errno.ENAMETOOLONG)
+            if is_absent and not os.path.islink(sidecar):  # noqa: PTH114
+                return None
+            cause = getattr(error, "reason", f"{error.strerror}.")
+            if is_url(path) and isinstance(error, PermissionError):
+                cause += " If there is none, end the URL with '?', and none is looked for."
             raise Refusal(Message(f"the {suffix} file beside it is unreadable: ", cause)) from error
-        except OSError:  # Servers have many ways to say that there is no such file.
-            return None
 
     def open_start(self, path: str) -> BinaryIO:
         """Open enough of a file to tell what it is."""
         if member := self.split(path):
             archive, name, size = self._find(*member)
-            limit = _DICOM_BYTES if extension_of(name) in ("", "dcm") else _START_BYTES
-            return io.BytesIO(archive.read(name, min(size, limit)))
-        return self._open(path, 0)
+            start = archive.read(name, min(size, _START_BYTES))
+            row = identify(start.getvalue()[:SIGNATURE_BYTES])
+            is_cut = size > _START_BYTES and row is not None and row.name == "DICOM"
+            return archive.read(name, min(size, _DICOM_BYTES)) if is_cut else start
+        return self._open(path, self.max_bytes)
 
     def split(self, path: str) -> tuple[str, str] | None:
         """The archive that a path leads into, and the rest of the path."""
@@ -79,7 +88,7 @@ class Storage:
                 return start, path[match.end() + 1 :].replace(os.sep, "/")
         return None
 
-    def archive(self, path: str) -> Archive:
+    def archive(self, path: str) -> Zip | Tar:
         if self._process != os.getpid():  # After a fork, open files share their positions.
             self._start_afresh()
         with self._lock:
@@ -107,7 +116,7 @@ class Storage:
 
     def _start_afresh(self) -> None:
         self._lock = threading.Lock()
-        self._open_archives: dict[str, Archive] = {}
+        self._open_archives: dict[str, Zip | Tar] = {}
         self._fetched: dict[str, BinaryIO] = {}
         self._process = os.getpid()
 
@@ -117,7 +126,7 @@ class Storage:
         if member := self.split(path):
             return self._fetched.pop(path, None) or self._unpack(path, member, max_bytes)
         # Unbuffered, which saves system calls.
-        return remote.open_url(path) if is_url(path) else io.FileIO(path)
+        return remote.open_url(path, max_bytes) if is_url(path) else io.FileIO(path)
 
     def _unpack(self, path: str, member: tuple[str, str], max_bytes: float) -> BinaryIO:
         archive, name, size = self._find(*member)
@@ -126,20 +135,20 @@ class Storage:
                 cause = f"it unpacks to {size:,} bytes, over the limit of {int(max_bytes):,}. "
                 raise Refusal(Message(cause, "If you trust it, ", Cure("max_bytes", size), "."))
             content = archive.read(name, size)
-            if len(content) < size:
+            if len(content.getvalue()) < size:
                 raise Damaged("the archive ends before it does")
-        return io.BytesIO(content)
+        return content
 
-    def _find(self, archive_path: str, name: str) -> tuple[Archive, str, int]:
+    def _find(self, archive_path: str, name: str) -> tuple[Zip | Tar, str, int]:
         archive = self.archive(archive_path)
         if (place := archive.place(name)) is None:
-            path = f"{archive_path}/{name}"
+            path = shown(f"{archive_path}/{name}")
             raise FileNotFoundError(errno.ENOENT, "No such file in the archive", path)
         return archive, name, place[1]
 
-    def _open_archive(self, path: str) -> Archive:
+    def _open_archive(self, path: str) -> Zip | Tar:
         if is_url(path):
-            file, version = remote.open_url(path), None
+            file, version = remote.open_url(path, self.max_bytes), None
         else:
             file, status = io.BufferedReader(io.FileIO(path)), os.stat(path)
             version = (status.st_size, status.st_mtime_ns)

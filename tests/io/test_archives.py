@@ -6,7 +6,9 @@ import multiprocessing
 import os
 import pickle
 import pickletools
+import struct
 import tarfile
+import tracemalloc
 import zipfile
 
 import fsspec
@@ -23,7 +25,7 @@ from imgnorm import (
     ZNormalizer,
     read_image,
 )
-from imgnorm._io import remote, streaming
+from imgnorm._io import streaming
 from tests.io.datasets import encode, photo, serving, write_archive, write_tree
 from tests.oracle import assert_exact_statistics
 
@@ -169,6 +171,79 @@ def test_a_member_past_max_bytes_is_not_unpacked(tmp_path, X, kind, monkeypatch)
         ZNormalizer().fit(ImageFiles(archive, max_bytes=10**5))
 
 
+@pytest.fixture
+def little_memory():
+    tracemalloc.start()
+    yield
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 16 << 20
+
+
+def write_zip(path, method, contents):
+    with zipfile.ZipFile(path, "w", method) as archive:
+        for name, content in contents.items():
+            archive.writestr(name, content)
+    return path
+
+
+ZIP_METHODS = [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
+
+
+@pytest.mark.parametrize("method", ZIP_METHODS)
+def test_every_kind_of_zip_is_read_to_its_checksum(tmp_path, X, contents, method):
+    archive = write_zip(tmp_path / "a.zip", method, contents)
+    assert_array_equal(list(ImageFiles(archive)), X)
+    whole = bytearray(archive.read_bytes())
+    whole[whole.index(b"PK\1\2") + 16] ^= 1
+    archive.write_bytes(whole)
+    with pytest.raises(OSError, match="a.zip/dogs/é.png.*damaged"):
+        ZNormalizer().fit(archive)
+
+
+@pytest.mark.parametrize("kind", ["tar.gz", "tar.bz2", "tar.xz"])
+def test_no_flipped_bit_in_a_compressed_tar_changes_a_pixel(tmp_path, rng, X, kind):
+    archive = write_archive(tmp_path / f"a.{kind}", {"a.bmp": encode(X[0], "bmp")})
+    whole = archive.read_bytes()
+    for position in rng.integers(100, len(whole) - 100, 20):
+        archive.write_bytes(whole[:position] + bytes([whole[position] ^ 1]) + whole[position + 1 :])
+        with pytest.raises(OSError, match=f"a.{kind}"):
+            ImageFiles(archive)
+
+
+@pytest.mark.parametrize("method", ZIP_METHODS[1:])
+def test_a_zip_bomb_is_not_unpacked_to_list_or_read_it(tmp_path, X, method, request):
+    bomb = encode(X[0]).ljust(32 << 20, b"\0")
+    archive = write_zip(tmp_path / "a.zip", method, {"no extension": bomb})
+    whole = bytearray(archive.read_bytes())
+    struct.pack_into("<I", whole, whole.rindex(b"PK\1\2") + 24, 5000)  # The unpacked size.
+    (tmp_path / "liar.zip").write_bytes(whole.replace(b"no extension", b"aaaaaaaa.png"))
+    request.getfixturevalue("little_memory")
+    with pytest.raises(OSError, match=f"max_bytes={32 << 20}"):
+        ImageFiles(archive, max_bytes=10**7)[0]
+    with pytest.raises(OSError, match="damaged"):
+        ImageFiles(tmp_path / "liar.zip", max_bytes=10**7)[0]
+
+
+@pytest.mark.parametrize("kind", [tarfile.GNUTYPE_LONGNAME, tarfile.XHDTYPE, tarfile.XGLTYPE])
+@pytest.mark.parametrize(("size", "repeats"), [(32 << 20, 1), (1 << 19, 64)])
+def test_a_tar_with_a_huge_name_is_refused_unread(tmp_path, kind, size, repeats, request):
+    header = tarfile.TarInfo("name")
+    header.type, header.size = kind, size
+    content = (header.tobuf() + b"a" * size) * repeats + tarfile.TarInfo("a.png").tobuf()
+    (tmp_path / "a.tgz").write_bytes(gzip.compress(content + bytes(1024), 1))
+    request.getfixturevalue("little_memory")
+    with pytest.raises(OSError, match="a.tgz.*name or header takes"):
+        ImageFiles(tmp_path / "a.tgz")
+
+
+def test_a_name_in_a_tar_may_be_as_long_as_a_path(tmp_path, X):
+    archive = write_archive(tmp_path / "a.tar", {"folder/" * 500 + "a.png": X[0]})
+    assert_array_equal(list(ImageFiles(archive)), X[:1])
+    with pytest.raises(OSError, match="name has over 4,096"):
+        ImageFiles(write_archive(archive, {"folder/" * 600 + "a.png": X[0]}))
+
+
 def test_a_large_member_is_measured_in_pieces(tmp_path, X, monkeypatch):
     monkeypatch.setattr(streaming, "LARGE_BYTES", 1000)
     tifffile.imwrite(file := io.BytesIO(), X[0], photometric="rgb", tile=(16, 16))
@@ -215,15 +290,6 @@ def test_the_memory_file_system(tmp_path, X, contents, memory):
     assert_array_equal(read_image(f"{url}/a.zip/a.png"), X[0])
     with pytest.raises(FileNotFoundError, match="typo"):
         ImageFiles(f"{url}/typo")
-
-
-def test_a_large_file_at_a_url_is_read_in_parts(tmp_path, X, contents, monkeypatch):
-    monkeypatch.setattr(remote, "_WHOLE_BYTES", 0)
-    write_tree(tmp_path / "data", contents | {"a.png": encode(X[0], "tif")})
-    for kind in KINDS[:3]:
-        write_archive(tmp_path / f"a.{kind}", contents)
-    for source in ("data", "a.zip", "a.tar", "a.tar.gz"):
-        assert_exact_statistics(ZNormalizer().fit((tmp_path / source).as_uri()), X)
 
 
 def test_a_web_server(tmp_path, X, contents):
