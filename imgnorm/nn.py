@@ -9,15 +9,27 @@ import numpy as np
 
 from imgnorm._backends.host import view_as_tensor
 from imgnorm._core import parameters
-from imgnorm._estimators.padding import check_pad_value
+from imgnorm._core.arrays import is_instance, type_name
+from imgnorm._core.typing import Images, Keys
+from imgnorm._estimators.base import Transformer
+from imgnorm._estimators.padding import batch_size, check_pad_value
 from imgnorm._modules.normalize import Normalize
+from imgnorm._modules.plain import PlainNormalize
+from imgnorm._modules.samples import names_a_target
 from imgnorm._public import ImageNetNormalizer, Padded, ZNormalizer, pad_images
 from imgnorm._sources import records
+from imgnorm._sources.base import is_pil
 
-__all__ = ["Normalize", "PadCollate", "make_imagenet_normalizer", "make_z_normalizer"]
+__all__ = [
+    "Normalize",
+    "PadCollate",
+    "PlainNormalize",
+    "make_imagenet_normalizer",
+    "make_z_normalizer",
+]
 
 
-def make_z_normalizer(dataloader: Any) -> Normalize:
+def make_z_normalizer(dataloader: Images) -> Normalize:
     """Learn a module from a loader by mednet's recipe, reading it once.
 
     The recipe averages each image's own variance, which leaves out the spread between images.
@@ -77,6 +89,11 @@ class PadCollate:
     key : str, int or list of them, default=None
         Where each sample's images are. Those become a ``Padded``, and every other entry a list,
         in a dict if the samples are dicts.
+    mask_key : str, int or list of them, default=None
+        Where each sample's label maps are. They become a ``Padded`` of the images' size, in their
+        own type, and are never normalised.
+    mask_pad_value : float, default=255
+        The value of their padding, such as the loss's ``ignore_index``.
 
     Examples
     --------
@@ -90,17 +107,22 @@ class PadCollate:
     pad_value: float = 0
     snap_size_to: int | None = None
     _: KW_ONLY
-    normalizer: Any = None
-    key: Any = None
+    normalizer: Transformer | Normalize | None = None
+    key: Keys = None
+    mask_key: Keys = None
+    mask_pad_value: float = 255
 
     def __post_init__(self) -> None:
         check_pad_value(self.pad_value)
+        check_pad_value(self.mask_pad_value, name="mask_pad_value")
         parameters.check_key(self.key)
+        parameters.check_key(self.mask_key)
         if self.snap_size_to is not None:
             parameters.check_count("snap_size_to", self.snap_size_to)
 
     def __call__(self, samples: Sequence[Any]) -> Any:
-        if self.key is not None and samples and all(map(records.is_record, samples)):
+        has_keys = self.key is not None or self.mask_key is not None
+        if has_keys and samples and all(map(records.is_record, samples)):
             return self._pad_records(samples)
         lengths = {len(s) if isinstance(s, list | tuple) else 0 for s in samples}
         if len(lengths) > 1 or any(isinstance(sample, Mapping) for sample in samples):
@@ -113,23 +135,58 @@ class PadCollate:
         images, *targets = map(list, zip(*samples, strict=True))
         return self._pad(images), *targets
 
-    def _pad_records(self, samples: Sequence[Any]) -> Any:
-        def column(key: Any) -> list[Any]:
-            return [records.entry_of(each, key, f"Sample {n}") for n, each in enumerate(samples)]
+    def _pad_records(self, samples: Sequence[Any]) -> dict[object, object] | tuple[object, ...]:
+        first, is_mapping = samples[0], isinstance(samples[0], Mapping)
 
-        first, keys = samples[0], self.key
-        is_mapping = isinstance(first, Mapping)
+        def columns(keys: object) -> dict[object, list[object]]:
+            found = {}
+            for key in keys if isinstance(keys, list | tuple) else [keys]:
+                if not (is_mapping or isinstance(key, Integral)):
+                    raise TypeError(f"The samples are tuples, so keys are indices; got {key!r}.")
+                column = [records.entry_of(x, key, f"Sample {n}") for n, x in enumerate(samples)]
+                found[key if is_mapping else key % len(first)] = column
+            return found
+
         names = [key for each in samples for key in (each if is_mapping else range(len(each)))]
-        batch: dict[Any, Any] = {key: column(key) for key in dict.fromkeys(names)}
-        for key in keys if isinstance(keys, list | tuple) else [keys]:
-            if not (is_mapping or isinstance(key, Integral)):
-                raise TypeError(f"The samples are tuples, so key must be an index; got {key!r}.")
-            images = self._pad(column(key))
-            batch[key if is_mapping else key % len(first)] = images
+        batch: dict[object, object] = {**columns([*dict.fromkeys(names)])}
+        masks = {} if self.mask_key is None else columns(self.mask_key)
+        usual = next((k for k in records.IMAGE_KEYS if k in names), "image") if is_mapping else 0
+        images = columns(usual if self.key is None else self.key)
+        padded = [
+            self._pad(images[key], key, len(images) > 1) for key in images if key not in masks
+        ]
+        if not padded:
+            raise ValueError("key and mask_key name the same entries. Name the images with key.")
+        batch |= zip([key for key in images if key not in masks], padded, strict=True)
+        batch |= {key: self._pad_masks(masks[key], key, padded[0]) for key in masks}
         return batch if is_mapping else tuple(batch.values())
 
-    def _pad(self, images: Sequence[Any]) -> Padded:
-        padded = pad_images(images, self.pad_value, self.snap_size_to, normalizer=self.normalizer)
-        return (
-            Padded(*map(view_as_tensor, padded)) if isinstance(padded.sizes, np.ndarray) else padded
+    def _pad(
+        self, images: Sequence[Any], key: object = None, is_one_of_several: bool = False
+    ) -> Padded:
+        first = next((image for image in images if image is not None), None)
+        is_label_map = is_instance(first, "torchvision.tv_tensors", "Mask")
+        if is_one_of_several:
+            has_labels = hasattr(first, "dtype") and type_name(first) in records.LABEL_TYPES
+            is_label_map |= has_labels or names_a_target(key) or getattr(first, "mode", 0) == "P"
+        normalizer = None if is_label_map else self.normalizer
+        return _as_tensors(
+            pad_images(images, self.pad_value, self.snap_size_to, normalizer=normalizer)
         )
+
+    def _pad_masks(self, masks: Sequence[Any], key: object, images: Padded) -> Padded:
+        masks = [np.array(mask) if is_pil(mask) else mask for mask in masks]  # indices, not colours
+        if first := [mask for mask in masks if hasattr(mask, "dtype")][:1]:
+            check_pad_value(self.mask_pad_value, type_name(first[0]), "mask_pad_value")
+        size = batch_size(images.sizes.numpy(), None, self.snap_size_to, [None] * len(masks))
+        for n, (mask, wanted) in enumerate(zip(masks, images.sizes.tolist(), strict=True)):
+            if mask is not None and list(np.shape(mask)[-2:]) != wanted:
+                raise ValueError(
+                    f"Sample {n}'s {key!r} has shape {tuple(np.shape(mask))}, but must end in its "
+                    f"image's size, {tuple(wanted)}. Resize it, or put its channels first."
+                )
+        return _as_tensors(pad_images(masks, self.mask_pad_value, size=size))
+
+
+def _as_tensors(padded: Padded) -> Padded:
+    return Padded(*map(view_as_tensor, padded)) if isinstance(padded.sizes, np.ndarray) else padded

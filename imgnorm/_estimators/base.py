@@ -4,7 +4,7 @@ import copy
 import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, overload
 
 import numpy as np
 from sklearn.utils.metadata_routing import UNUSED
@@ -30,6 +30,7 @@ from imgnorm._sources.xarray import aligned, names_of, other_labels
 
 if TYPE_CHECKING:
     from imgnorm._modules.normalize import Normalize
+    from imgnorm._modules.plain import PlainNormalize
 
 Self = TypeVar("Self", bound="Normalizer")
 AnyTransformer = TypeVar("AnyTransformer", bound="Transformer")
@@ -150,18 +151,31 @@ class Transformer(Step):
             self, ("inverse", name), lambda: replace(self._plan(), inverse=True, inverse_type=name)
         )
 
-    def to_torch(self) -> "Normalize":
+    @overload
+    def to_torch(self, *, plain: Literal[False] = False) -> "Normalize": ...
+    @overload
+    def to_torch(self, *, plain: Literal[True]) -> "PlainNormalize": ...
+    def to_torch(self, *, plain: bool = False) -> "Normalize | PlainNormalize":
         """Make a torch module that does what ``transform`` does now.
+
+        Parameters
+        ----------
+        plain : bool, default=False
+            Make an ordinary module of float32 buffers and torch's own operations, with no checks,
+            for tools such as ``torch.jit.script``. What it cannot express is an error.
 
         Returns
         -------
-        imgnorm.nn.Normalize
-            It computes wherever its input is, and never in place.
+        imgnorm.nn.Normalize or imgnorm.nn.PlainNormalize
+            That of a ``JitterNormalizer`` jitters in training mode.
         """
-        from imgnorm._modules.normalize import Normalize
+        return self._module(parameters.check_flag("plain", plain))
 
-        plan = self._plan()
-        return Normalize._from_formula(plan.formula, plan.backend.n_threads)
+    def _module(self, plain: bool) -> "Normalize | PlainNormalize":
+        from imgnorm._modules.normalize import module_from
+        from imgnorm._modules.plain import PlainNormalize
+
+        return PlainNormalize([self._plan().formula]) if plain else module_from(self._plan())
 
     def mean_std(self, max_value: float | None = 1) -> Constants:
         """Give the constants for torchvision, timm, albumentations, Hugging Face and the like.

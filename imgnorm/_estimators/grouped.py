@@ -33,7 +33,7 @@ from imgnorm._sources import refuse_stream
 from imgnorm._sources.groups import find_groups
 
 if TYPE_CHECKING:
-    import torch
+    from imgnorm._modules.plain import PlainNormalize
 
 
 @dataclass(eq=False, repr=False)
@@ -175,9 +175,18 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
         first, *others = map(self._member, self._fitted_labels())
         return first.merge(*others)
 
-    def to_torch(self, *, plain: bool = True) -> "torch.nn.Module":
-        """Make a plain module, called as ``module(x, index)`` with positions in ``groups_``."""
-        raise NotImplementedError
+    def to_torch(self, *, plain: bool = True) -> "PlainNormalize":  # type: ignore[override]
+        """Make a plain module, called as ``module(x, index)`` with positions in ``groups_``.
+
+        With ``unknown="pooled"``, an index of -1 stands for any other group.
+        """
+        from imgnorm._modules.plain import PlainNormalize
+
+        if not parameters.check_flag("plain", plain):
+            raise ValueError("The module of a GroupedNormalizer is always plain. Leave plain out.")
+        plans = self._plans(self._fitted_labels(), lambda member: member._plan())
+        pooled = [self.pooled_._plan()] if self.unknown == "pooled" else []
+        return PlainNormalize([plan.formula for plan in plans + pooled], n_groups=len(plans))
 
     @property
     def _members(self) -> dict[Label, Learner]:

@@ -4,7 +4,7 @@ import copy
 import threading
 from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from sklearn.base import clone
@@ -22,9 +22,6 @@ from imgnorm._estimators.plan_cache import keeping_plans
 from imgnorm._estimators.step import lock_of
 from imgnorm._sources.base import Source
 from imgnorm._sources.xarray import names_of
-
-if TYPE_CHECKING:
-    from imgnorm._modules.normalize import Normalize
 
 _PASSED_ON = ("key", "input_order", "on_mismatch")
 _counting = threading.Lock()
@@ -151,11 +148,15 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
             params["mirror"] = np.zeros(len(params["contrast"]), bool)
         return Y, params
 
-    def to_torch(self) -> "Normalize":
-        """Make a torch module that jitters in training mode, and otherwise transforms."""
-        module = super().to_torch()
-        module._add_jitter(self._jitter(), None if self.random_state is None else self._seed())
-        return module
+    def _module(self, plain: bool) -> Any:
+        from imgnorm._modules.normalize import module_from
+
+        plan, jitter = self._plan(), self._jitter()
+        if not plain:
+            return module_from(plan, jitter, None if self.random_state is None else self._seed())
+        if jitter.max_contrast or jitter.max_illumination or jitter.mirror == "random":
+            raise ValueError("A plain module cannot jitter. Use to_torch() without plain.")
+        return super()._module(plain)
 
     def _inner(self) -> Any:
         """The parameters that ``normalizer`` has now, with what its copy has learned."""

@@ -11,11 +11,12 @@ from imgnorm._backends.cpu.blocks import thread_count
 from imgnorm._backends.cpu.threads import run_tasks
 from imgnorm._backends.host import is_tracked, on_host_as_array, view_as_tensor
 from imgnorm._core import parameters
-from imgnorm._core.arrays import Array, as_held_by, is_tensor, to_numpy, type_name
+from imgnorm._core.arrays import Array, as_held_by, is_instance, is_tensor, to_numpy, type_name
 from imgnorm._core.layout import Padded, batch_axes, check_layouts, margins, slot, slots
 from imgnorm._engine import outputs
 from imgnorm._engine.batch import Batch
 from imgnorm._engine.transform import Plan
+from imgnorm._estimators.base import plan_of
 from imgnorm._estimators.step import Step, lock_of
 from imgnorm._sources import open_source
 from imgnorm._sources.array import ArraySource
@@ -110,9 +111,12 @@ def _runs_on_kernels(plan: Plan, batch: Array, tensors: list[Array]) -> bool:
 
 
 def _plan_of(normalizer: Any, layout: str) -> Plan:
-    if not hasattr(normalizer, "_plan"):
-        raise TypeError(f"normalizer must be one of imgnorm's normalisers; got {normalizer!r:.80}.")
-    plan: Plan = normalizer._plan()
+    if is_instance(normalizer, "imgnorm._modules.normalize", "Normalize"):
+        from imgnorm._modules.normalize import plan_of_module
+
+        plan = plan_of_module(normalizer)
+    else:
+        plan = plan_of(normalizer)
     if layout not in ("NCHW", plan.source_layout):
         raise ValueError(
             f"layout={layout!r}, but the normaliser has layout={plan.source_layout!r}. "
@@ -312,14 +316,14 @@ def common_slot(
     return first[2]
 
 
-def check_pad_value(pad_value: Any, dtype: str = "float64") -> float:
+def check_pad_value(pad_value: Any, dtype: str = "float64", name: str = "pad_value") -> float:
     """The value as the batch holds it. True and False count, since masks are padded too."""
     number = int(pad_value) if isinstance(pad_value, bool | np.bool_) else pad_value
-    held = as_held_by(dtype, parameters.check_number("pad_value", number))
+    held = as_held_by(dtype, parameters.check_number(name, number))
     if held is None:
         raise ValueError(
-            f"The batch is {dtype}, which cannot hold pad_value={pad_value}. "
-            "Choose another pad_value, or convert the images."
+            f"The batch is {dtype}, which cannot hold {name}={pad_value}. "
+            f"Choose another {name}, or convert the images."
         )
     return held
 

@@ -173,10 +173,9 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
             raise rows.mismatch("only")
         return restored
 
-    def to_torch(self) -> Any:
-        """Make a torch module that does what ``transform`` does without a mask."""
+    def _module(self, plain: bool) -> Any:
         self._check_no_mask_is_due("a module")
-        return super().to_torch()
+        return super()._module(plain)
 
     def _check_no_mask_is_due(self, user: str) -> None:
         if self._fitted_with_mask:

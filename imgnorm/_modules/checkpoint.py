@@ -1,24 +1,34 @@
-"""A module's settings inside its ``state_dict``, and checking one before anything is loaded.
+"""What a ``Normalize`` holds, and how that is saved, checked and loaded.
 
-The settings are JSON behind a checksum, as one float64 tensor of byte values. So a checkpoint is
+Its settings are JSON behind a checksum, as one float64 tensor of byte values. So a checkpoint is
 all tensors, and survives being averaged or cast, since loading rounds the values again. The last
-value is the expected brightness, which follows the fitted data and so may differ between the
-checkpoints that are averaged.
+value is the expected full scale, negative if it is only likely. That follows the fitted data, and
+so may differ between the checkpoints that are averaged.
 """
 
 import json
+import math
 import zlib
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from imgnorm._core import parameters
-from imgnorm._core.arrays import IMAGE_TYPES, Array, to_numpy
+from imgnorm._core.arrays import Array, to_numpy
 from imgnorm._core.formula import PER_IMAGE_METHODS, Formula, Jitter, Options, PerImageMethod
+from imgnorm._core.messages import report
 from imgnorm._core.serialization import FORMAT_VERSION, check_format_version
-from imgnorm._core.units import Expected, Units
+from imgnorm._core.units import Expected, Units, is_whole
+from imgnorm._modules.buffers import ExactModule, PlanCache, Self
 
+Plain = dict[str, Any]  # as JSON and pickles hold it
+Tensors = dict[str, torch.Tensor]
+
+BUFFERS = ("mean", "std", "low", "high", "mean_image")
+_RECORDS = ("settings", "n_draws")
 _SIZE = 1024  # most are padded to this, so that tools which pair tensors up find one shape
 
 # The saved keys of each value, in the order of its fields.
@@ -27,17 +37,262 @@ _UNITS = ("max_value", "model_max_value", "model_order", "input_order")
 _OWN_STATISTICS = ("method", "percentiles", "per_channel", "clip")
 
 
-def encode(content: dict[str, Any], device: torch.device) -> torch.Tensor:
+class StatefulModule(ExactModule):
+    """Arrays are buffers, and the rest plain values. A module without an ``owner`` is blank."""
+
+    mean: torch.Tensor
+    std: torch.Tensor
+    low: torch.Tensor | None
+    high: torch.Tensor | None
+    mean_image: torch.Tensor | None
+    settings: torch.Tensor
+
+    _blank: Plain | None = None  # the options that Normalize() was given, which outlast any loading
+    _seed: int | None = None
+    _n_draws = 0
+
+    def _adopt(self, formula: Formula, jitter: Jitter | None, seed: int | None) -> None:
+        # In the input's units, so that they still hold if the mean or std is changed.
+        bounds = [b * formula.std + formula.mean for b in formula.clip or ()] or [None, None]
+        arrays = (formula.mean, formula.std, *bounds, formula.mean_image)
+        self._set_buffers([None if a is None else torch.from_numpy(np.array(a)) for a in arrays])
+        self._settings = _settings_of(formula)
+        self._jitter, self._seed = jitter and jitter._asdict(), seed
+        self._refresh()
+        self.to(torch.empty(0).device)  # the default one
+
+    def _formula(self, dtype: str | None = None) -> Formula:
+        if self._settings["owner"] is None:
+            raise RuntimeError(
+                "This Normalize is blank. Load a checkpoint into it first, such as "
+                "load_state_dict(normalizer.to_torch().state_dict())."
+            )
+        mean, std, clip = self.mean.double(), self.std.double(), None
+        if self.low is not None and self.high is not None:
+            clip = ((self.low - mean) / std, (self.high - mean) / std)
+        return _formula_from(self._settings, mean, std, clip, self.mean_image, dtype)
+
+    def _set_buffers(self, tensors: list[torch.Tensor | None]) -> None:
+        for name, tensor in zip(BUFFERS, tensors, strict=True):
+            if hasattr(self, name):
+                delattr(self, name)
+            if tensor is None:  # a buffer that is None confuses torch.export
+                setattr(self, name, None)
+            else:
+                self.register_buffer(name, tensor)
+
+    def _arrays(self) -> Tensors:
+        return {name: array for name in BUFFERS if (array := getattr(self, name)) is not None}
+
+    def _content(self) -> Plain:
+        """All that the buffers do not say."""
+        settings = None if self._settings["owner"] is None else self._settings
+        draws = {"jitter": self._jitter, "seed": self._seed}
+        return {"settings": settings, "buffers": list(self._arrays())} | draws
+
+    def _records(self) -> Tensors:
+        """The plain values as tensors. n_draws stands apart, since it changes in training."""
+        records = {"settings": _encode(self._content()).to(self.std.device)}
+        if self._seed is not None:
+            records["n_draws"] = self.std.new_tensor(self._n_draws, dtype=torch.float64)
+        return records
+
+    def _refresh(self) -> None:
+        """No call reads the records, but torch's tools expect a buffer for each saved key."""
+        self._plans = PlanCache()
+        self._buffers.pop("n_draws", None)
+        with torch.inference_mode(False):  # or they could not be written afterwards
+            self._buffers.update(self._records())
+        self._hold_originals()
+
+    def _apply(
+        self: Self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
+    ) -> Self:
+        self._plans = PlanCache()  # share_memory moves what a plan may have a view of
+        return super()._apply(fn, recurse)
+
+    def register_buffer(
+        self, name: str, tensor: torch.Tensor | None, persistent: bool = True
+    ) -> None:
+        """Loaders such as ``from_pretrained`` assign to meta buffers, without load_state_dict."""
+        if name == "settings" and tensor is not None and self.settings.is_meta > tensor.is_meta:
+            if self._blank is not None:
+                raise ValueError(
+                    "This loader cannot fill a blank Normalize. Build one with the checkpoint's "
+                    "settings and any mean and std of the right length, such as "
+                    "Normalize([0, 0, 0], [1, 1, 1], max_value='auto')."
+                )
+            self._expect(self._arrays(), _decode(tensor, {}))
+        super().register_buffer(name, tensor, persistent)
+
+    def _save_to_state_dict(self, destination: Tensors, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update({prefix + name: tensor for name, tensor in self._records().items()})
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        """Everything is checked before anything changes."""
+        given, prefix, metadata, *_, errors = arguments
+        check_format_version(metadata.get("version", FORMAT_VERSION), "This state_dict")
+        self._undo_cast()
+        state = dict(given)
+        saved, n_draws = state.pop(prefix + "settings", None), state.pop(prefix + "n_draws", 0)
+        arrays = {name: state[prefix + name] for name in BUFFERS if prefix + name in state}
+        content = None if saved is None or saved.is_meta else _decode(saved, arrays)
+        n_draws = round(parameters.check_positive("n_draws", float(n_draws), or_zero=True))
+        if content and (absent := sorted({*content["buffers"]} - arrays.keys())):
+            raise ValueError(f"This state_dict lacks the normaliser's {absent}. Save it again.")
+        if self._blank is not None:
+            self._become(arrays, content)
+        elif misfits := self._misfits(arrays):
+            errors += [f"size mismatch for {prefix}{misfit}" for misfit in misfits]
+            return
+        else:
+            self._expect(self._arrays() | arrays, content)
+        for name in self._buffers.keys() & _RECORDS:  # so that none counts as missing
+            state[prefix + name] = self._buffers[name]
+        super()._load_from_state_dict(state, *arguments[1:])
+        if content is not None and content["seed"] == self._seed:
+            self._n_draws = n_draws
+        self._refresh()
+
+    def _misfits(self, arrays: Tensors) -> list[str]:
+        return [
+            f"{name}: it is {list(arrays[name].shape)} there and {list(own.shape)} here. "
+            "Normalize() takes any shape."
+            for name, own in self._arrays().items()
+            if name in BUFFERS[2:] and name in arrays and own.shape != arrays[name].shape
+        ]
+
+    def _expect(self, arrays: Tensors, content: Plain | None) -> None:
+        """Check incoming statistics, and take their shapes and their range. The settings stay."""
+        ours = self._content()
+        theirs = content or ours | {"buffers": [name for name in BUFFERS if name in arrays]}
+        _check_meaning(ours, theirs)
+        settings = self._settings | {"expected": theirs["settings"]["expected"]}
+        if any(array.is_meta for array in arrays.values()):
+            self._settings = settings
+            return
+        n_channels = _check_arrays(arrays)
+        _check_max_value(settings, theirs["settings"], arrays)
+        mean, std = to_numpy(arrays["mean"]), to_numpy(arrays["std"])
+        if not content and (self.mean.is_meta or not np.array_equal(mean, to_numpy(self.mean))):
+            settings["expected"] = Expected.of_constants(mean, std, _units_from(settings))[:2]
+        if (mean.shape, std.shape) != (self.mean.shape, self.std.shape):
+            settings["n_channels"] = n_channels
+            copy = partial(torch.tensor, dtype=torch.float64, device=self.std.device)
+            self.mean, self.std = copy(mean), copy(std)
+        self._settings = settings
+
+    def _become(self, arrays: Tensors, content: Plain | None) -> None:
+        """Take the settings, and make room for the buffers."""
+        assert self._blank is not None
+        if not arrays:
+            return
+        n_channels = _check_arrays(arrays)
+        if content is None:
+            report(
+                self._blank.get("on_mismatch", "raise"),
+                "This checkpoint has a normaliser's statistics but not its settings, so a blank "
+                "Normalize would use the defaults. Load it into a module with its max_value, "
+                "channel order and so on, such as Normalize(0, 1, max_value='auto').",
+            )
+        settings = content and content["settings"]
+        if not settings:
+            mean, std, units = (
+                to_numpy(arrays["mean"]),
+                to_numpy(arrays["std"]),
+                Units(None, 1, "RGB"),
+            )
+            expected = Expected.of_constants(mean, std, units)
+            settings = _settings_of(
+                Formula(mean, std, Options(), units, n_channels, expected=expected)
+            )
+            settings["owner"] = "Normalize" if content is None else None
+        if n_channels not in (None, settings["n_channels"]):
+            raise ValueError(
+                "The buffers of this state_dict do not fit its settings. Save it again."
+            )
+        settings["form"] |= {k: value for k, value in self._blank.items() if value is not None}
+        device = arrays["std"].device if self.std.is_meta else self.std.device
+        shapes = [arrays[name].shape if name in arrays else None for name in BUFFERS]
+        own = [getattr(getattr(self, name), "shape", None) for name in BUFFERS]
+        if shapes != own or self.std.is_meta:  # or they stay, since a captured graph reads them
+            empty = partial(torch.empty, dtype=torch.float64, device=device)
+            self._set_buffers([None if shape is None else empty(shape) for shape in shapes])
+        self._settings = settings
+        self._jitter, self._seed = (content["jitter"], content["seed"]) if content else (None, None)
+
+    def __getstate__(self) -> dict[str, object]:
+        return super().__getstate__() | {"_plans": {}}
+
+    def __setstate__(self, state: Plain) -> None:
+        super().__setstate__(state | {"_plans": PlanCache()})
+        if "brightest" in self._settings:  # as in versions 1 and 2
+            settings = dict(self._settings)
+            self._settings = _migrated(settings, settings.pop("brightest"), self._arrays())
+            self._refresh()
+
+
+def _settings_of(formula: Formula) -> Plain:
+    own = formula.per_image
+    return {
+        "form": dict(zip(_OPTIONS, formula.options, strict=True)),
+        "units": dict(zip(_UNITS, formula.units, strict=True)),
+        "n_channels": formula.n_channels,
+        "crop": formula.crop,
+        "own_statistics": own and dict(zip(_OWN_STATISTICS, own, strict=True)),
+        "scale": formula.scale,
+        "mirror": formula.mirror,
+        "expected": formula.expected[:2],
+        "has_max_value": formula.expected.has_max_value,
+        "order_unknown": formula.order_unknown,
+        "owner": formula.owner,
+    }
+
+
+def _units_from(settings: Plain) -> Units:
+    return Units(*[settings["units"][key] for key in _UNITS])
+
+
+def _formula_from(
+    settings: Plain,
+    mean: Array,
+    std: Array,
+    clip: tuple[Array, Array] | None = None,
+    mean_image: Array | None = None,
+    dtype: str | None = None,
+) -> Formula:
+    own, options = settings["own_statistics"], settings["form"]
+    return Formula(
+        mean,
+        std,
+        Options(**{**options, "dtype": options["dtype"] or dtype}),
+        _units_from(settings),
+        n_channels=settings["n_channels"],
+        clip=clip,
+        mean_image=mean_image,
+        crop=settings["crop"],
+        per_image=None if own is None else PerImageMethod(*[own[key] for key in _OWN_STATISTICS]),
+        scale=settings["scale"],
+        mirror=settings["mirror"],
+        expected=Expected(*settings["expected"], settings["has_max_value"]),  # type: ignore[call-arg]
+        order_unknown=settings["order_unknown"],
+        owner=settings["owner"],
+    )
+
+
+def _encode(content: Plain) -> torch.Tensor:
     settings = content["settings"] and dict(content["settings"])
-    brightest = settings and settings.pop("brightest")
+    full_scale, is_certain = settings.pop("expected") if settings else (None, False)
     content = content | {"version": FORMAT_VERSION, "settings": settings}
     text = json.dumps(content, sort_keys=True).encode().ljust(_SIZE - 5)
     data = np.frombuffer(zlib.crc32(text).to_bytes(4, "big") + text, np.uint8)
-    return torch.from_numpy(np.append(data.astype(np.float64), brightest or 0)).to(device)
+    last = (full_scale or 0) * (1 if is_certain else -1)
+    return torch.from_numpy(np.append(data.astype(np.float64), last))
 
 
-def decode(tensor: Any) -> dict[str, Any]:
-    """The content that ``encode`` was given."""
+def _decode(tensor: torch.Tensor, arrays: Tensors) -> Plain:
+    """The content that ``_encode`` was given, checked."""
     values = parameters.check_numbers("settings", tensor).ravel()
     with np.errstate(invalid="ignore"):
         data = np.rint(values[:-1]).astype(np.uint8).tobytes()
@@ -50,9 +305,14 @@ def decode(tensor: Any) -> dict[str, Any]:
         raise _damaged(error) from None
     check_format_version(version, "This state_dict")
     try:
-        if content["settings"] is not None:
-            content["settings"]["brightest"] = float(values[-1]) if values[-1] > 0 else None
-            check_settings(content)
+        if settings := content["settings"]:
+            last = float(values[-1])
+            # An average of different scales is none of them, and says nothing.
+            usual = (1.0, 255.0, 65535.0, settings["units"]["model_max_value"])
+            found = [scale for scale in usual if math.isclose(scale, abs(last), rel_tol=0.01)]
+            settings["expected"] = (found[-1], last > 0) if found else (None, False)
+            content["settings"] = settings if version > 2 else _migrated(settings, last, arrays)
+            _check_settings(content)
         content["buffers"] = [str(name) for name in content["buffers"]]
     except (ValueError, TypeError, KeyError) as error:
         raise _damaged(error) from None
@@ -62,17 +322,55 @@ def decode(tensor: Any) -> dict[str, Any]:
 def _damaged(error: Exception) -> ValueError:
     return ValueError(
         f"The normaliser's settings in this state_dict are damaged ({str(error).rstrip('.')}). "
-        "Save it again. If checkpoints were averaged, their normalisers must be the same."
+        "Save it again. If checkpoints were averaged, their normalisers must be the same. "
+        "If the checkpoint has no normaliser, add the module after loading."
     )
 
 
-def check_arrays(arrays: dict[str, Any]) -> int | None:
+def _migrated(settings: Plain, peak: float | None, arrays: Tensors) -> Plain:
+    """Versions 1 and 2 held the brightest fitted pixel, and nothing of its type."""
+    units, peak, expected = _units_from(settings), peak or 0, Expected()
+    means = [to_numpy(a).mean() for k, a in arrays.items() if "mean" in k and not a.is_meta]
+    if units.model_max_value != 1:
+        expected = Expected(units.model_max_value, True)
+    elif units.max_value is not None and peak <= 2:  # a fit under "auto" may be of dark uint16
+        expected = Expected(1.0, (settings["owner"], units.max_value) != ("ZNormalizer", "auto"))
+    elif 0.2 <= peak <= 1.25:
+        expected = Expected(1.0, is_whole(np.array(255 * peak), 1e-4))
+    elif peak <= 320 and (sum(means) >= 16 or peak >= 128):  # less may be a hot pixel
+        expected = Expected(255.0, peak in range(250, 256)) if peak else expected
+    elif sum(means) > 510 and peak:
+        expected = Expected(65535.0)
+    options = {"key": None, "on_mismatch": "raise"} | settings["form"]
+    return settings | {"form": options, "expected": expected[:2]}
+
+
+def _check_settings(content: Plain) -> None:
+    """Check what a checkpoint says of a module, and give its lists back their tuples."""
+    settings, jitter, seed = content["settings"], content["jitter"], content["seed"]
+    settings["form"] = dict(zip(_OPTIONS, Options.checked(**settings["form"]), strict=True))
+    formula = _formula_from(settings, None, None)
+    parameters.check_max_value(formula.units.max_value)
+    parameters.check_positive("model_max_value", formula.units.model_max_value)
+    parameters.check_orders(formula.units.model_order, formula.units.input_order)
+    parameters.check_positive("scale", formula.scale)
+    if own := settings["own_statistics"]:
+        parameters.check_choice("method", own["method"], PER_IMAGE_METHODS)
+        pairs = np.transpose(own["percentiles"])
+        own["percentiles"] = parameters.check_percentiles("percentiles", pairs)
+    if jitter is not None:
+        Jitter(**jitter)
+    if seed is not None:
+        parameters.check_count("seed", seed + 1)
+
+
+def _check_arrays(arrays: Tensors) -> int | None:
     """The number of channels that the buffers agree on, or None if any will do."""
+    if not {"mean", "std"} <= arrays.keys() or ("low" in arrays) != ("high" in arrays):
+        raise ValueError(f"This state_dict has only the normaliser's {[*arrays]}. Save it again.")
     mean = parameters.check_per_channel("mean", arrays["mean"])
     std = parameters.check_per_channel("std", arrays["std"], positive=True)
     counts = {parameters.check_same_channels(mean, std)}
-    if ("low" in arrays) != ("high" in arrays):
-        raise ValueError("This state_dict has only one of low and high. Save it again.")
     if "low" in arrays:
         low, high = to_numpy(arrays["low"]), to_numpy(arrays["high"])
         if low.ndim > 1 or low.shape != high.shape or not (low <= high).all():
@@ -89,101 +387,47 @@ def check_arrays(arrays: dict[str, Any]) -> int | None:
     return counts.pop() if counts else None
 
 
-def differences(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
-    """The settings that would make two modules with the same buffers differ in evaluation."""
-    mine, other = _meaning(ours), _meaning(theirs)
-    return [
-        f"{name} is {other[name]!r} there and {value!r} here"
-        for name, value in mine.items()
-        if value != other[name]
-    ]
+def _check_meaning(ours: Plain, theirs: Plain) -> None:
+    """How the input and the result are described may differ, but for a swap that would be lost."""
+    if theirs["settings"] is None:
+        raise ValueError("This state_dict is of a blank Normalize. Save one that has loaded.")
+    here, there = _meaning(ours), _meaning(theirs)
+    found = [f"{k} is {there[k]!r} there and {here[k]!r} here" for k in here if here[k] != there[k]]
+    if found:
+        raise ValueError(
+            f"The checkpoint's statistics mean something else: {'; '.join(found)}. "
+            "Load it into a module with its settings, or into a blank Normalize()."
+        )
+    units = _units_from(theirs["settings"])
+    swaps = units.model_order and units.input_order not in (None, units.model_order)
+    if swaps and _units_from(ours["settings"]).input_order is None:
+        raise ValueError(
+            f"The checkpoint's normaliser takes {units.input_order} input, but this module was "
+            f"given no input_order. Pass input_order={units.input_order!r}, or "
+            f"input_order={units.model_order!r} if the input no longer needs the swap."
+        )
 
 
-def _meaning(content: dict[str, Any]) -> dict[str, Any]:
-    settings = content["settings"]
-    units, options, own = settings["units"], settings["form"], settings["own_statistics"]
-    model_order = units["model_order"] or units["input_order"] or "RGB"
+def _meaning(content: Plain) -> dict[str, object]:
+    settings, units = content["settings"], _units_from(content["settings"])
     return {
-        "max_value": units["max_value"],
-        "model_max_value": None if units["max_value"] is None else units["model_max_value"],
-        "model_order": model_order,
-        "input_order": units["input_order"] or model_order,
-        # NaN is what both stand for when they are None.
-        **{k: options[k] if options[k] == options[k] else None for k in ("nodata", "fill_value")},
-        "the per-image method": own and json.dumps(own, sort_keys=True),
-        "an integer dtype": options["dtype"] if options["dtype"] in IMAGE_TYPES else None,
+        "model_order": (units.model_order or units.input_order or "RGB").removesuffix("A"),
+        "model_max_value": units.model_max_value,
+        "the per-image method": settings["own_statistics"],
         "the list of buffers": content["buffers"],
         "scale": settings["scale"],
         "mirror": settings["mirror"],
     }
 
 
-def settings_of(formula: Formula) -> dict[str, Any]:
-    own = formula.per_image
-    return {
-        "form": dict(zip(_OPTIONS, formula.options, strict=True)),
-        "units": dict(zip(_UNITS, formula.units, strict=True)),
-        "n_channels": formula.n_channels,
-        "crop": formula.crop,
-        "own_statistics": own and dict(zip(_OWN_STATISTICS, own, strict=True)),
-        "scale": formula.scale,
-        "mirror": formula.mirror,
-        "brightest": formula.expected.full_scale,
-        "is_certain": formula.expected.is_certain,
-        "has_max_value": formula.expected.has_max_value,
-        "order_unknown": formula.order_unknown,
-        "owner": formula.owner,
-    }
-
-
-def check_settings(content: dict[str, Any]) -> None:
-    """Check what a checkpoint says of a module, and give its lists back their tuples."""
-    settings, jitter, seed = content["settings"], content["jitter"], content["seed"]
-    options = Options.checked(**settings["form"])
-    settings["form"]["key"] = options.key
-    formula = formula_from(settings, None, None, None, None)
-    parameters.check_max_value(formula.units.max_value)
-    parameters.check_positive("model_max_value", formula.units.model_max_value)
-    parameters.check_orders(formula.units.model_order, formula.units.input_order)
-    parameters.check_positive("scale", formula.scale)
-    if own := settings["own_statistics"]:
-        parameters.check_choice("method", own["method"], PER_IMAGE_METHODS)
-        own["percentiles"] = parameters.check_percentiles(
-            "percentiles", np.transpose(own["percentiles"])
+def _check_max_value(ours: Plain, theirs: Plain, arrays: Tensors) -> None:
+    units = _units_from(ours)
+    if units.max_value is None or _units_from(theirs).max_value is not None:
+        return
+    peak = theirs["expected"][0] or max(abs(to_numpy(arrays[k])).max() for k in ("mean", "std"))
+    if peak > 1.25 * units.model_max_value:
+        raise ValueError(
+            f"The checkpoint's statistics were learned without a max_value, and are not in "
+            f"0..{units.model_max_value:g}, where max_value={units.max_value!r} would put the "
+            "input. Load it into a module without max_value, or into a blank Normalize()."
         )
-    if jitter is not None:
-        Jitter(**jitter)
-    if seed is not None:
-        parameters.check_count("seed", seed + 1)
-
-
-def units_from(settings: dict[str, Any]) -> Units:
-    return Units(*[settings["units"][key] for key in _UNITS])
-
-
-def formula_from(
-    settings: dict[str, Any],
-    mean: Array,
-    std: Array,
-    clip: tuple[Array, Array] | None,
-    mean_image: Array | None,
-) -> Formula:
-    own = settings["own_statistics"]
-    return Formula(
-        mean,
-        std,
-        Options(**settings["form"]),
-        units_from(settings),
-        n_channels=settings["n_channels"],
-        clip=clip,
-        mean_image=mean_image,
-        crop=settings["crop"],
-        per_image=None if own is None else PerImageMethod(*[own[key] for key in _OWN_STATISTICS]),
-        scale=settings["scale"],
-        mirror=settings["mirror"],
-        expected=Expected(
-            settings["brightest"], settings.get("is_certain", False), settings["has_max_value"]
-        ),
-        order_unknown=settings["order_unknown"],
-        owner=settings["owner"],
-    )

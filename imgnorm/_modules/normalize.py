@@ -1,34 +1,35 @@
 """A normaliser as a torch module."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from operator import attrgetter
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
+from numpy.typing import ArrayLike
+from torch.utils._pytree import tree_leaves
 
 from imgnorm._backends.backend import Backend
 from imgnorm._backends.host import is_capturing, is_plain_subclass, is_tracked, like_subclass
-from imgnorm._core.arrays import INVERSE_TYPES, parse_dtype
+from imgnorm._core.arrays import INVERSE_TYPES, parse_dtype, to_numpy
 from imgnorm._core.formula import (
-    Formula,
     Jitter,
     JitterDraws,
     Options,
     fixed_formula,
     generator_for_call,
 )
-from imgnorm._core.layout import axes_of
-from imgnorm._core.units import Units
+from imgnorm._core.layout import Padded, axes_of
+from imgnorm._core.statistics import NOTHING
+from imgnorm._core.typing import DType, Keys
+from imgnorm._core.units import Expected, Units
 from imgnorm._engine.batch import Batch
 from imgnorm._engine.transform import Plan
-from imgnorm._modules.checkpoint import formula_from
-from imgnorm._modules.plan_cache import make_plan
+from imgnorm._modules.buffers import DevicePlan
+from imgnorm._modules.checkpoint import BUFFERS, StatefulModule
 from imgnorm._modules.samples import map_images
-from imgnorm._modules.stateful import BUFFERS, StatefulModule
 from imgnorm._sources import open_source
 from imgnorm._sources.files import PictureSource
-
-_get_buffers = attrgetter(*BUFFERS)  # also where a user has made one a Parameter
 
 
 class Normalize(StatefulModule):
@@ -45,13 +46,13 @@ class Normalize(StatefulModule):
         whichever normaliser's ``state_dict`` it loads.
     max_value, model_max_value, model_order, input_order, clip_range
         As for ``FixedNormalizer``.
-    layout, output_layout, dtype, nodata, fill_value, n_threads, key
+    layout, output_layout, dtype, nodata, fill_value, n_threads, key, on_mismatch
         Likewise.
 
     Attributes
     ----------
     mean, std : Tensor
-        float64 buffers. ``.to()`` and ``.half()`` move them, but never round them.
+        float64 buffers. They follow ``.to()``, but no cast ever rounds them.
     settings : Tensor
         The rest of the normaliser, encoded for the ``state_dict``. It is not for editing.
 
@@ -68,26 +69,30 @@ class Normalize(StatefulModule):
 
     def __init__(
         self,
-        mean: Any = None,
-        std: Any = None,
+        mean: ArrayLike | None = None,
+        std: ArrayLike | None = None,
         *,
         max_value: float | str | None = None,
         model_max_value: float = 1,
         model_order: str = "RGB",
         input_order: str | None = None,
-        clip_range: Any = None,
+        clip_range: ArrayLike | None = None,
         layout: str = "NCHW",
         output_layout: str | None = None,
-        dtype: Any = None,
-        nodata: float | None = None,
+        dtype: DType = None,
+        nodata: float | Sequence[float] | None = None,
         fill_value: float | None = None,
         n_threads: int | None = None,
-        key: Any = None,
+        key: Keys = None,
+        on_mismatch: str = "raise",
     ) -> None:
         super().__init__()
         is_blank = mean is None and std is None
+        options = Options.checked(
+            layout, output_layout, dtype, nodata, fill_value, key, on_mismatch
+        )
         formula = fixed_formula(
-            Options.checked(layout, output_layout, dtype, nodata, fill_value, key),
+            options,
             mean=0 if is_blank else mean,
             std=1 if is_blank else std,
             max_value=max_value,
@@ -96,72 +101,108 @@ class Normalize(StatefulModule):
             input_order=input_order,
             clip_range=clip_range,
         )
-        self._adopt(
-            replace(formula, owner="Normalize"), Backend.checked("auto", None, n_threads).n_threads
-        )
+        self._n_threads = Backend.checked("auto", None, n_threads).n_threads
+        self._adopt(replace(formula, owner="Normalize"), None, None)
         if is_blank:
             is_plain = formula.units == Units(model_order="RGB") and formula.clip is None
-            if not is_plain or formula.options._replace(key=None) != Options():
+            if not is_plain or options != Options(key=options.key, on_mismatch=on_mismatch):
                 raise TypeError(
-                    "A blank Normalize takes its settings from the checkpoint, so it has only key "
-                    "and n_threads. Leave the others out, or give it a mean and a std."
+                    "A blank Normalize takes its settings from the checkpoint, so it has only key, "
+                    "on_mismatch and n_threads. Leave the others out, or give it a mean and a std."
                 )
-            self._blank = {"key": formula.options.key}
+            self._blank = {"key": options.key}
+            if on_mismatch != "raise":  # or the checkpoint's holds
+                self._blank["on_mismatch"] = on_mismatch
             self._settings = self._settings | {"owner": None}
+            self._refresh()
 
-    @classmethod
-    def _from_formula(cls, formula: Formula, n_threads: int | None) -> "Normalize":
-        module = cls(0, 1)
-        module._adopt(formula, n_threads)
-        return module
-
-    def _add_jitter(self, jitter: Jitter, seed: int | None) -> None:
-        self._jitter, self._seed, self._n_draws = jitter._asdict(), seed, 0
-        self._register_records()
-
-    def forward(self, x: Any, *others: Any) -> Any:
+    def forward(self, x: Any, *others: object) -> Any:
         """Normalise a batch, one image, a PIL image, or the images in a sample."""
-        return self._map((x, *others) if others else x, False, None)
+        if type(x) is torch.Tensor and not others and (result := self._repeat(x)) is not None:
+            return result
+        has_others = type(others) is tuple and others  # torch.fx may put a proxy in its place
+        return self._map((x, *others) if has_others else x, inverse=False)
 
-    def inverse(self, y: Any, *, dtype: Any = None) -> Any:
+    def inverse(self, y: Any, *, dtype: DType = None) -> Any:
         """Find the input of type ``dtype``, floats by default, that would give ``y``."""
         if self._settings["own_statistics"] is not None:
             raise ValueError(
                 "Each image was normalised by its own statistics, so there is no inverse."
             )
-        return self._map(y, True, parse_dtype(dtype, INVERSE_TYPES))
+        return self._map(y, inverse=True, dtype=parse_dtype(dtype, INVERSE_TYPES))
 
-    def _map(self, sample: Any, inverse: bool, dtype: str | None) -> Any:
-        jitters = self._jitter is not None and self.training and not inverse
-        if type(sample) is torch.Tensor:
-            return self._run(sample, inverse, dtype, jitters)
-        if PictureSource.accepts(sample):
-            return torch.from_numpy(self._run(sample, inverse, dtype, jitters))
-        mirrors = self._settings["mirror"] or (jitters and bool(self._jitter["mirror"]))  # type: ignore[index]
-        layout, key = self._settings["form"]["layout"], self._settings["form"]["key"]
-        return map_images(
-            lambda x: self._run(x, inverse, dtype, jitters), sample, layout, key, mirrors
-        )
+    def mean_std(self, max_value: float | None = 1) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """Give the constants for other libraries, as a normaliser's ``mean_std`` does."""
+        from imgnorm._estimators.export import mean_std
 
-    def _run(self, x: Any, inverse: bool, dtype: str | None, jitters: bool) -> Any:
-        if isinstance(x, torch.Tensor):
-            if x.ndim > 4 and self._takes_leading_axes(x, inverse):
-                y = self._run(x.flatten(0, -4), inverse, dtype, jitters)
-                y = y.unflatten(0, x.shape[:-3])
-                return like_subclass(y, x) if is_plain_subclass(x) else y
-            # The buffers are tracked under a tracer too, which constants made from them belong to.
-            if is_tracked(self.mean, self.std):
-                return self._run_tracked(x, inverse, dtype, jitters)
-        draw = (lambda n_images: self._draw(n_images, is_capturing())) if jitters else None
+        self._undo_cast()
+        formula = self._formula()
+        expected = formula.expected
+        if expected.full_scale != 1 and expected[:2] != (255, True):  # so it is only a guess
+            expected = Expected(has_max_value=expected.has_max_value)
+        mean, std = to_numpy(formula.mean), to_numpy(formula.std)
+        return mean_std(replace(formula, mean=mean, std=std, expected=expected), NOTHING, max_value)
+
+    def _repeat(self, x: torch.Tensor) -> torch.Tensor | None:
+        """The result by the function that was kept for this form of input, if there is one."""
+        if self._parameters or (self._jitter is not None and self.training):
+            return None
+        buffers = [*map(self._buffers.get, BUFFERS)]
+        if is_tracked(buffers[0], buffers[1]):
+            return None
+        plan = self._plans.find(buffers, (False, self._result_type(x)))
+        return None if plan is None else plan.repeat(x)
+
+    def _result_type(self, x: object) -> str | None:
+        """What ``.half()`` and the like have made of integer tensors, if not float32."""
+        if self._float_type is torch.float32:
+            return None
+        x = x.images if isinstance(x, Padded) else x
+        is_integers = isinstance(x, torch.Tensor) and not x.is_floating_point()
+        return str(self._float_type).removeprefix("torch.") if is_integers else None
+
+    def _map(self, sample: object, *, inverse: bool, dtype: str | None = None) -> Any:
+        is_tensor = type(sample) is torch.Tensor
+        if not is_tensor and (proxy := next(filter(_is_proxy, tree_leaves(sample)), None)):
+            return self._as_one_node(proxy.tracer, sample, inverse, dtype)
+        if self.settings.dtype != torch.float64 or not is_tracked(self.std):
+            self._undo_cast()
+        jitter = self._jitter if self.training and not inverse else None
+        run = partial(self._run, inverse=inverse, dtype=dtype, jitters=jitter is not None)
+        if is_tensor or PictureSource.accepts(sample):
+            return run(sample)
+        mirrors = self._settings["mirror"] or bool(jitter and jitter["mirror"])
+        return map_images(run, sample, Options(**self._settings["form"]), mirrors)
+
+    def _as_one_node(self, tracer: Any, sample: object, inverse: bool, dtype: str | None) -> object:
+        """torch.fx then treats it as it does torch's own modules."""
+        if tracer.root is self:  # a graph can only call what its root holds
+            tracer.root = torch.nn.Sequential(self).train(self.training)
+            tracer.submodule_paths = {self: "0"}
+        if inverse:
+            return tracer.create_proxy("call_method", "inverse", (self, sample), {"dtype": dtype})
+        return tracer.create_proxy("call_module", tracer.path_of_module(self), (sample,), {})
+
+    def _run(self, x: object, *, inverse: bool, dtype: str | None, jitters: bool) -> Any:
+        if isinstance(x, torch.Tensor) and x.ndim > 4 and self._takes_leading_axes(x, inverse):
+            y = self._run(x.flatten(0, -4), inverse=inverse, dtype=dtype, jitters=jitters)
+            y = y.unflatten(0, x.shape[:-3])
+            return like_subclass(y, x) if is_plain_subclass(x) else y
+        dtype = dtype if inverse else self._result_type(x)
+        # The buffers are tracked under a tracer too, which constants made from them belong to.
+        if isinstance(x, torch.Tensor) and is_tracked(self.mean, self.std):
+            formula = self._formula(None if inverse else dtype)
+            plan = Plan(
+                formula, Backend(), inverse=inverse, inverse_type=dtype, keeps_affines=False
+            )
+            batch = Batch(x, axes_of(x.shape, plan.source_layout, table=True, single=True))
+            return plan.tracked(batch, self._draw(batch.length("N")) if jitters else None)
         plan = self._plan(inverse, dtype)
-        return open_source(x, plan.source_layout).apply(plan, next_terms=draw)
-
-    def _run_tracked(self, x: torch.Tensor, inverse: bool, dtype: str | None, jitters: bool) -> Any:
-        plan = Plan(
-            self._formula(), Backend(), inverse=inverse, inverse_type=dtype, keeps_affines=False
-        )
-        batch = Batch(x, axes_of(x.shape, plan.source_layout, table=True, single=True))
-        return plan.tracked(batch, self._draw(batch.length("N"), True) if jitters else None)
+        y = open_source(x, plan.source_layout).apply(plan, None, self._draw if jitters else None)
+        if not PictureSource.accepts(x):
+            return y
+        is_settled = inverse or self._settings["form"]["dtype"]
+        return torch.from_numpy(y) if is_settled else torch.from_numpy(y).to(self._float_type)
 
     def _takes_leading_axes(self, x: torch.Tensor, inverse: bool) -> bool:
         """As torchvision's does, unless it could be taking a volume's depth for its channels."""
@@ -173,39 +214,50 @@ class Normalize(StatefulModule):
             return self._settings["own_statistics"] is None
         return x.shape[given.index("C") - 4] == n_channels
 
-    def _draw(self, n_images: int, in_graph: bool) -> JitterDraws:
+    def _draw(self, n_images: int) -> JitterDraws:
         assert self._jitter is not None
-        device = self.std.device
-        if in_graph:  # only torch's own generator gives new numbers each time that a graph runs
+        device, in_graph = self.std.device, is_tracked() or is_capturing()
+        if self._seed is not None:
+            self._check_draws_can_be_counted(in_graph)
+            self._n_draws += 1
+            generator = generator_for_call(self._seed, self._n_draws)
+        elif in_graph:  # only torch's own generator gives new numbers each time that a graph runs
             uniform = torch.rand(3, n_images, dtype=torch.float64, device=device)
+            return Jitter(**self._jitter).from_uniform(uniform)
         else:
-            if self._seed is None:
-                generator = generator_for_call(int(torch.randint(2**62, (), device="cpu")), 0)
-            else:
-                self._n_draws += 1
-                generator = generator_for_call(self._seed, self._n_draws)
-            uniform = torch.from_numpy(generator.random((n_images, 3)).T)
-            uniform = uniform.to(device, non_blocking=device.type == "cuda")
+            generator = generator_for_call(int(torch.randint(2**62, (), device="cpu")), 0)
+        uniform = torch.from_numpy(generator.random((n_images, 3)).T)
+        uniform = uniform.to(device, non_blocking=device.type == "cuda")
         return Jitter(**self._jitter).from_uniform(uniform)
 
-    def _formula(self) -> Formula:
-        if self._settings["owner"] is None:
-            raise RuntimeError(
-                "This Normalize is blank. Load a checkpoint into it first, such as "
-                "load_state_dict(normalizer.to_torch().state_dict())."
-            )
-        mean, std, clip = self.mean.double(), self.std.double(), None
-        if self.low is not None and self.high is not None:
-            clip = ((self.low - mean) / std, (self.high - mean) / std)
-        return formula_from(self._settings, mean, std, clip, self.mean_image)
+    def _check_draws_can_be_counted(self, in_graph: bool) -> None:
+        if in_graph:
+            place = "in a compiled, traced or captured graph"
+        elif torch._C._current_graph_task_id() != -1:  # backward is running forward again
+            place = "under activation checkpointing"
+        elif getattr(self, "_is_replica", False):
+            place = "under nn.DataParallel"
+        else:
+            return
+        raise RuntimeError(
+            f"Jitter cannot follow its own random_state {place}. Make the JitterNormalizer with "
+            "random_state=None, and call torch.manual_seed."
+        )
 
-    def _plan(self, inverse: bool = False, dtype: str | None = None) -> Plan:
-        buffers = _get_buffers(self)
-        plans = self._plans.current(buffers)
-        if (inverse, dtype) not in plans:
+    def _plan(self, inverse: bool, dtype: str | None) -> Plan:
+        buffers = [getattr(self, name) for name in BUFFERS]  # also where one is a Parameter
+        if (plan := self._plans.find(buffers, (inverse, dtype))) is None:
+            read = partial(self._formula, None if inverse else dtype)
+            make: Any = Plan
+            if not all(buffer is None or buffer.is_cpu for buffer in buffers):
+                make = partial(DevicePlan, read_formula=read, buffers=buffers)
             backend = Backend(n_threads=self._n_threads)
-            plans[inverse, dtype] = make_plan(self._formula, buffers, backend, inverse, dtype)
-        return plans[inverse, dtype]
+            plan = make(read(), backend, inverse=inverse, inverse_type=dtype)
+            self._plans.keep(buffers, (inverse, dtype), plan)
+        return plan
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise TypeError("torch.jit.script cannot compile a Normalize. Use to_torch(plain=True).")
 
     def extra_repr(self) -> str:
         owner = self._settings["owner"]
@@ -214,3 +266,18 @@ class Normalize(StatefulModule):
         mean = "an image" if self.mean_image is not None else self.mean.round(decimals=6).tolist()
         max_value = self._settings["units"]["max_value"]
         return f"mean={mean}, std={self.std.round(decimals=6).tolist()}, max_value={max_value!r}"
+
+
+def _is_proxy(value: object) -> bool:
+    return isinstance(value, torch.fx.Proxy)
+
+
+def module_from(plan: Plan, jitter: Jitter | None = None, seed: int | None = None) -> Normalize:
+    module = Normalize(0, 1, n_threads=plan.backend.n_threads)
+    module._adopt(plan.formula, jitter, seed)
+    return module
+
+
+def plan_of_module(module: Normalize) -> Plan:
+    module._undo_cast()
+    return module._plan(False, None)

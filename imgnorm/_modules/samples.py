@@ -1,57 +1,77 @@
 """Finding the images in a sample, as torchvision's v2 transforms do."""
 
+import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils import _pytree as pytree
 
 from imgnorm._core.arrays import is_instance, type_name
+from imgnorm._core.formula import Options
 from imgnorm._core.layout import Padded
-from imgnorm._core.messages import DataWarning, warn
-from imgnorm._core.parameters import Key
+from imgnorm._core.messages import report
 from imgnorm._sources import records
 from imgnorm._sources.base import is_pil
 
 _TV = "torchvision.tv_tensors"
+_TARGET_NAME = re.compile(
+    r"(^|[^a-z])(mask|seg|segmentation|b?box|keypoint|landmark)(e?s|_?maps?)?$", re.IGNORECASE
+)
+
+
+class _Leaf(NamedTuple):
+    keys: list[object]  # from the sample down to it
+    value: Any
+
+    @property
+    def is_target(self) -> bool:
+        """Whether it says that it is a mask, boxes or points, by its class or by its name."""
+        return _is_declared_target(self.value) or (
+            self.value is not None and any(map(names_a_target, self.keys))
+        )
+
+
+def names_a_target(key: object) -> bool:
+    return isinstance(key, str) and _TARGET_NAME.search(key) is not None
 
 
 def map_images(
-    function: Callable[[Any], Any], sample: Any, layout: str, key: Key, mirrors: bool
+    function: Callable[[Any], object], sample: object, options: Options, mirrors: bool
 ) -> Any:
     """Apply ``function`` to the images in a sample. Masks, boxes and labels pass through."""
-    if isinstance(sample, Mapping) and not isinstance(sample, dict):
-        sample = dict(sample)
-    leaves, structure = _flatten(sample)
-    has_targets = any(map(_is_target, leaves))
-    if mirrors and has_targets:
-        warn(
-            "The images may be mirrored, but their masks and boxes are not. Leave mirror off, "
-            "and use torchvision's RandomHorizontalFlip."
-        )
-    chosen = [leaf for leaf in leaves if _is_declared_image(leaf)]
-    keys = key if isinstance(key, tuple) else (key,)
-    if key is not None and _is_record(sample, keys):
-        return _map_at(function, sample, keys)
-    if not chosen and any(map(_could_be_image, leaves)):
-        without_targets = [0 if _is_target(leaf) else leaf for leaf in leaves]
-        chosen = _undeclared_images(tree_unflatten(without_targets, structure), layout)
-    if not chosen and not has_targets:
-        raise TypeError(f"Expected a tensor or a PIL image, but got {records.describe(sample)}.")
-
-    results, others, images = [], [], list(chosen)
-    for leaf in leaves:
-        is_next = bool(chosen) and leaf is chosen[0]
-        results.append(_rewrapped(function, chosen.pop(0)) if is_next else leaf)
-        if not is_next and _could_be_image(leaf):
-            others.append(leaf)
-    if images and others:
-        _warn_of_other_images(sample, images, others, layout)
-    return tree_unflatten(results, structure)
+    keys = options.key if isinstance(options.key, tuple) else (options.key,)
+    if isinstance(sample, Mapping):  # pytree would not look inside other mappings
+        sample = sample if type(sample) in pytree.SUPPORTED_NODES else dict(sample)
+    elif options.key is not None:
+        sample = pytree.tree_map_only(Mapping, dict, sample, is_leaf=_is_whole)
+    paths, structure = pytree.tree_flatten_with_path(sample, is_leaf=_is_whole)
+    leaves = [_Leaf([_key_of(step) for step in path], value) for path, value in paths]
+    if options.key is not None and _is_record(sample, keys):
+        chosen = _under_keys(sample, leaves, structure, keys)
+    else:
+        chosen = _without_keys(sample, leaves, structure, options)
+    if mirrors and chosen:
+        report(options.on_mismatch, _left_unmirrored(leaves, chosen, options.layout))
+    results = [function(x) if n in chosen else x for n, (_, x) in enumerate(leaves)]
+    return pytree.tree_unflatten(results, structure)
 
 
-def _is_record(sample: Any, keys: tuple[Any, ...]) -> bool:
+def _key_of(step: object) -> object:
+    """In a dict, a named tuple or a sequence."""
+    return getattr(step, "key", getattr(step, "name", getattr(step, "idx", None)))
+
+
+def _is_whole(value: object) -> bool:
+    return isinstance(value, Padded)
+
+
+def _leaves_of(part: object) -> list[Any]:
+    return pytree.tree_leaves(part, is_leaf=_is_whole)
+
+
+def _is_record(sample: Any, keys: tuple[object, ...]) -> bool:
     """A list of plain images is none, unless it is indexed."""
     if not records.is_record(sample):
         return False
@@ -59,58 +79,70 @@ def _is_record(sample: Any, keys: tuple[Any, ...]) -> bool:
     return isinstance(keys[0], int) or any(isinstance(part, Mapping) for part in parts)
 
 
-def _map_at(function: Callable[[Any], Any], record: Any, keys: tuple[Any, ...]) -> Any:
-    """Everything under the keys is an image."""
-    is_mapping = isinstance(record, Mapping)
-    entries = dict(record) if is_mapping else list(record)
-    if is_mapping or all(isinstance(key, int) for key in keys):
-        for key in keys:
-            leaves, structure = _flatten(records.entry_of(record, key, "The sample"))
-            results = [None if leaf is None else _rewrapped(function, leaf) for leaf in leaves]
-            entries[key] = tree_unflatten(results, structure)
-    else:
-        records.entry_of(record, keys[0], "The sample")  # which some mapping in it must have
-        entries = [
-            _map_at(function, each, keys) if records.holds(each, keys[0]) else each
-            for each in record
-        ]
-    if is_mapping:
-        return entries
-    return type(record)(*entries) if hasattr(record, "_fields") else type(record)(entries)
+def _under_keys(
+    sample: object, leaves: list[_Leaf], structure: pytree.TreeSpec, keys: tuple[object, ...]
+) -> list[int]:
+    """Everything there is an image, but for what torchvision's classes say is none."""
+    for key in keys:
+        records.entry_of(sample, key, "The sample")
+    numbers = [None if leaf.value is None else n for n, leaf in enumerate(leaves)]
+    numbered = pytree.tree_unflatten(numbers, structure)
+    found = _leaves_of([records.entry_of(numbered, key, "The sample") for key in keys])
+    return [n for n in found if n is not None and not _is_declared_target(leaves[n].value)]
 
 
-def _flatten(sample: Any) -> tuple[list[Any], Any]:
-    return tree_flatten(sample, is_leaf=lambda value: isinstance(value, Padded))
+def _without_keys(
+    sample: object, leaves: list[_Leaf], structure: pytree.TreeSpec, options: Options
+) -> list[int]:
+    if declared := [n for n, leaf in enumerate(leaves) if _is_declared_image(leaf.value)]:
+        return declared
+    candidates = [n for n, leaf in enumerate(leaves) if _could_be_image(leaf.value)]
+    if not candidates and not any(_is_declared_target(leaf.value) for leaf in leaves):
+        raise TypeError(f"Expected a tensor or a PIL image, but got {records.describe(sample)}.")
+    if len(candidates) <= 1:
+        return candidates
+    values = [0 if _is_declared_target(x) else x for _, x in leaves]
+    found = _undeclared_images(pytree.tree_unflatten(values, structure), options.layout)
+    chosen = []
+    for n in candidates:  # in order, since a sample may hold one tensor twice
+        if found and leaves[n].value is found[0]:
+            chosen.append(n)
+            del found[0]
+    is_guess = isinstance(sample, dict) and sample.keys().isdisjoint(records.IMAGE_KEYS)
+    others = [leaves[n] for n in candidates if n not in chosen and not leaves[n].is_target]
+    images = [leaves[n] for n in chosen]
+    report(options.on_mismatch, _left_raw(images, others, options.layout, is_guess))
+    return chosen
 
 
-def _is_declared_image(value: Any) -> bool:
+def _is_declared_image(value: object) -> bool:
     return any(is_instance(value, _TV, name) for name in ("Image", "Video"))
 
 
-def _is_target(value: Any) -> bool:
+def _is_declared_target(value: object) -> bool:
     return is_instance(value, _TV, "TVTensor") and not _is_declared_image(value)
 
 
-def _could_be_image(value: Any) -> bool:
-    plain = isinstance(value, torch.Tensor | np.ndarray | Padded) and not _is_target(value)
-    return plain or is_pil(value)
+def _could_be_image(value: object) -> bool:
+    is_array = isinstance(value, torch.Tensor | np.ndarray | Padded)
+    return is_pil(value) or (is_array and not _is_declared_target(value))
 
 
-def _undeclared_images(sample: Any, layout: str) -> list[Any]:
+def _undeclared_images(sample: Any, layout: str) -> list[object]:
     """By the rule for a loader's items, but a list of single images is taken whole."""
-    candidates = list(filter(_could_be_image, _flatten(sample)[0]))
-    keyed = isinstance(sample, dict) and any(key in sample for key in records.IMAGE_KEYS)
-    if len(candidates) == 1:
-        return candidates
-    if isinstance(sample, dict) and not keyed:
-        return _first_entry(sample, layout)
+    if isinstance(sample, dict) and sample.keys().isdisjoint(records.IMAGE_KEYS):
+        # torchvision's rule: the first entry.
+        entry = next(v for v in sample.values() if any(map(_could_be_image, _leaves_of(v))))
+        images = list(filter(_could_be_image, _leaves_of(entry)))
+        are_alike = len({records.signature(each, layout) for each in images}) == 1
+        return images if isinstance(entry, list | tuple) and are_alike else images[:1]
     single = len(layout.replace("N", ""))
     if isinstance(sample, list) and all(
         element is None or is_pil(element) or getattr(element, "ndim", None) == single
         for element in sample
     ):
         records.refuse_labels(sample, "The sample")
-        return candidates
+        return list(filter(_could_be_image, sample))
     try:
         found = records.images_in(sample, layout, "The sample")
     except TypeError:
@@ -118,43 +150,23 @@ def _undeclared_images(sample: Any, layout: str) -> list[Any]:
             f"Cannot tell which of {records.describe(sample)} are images. Wrap those in "
             "torchvision's tv_tensors.Image, or pass them alone."
         ) from None
-    return list(filter(_could_be_image, _flatten(found)[0]))
+    return list(filter(_could_be_image, _leaves_of(found)))
 
 
-def _first_entry(sample: dict[Any, Any], layout: str) -> list[Any]:
-    """torchvision's rule, but a list of like images is taken whole."""
-    for value in sample.values():
-        if candidates := list(filter(_could_be_image, _flatten(value)[0])):
-            are_alike = len({records.signature(each, layout) for each in candidates}) == 1
-            return candidates if isinstance(value, list | tuple) and are_alike else candidates[:1]
-    return []
-
-
-def _warn_of_other_images(sample: Any, images: list[Any], others: list[Any], layout: str) -> None:
-    """Of what is like the images; or of any pixels at all, if only their place chose them."""
-    is_guess = isinstance(sample, dict) and not (
-        sample.keys() & set(records.IMAGE_KEYS) or _is_declared_image(images[0])
+def _left_raw(images: list[_Leaf], others: list[_Leaf], layout: str, is_guess: bool) -> str | None:
+    """What is like the images; or any pixels at all, if only their place chose them."""
+    signatures, rank = (
+        {records.signature(x, layout) for _, x in images},
+        len(layout.replace("N", "")),
     )
-    signatures, rank = {records.signature(x, layout) for x in images}, len(layout.replace("N", ""))
-    left = [
-        x
-        for x in others
-        if _has_pixels(x, rank) and (is_guess or records.signature(x, layout) in signatures)
-    ]
-    if not left:
-        return
-    entries = list(sample.items() if isinstance(sample, dict) else enumerate(sample))
-
-    def keys_of(leaves: list[Any]) -> list[Any]:
-        ids = set(map(id, leaves))
-        return [key for key, value in entries if not ids.isdisjoint(map(id, _flatten(value)[0]))]
-
-    taken, raw = keys_of(images)[0], keys_of(left)[-1]
-    warn(
-        f"The sample's entry {taken!r} was taken for its image, but {raw!r} could be one too, and "
-        f"was left as it is. Say which are, with key={taken!r}, key={raw!r} or a list of keys.",
-        DataWarning,
-    )
+    for keys, x in reversed(others if images else []):
+        if _has_pixels(x, rank) and (is_guess or records.signature(x, layout) in signatures):
+            first, other = images[0].keys[0], keys[0]
+            return (
+                f"The sample's entry {first!r} would be taken for its image, but {other!r} could "
+                f"be one too. Say which are, with key={first!r}, key={other!r} or a list of keys."
+            )
+    return None
 
 
 def _has_pixels(value: Any, rank: int) -> bool:
@@ -165,5 +177,20 @@ def _has_pixels(value: Any, rank: int) -> bool:
     return is_padded or (value.ndim >= rank and type_name(value) not in records.LABEL_TYPES)
 
 
-def _rewrapped(function: Callable[[Any], Any], image: Any) -> Any:
-    return torch.from_numpy(function(image)) if is_pil(image) else function(image)
+def _left_unmirrored(leaves: list[_Leaf], chosen: list[int], layout: str) -> str | None:
+    """A target, or anything else of an image's height and width."""
+    sizes = {_size(leaves[n].value, channels_last=layout.endswith("C")) for n in chosen}
+    for n, leaf in enumerate(leaves):
+        if n not in chosen and (leaf.is_target or _size(leaf.value) in sizes):
+            return (
+                f"The images may be mirrored, but the sample's entry {leaf.keys[0]!r} would not "
+                "be. Leave mirror off, and use torchvision's RandomHorizontalFlip."
+            )
+    return None
+
+
+def _size(value: Any, *, channels_last: bool = False) -> tuple[int, ...]:
+    if is_pil(value):
+        return value.height, value.width
+    shape = tuple(getattr(value.images if isinstance(value, Padded) else value, "shape", ()))
+    return shape[-3:-1] if channels_last else shape[-2:]

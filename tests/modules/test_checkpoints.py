@@ -9,11 +9,12 @@ import pytest
 import torch
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from imgnorm import DataWarning, PerImageNormalizer, VGG16MeanSubtractor, ZNormalizer
+from imgnorm import PerImageNormalizer, ZNormalizer
+from imgnorm._core.serialization import FORMAT_VERSION
 from imgnorm.nn import Normalize, make_imagenet_normalizer
 from tests import processes
 from tests.fixtures.make import FITTED, HERE, QUERY
-from tests.oracle import assert_close, imagenet
+from tests.oracle import assert_close, imagenet, standardised
 from tests.recipes import RECIPES
 
 x = torch.from_numpy(QUERY)
@@ -27,6 +28,7 @@ def state_of(name):
     return RECIPES[name].make().fit(FITTED).to_torch().state_dict()
 
 
+@pytest.mark.slow
 def test_every_normaliser_arrives_in_a_new_process_by_torch_and_safetensors(tmp_path):
     from safetensors.torch import save_file
 
@@ -87,29 +89,119 @@ def test_a_blank_module_built_on_the_meta_device_loads(assign):
 
 
 @pytest.mark.parametrize(
-    ("norm", "setting"),
+    ("name", "setting"),
     [
-        (VGG16MeanSubtractor(input_order="RGB"), "model_order"),
-        (PerImageNormalizer(), "per-image"),
-        (ZNormalizer(max_value="auto"), "max_value"),
-        (ZNormalizer(nodata=3), "nodata"),
-        (ZNormalizer(dtype="uint8"), "integer dtype"),
+        ("vgg16", "model_order.*model_max_value"),
+        ("per_image_z", "per-image method"),
+        ("z_clipped", "buffers"),
+        ("mean_image", "buffers"),
+        ("jitter", "scale.*mirror"),
     ],
 )
-def test_a_module_with_other_settings_keeps_them_and_warns(norm, setting):
-    module, state = Normalize(0, 1), norm.fit(FITTED).to_torch().state_dict()
-    with pytest.warns(DataWarning, match=rf"{setting}.*Normalize\(\)"):
+def test_a_checkpoint_of_another_meaning_does_not_load(name, setting):
+    module, blank = Normalize(1, 2), Normalize().eval()
+    with pytest.raises(ValueError, match=rf"{setting}.*blank Normalize\(\)"):
+        module.load_state_dict(state_of(name))
+    assert_close(module(x).numpy(), (QUERY - 1.0) / 2)
+    blank.load_state_dict(state_of(name))
+    assert_close(blank(x).numpy(), expected(name), 2e-5)
+
+
+@pytest.mark.parametrize("other", [{"method": "robust"}, {"percentiles": (1, 99), "clip": True}])
+def test_another_per_image_method_does_not_load(other):
+    with pytest.raises(ValueError, match="per-image method"):
+        PerImageNormalizer(**other).to_torch().load_state_dict(state_of("per_image_z"))
+
+
+@pytest.mark.parametrize(
+    ("options", "given"),
+    [
+        ({"input_order": "BGR", "max_value": "auto"}, x.flip(1)),
+        ({"layout": "NHWC", "output_layout": "NCHW", "max_value": 255}, x.permute(0, 2, 3, 1)),
+        ({"max_value": 4080, "dtype": "float64", "on_mismatch": "warn"}, x.short() * 16),
+        ({"nodata": [-1, -2], "fill_value": 0, "key": "a"}, x / 255),
+    ],
+)
+def test_a_module_keeps_its_own_description_of_the_input_without_a_word(options, given):
+    module = Normalize(0, 1, **options)
+    module.load_state_dict(state_of("z_of_stds"))
+    assert_close(module(given).numpy(), expected("z_of_stds"))
+
+
+def test_a_checkpoint_brings_the_range_that_it_expects():
+    module = Normalize(0, 1)
+    module.load_state_dict(state_of("imagenet"))
+    with pytest.raises(ValueError, match="uint8.*max_value=255"):
+        module(x)
+    module.load_state_dict(state_of("z"))
+    assert_close(module(x).numpy(), expected("z"))
+    with pytest.raises(ValueError, match=r"seems to be in 0\.\.1"):
+        module(x / 255)
+
+
+@pytest.mark.parametrize("fitted", [FITTED, FITTED * np.float32(1.7) - 200])
+def test_a_max_value_needs_statistics_in_its_range(fitted):
+    module = Normalize(0.5, 0.5, max_value="auto")
+    with pytest.raises(ValueError, match="without a max_value.*module without max_value"):
+        module.load_state_dict(ZNormalizer().fit(fitted).to_torch().state_dict())
+    assert_close(module(x).numpy(), QUERY / 127.5 - 1)
+    module.load_state_dict(ZNormalizer().fit(FITTED / 255).to_torch().state_dict())
+    assert_close(module(x).numpy(), expected("z"))
+
+
+def test_a_swap_of_channels_is_not_lost():
+    state = ZNormalizer(input_order="BGR").fit(FITTED[:, ::-1]).to_torch().state_dict()
+    with pytest.raises(ValueError, match="input_order='BGR', or input_order='RGB'"):
+        Normalize(0, 1).load_state_dict(state)
+    for order, given in ("BGR", x.flip(1)), ("RGB", x):
+        module = Normalize(0, 1, input_order=order)
         module.load_state_dict(state)
-    assert module._settings["units"]["max_value"] is None
+        assert_close(module(given).numpy(), expected("z"))
+
+
+def test_several_nodata_values_and_the_robust_method_are_saved():
+    blank = Normalize()
+    blank.load_state_dict(Normalize(0, 2, nodata=[60, 61], fill_value=-1).state_dict())
+    assert_close(blank(x).numpy(), np.where(np.isin(QUERY, [60, 61]), -1, QUERY / 2))
+    blank.load_state_dict(PerImageNormalizer("robust").to_torch().state_dict())
+    low, middle, high = np.percentile(QUERY, (25, 50, 75), (2, 3), keepdims=True)
+    assert_close(blank(x).numpy(), (QUERY - middle) / (high - low))
 
 
 @pytest.mark.parametrize("name", ["z", "z_clipped", "mean_image"])
-def test_a_checkpoint_of_the_first_version_fills_a_blank_with_a_warning(name):
+def test_a_checkpoint_without_settings_fills_a_blank_only_on_request(name):
     state = torch.load(HERE / "v1" / f"{name}.state_dict.pt", weights_only=True)
-    model = torch.nn.Sequential(Normalize())
-    with pytest.warns(DataWarning, match="defaults"):
-        model.load_state_dict({f"0.{key}": value for key, value in state.items()}, strict=True)
+    with pytest.raises(ValueError, match="not its settings.*on_mismatch='ignore'"):
+        Normalize().load_state_dict(state)
+    model = torch.nn.Sequential(Normalize(on_mismatch="ignore"))
+    model.load_state_dict({f"0.{key}": value for key, value in state.items()}, strict=True)
     assert_close(model(x).numpy(), expected(name), 2e-5)
+
+
+def from_version_2(fitted):
+    """It held the brightest pixel."""
+    state = torch.load(HERE / "v2" / "z.state_dict.pt", weights_only=True)
+    state["settings"][-1] = fitted.max()
+    state["mean"], state["std"] = (torch.tensor(f(fitted, (0, 2, 3))) for f in (np.mean, np.std))
+    module = Normalize()
+    module.load_state_dict(state)
+    return lambda X: module(torch.from_numpy(X)).numpy()
+
+
+def test_the_brightest_pixel_of_version_2_raises_no_false_alarm(rng):
+    radar = rng.lognormal(-3, 1.5, (8, 3, 16, 16)) * np.logspace(-1, 1, 8).reshape(-1, 1, 1, 1)
+    hot = rng.integers(0, 256, radar.shape) / 255
+    hot[0, 0, 0, 0] = 50
+    for X in (radar.clip(0, 50), hot, rng.integers(0, 244, radar.shape, "uint16")):
+        normalize = from_version_2(X)
+        assert_close(np.stack([normalize(frame) for frame in X]), standardised(X), 2e-5)
+
+
+def test_the_brightest_pixel_of_version_2_still_catches_mistakes(rng):
+    X = rng.integers(0, 244, (2, 3, 16, 16), "uint8")
+    for fitted, given in (X, X / 255), (X / 255, X), (X / 248, X * 1.0), (X * 200.0, X):
+        with pytest.raises(ValueError, match="expects another range"):
+            from_version_2(fitted)(given)
 
 
 def test_it_survives_averaging_and_casting():
@@ -126,8 +218,9 @@ def test_it_survives_averaging_and_casting():
         assert_close(restored[0](x).numpy(), imagenet(QUERY))
 
 
-def test_checkpoints_of_fits_on_different_data_can_be_averaged():
-    parts = [FITTED, FITTED // 2]
+@pytest.mark.parametrize("other", [FITTED // 2, FITTED / 1.1, FITTED - 100.0, FITTED * 9.0])
+def test_checkpoints_of_fits_on_different_data_can_be_averaged(other):
+    parts = [FITTED, other]
     a, b = (ZNormalizer().fit(part).to_torch().state_dict() for part in parts)
     mean, std = (np.mean([f(part, (0, 2, 3)) for part in parts], 0) for f in (np.mean, np.std))
     for module in (Normalize(), ZNormalizer().fit(FITTED).to_torch()):
@@ -183,7 +276,7 @@ def rewritten(state, old, new):
 DAMAGE = {
     "checksum": lambda s: s | {"settings": s["settings"].roll(1)},
     "checksum is": lambda s: s | {"settings": s["settings"][:3] * np.nan},
-    "version 99": lambda s: rewritten(s, b'"version": 2', b'"version": 99'),
+    "version 99": lambda s: rewritten(s, b'"version": %d' % FORMAT_VERSION, b'"version": 99'),
     "layout": lambda s: rewritten(s, b"NCHW", b"NNNN"),
     "scale": lambda s: rewritten(s, b'"scale"', b'"other"'),
     "std must be positive": lambda s: s | {"std": -s["std"]},

@@ -7,15 +7,24 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from imgnorm import ImageNetNormalizer, MinMaxNormalizer, PerImageNormalizer, ZNormalizer
+from imgnorm import (
+    ImageNetNormalizer,
+    JitterNormalizer,
+    MinMaxNormalizer,
+    PerImageNormalizer,
+    RangeWarning,
+    ZNormalizer,
+)
 from imgnorm._backends.cpu.threads import default_thread_count
 from imgnorm.nn import Normalize, make_imagenet_normalizer, make_z_normalizer
-from tests.oracle import assert_close, imagenet, standardised
+from tests.oracle import IMAGENET_MEAN, IMAGENET_STD, assert_close, imagenet, standardised
 
 
 @pytest.fixture
@@ -179,11 +188,10 @@ def test_workers_after_a_large_transform_in_the_parent(rng, start):
     [
         lambda a, b, y: ((a, b), ({"labels": y}, {"labels": y})),
         lambda a, b, y: [{"image": a, "y": y}, {"y": y, "image": b}],
-        lambda a, b, y: {"y": y, "images": (a, b), "original": a.clone()},
+        lambda a, b, y: {"y": y, "images": (a, b), "mask": a.clone()},
         lambda a, b, y: [a, b],
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*'original' could be one too")
 def test_every_image_of_a_sample_and_nothing_else(X, x, wrap):
     sample = wrap(x[0], x[1, :, :4], torch.ones(3, 2, 2))
     before, after = tree_leaves(sample), tree_leaves(make_imagenet_normalizer()(sample))
@@ -211,3 +219,93 @@ def test_the_clip_stays_on_the_input_when_the_mean_changes(X, x):
     module(x)
     module.mean.data.fill_(0)
     assert_close(module(x).numpy(), X.clip(10, 100) / 2)
+
+
+def test_on_mismatch(X, x):
+    constants = IMAGENET_MEAN, IMAGENET_STD
+    with pytest.raises(ValueError, match="uint8.*max_value=255.*on_mismatch"):
+        Normalize(*constants)(x)
+    with pytest.warns(RangeWarning):
+        Normalize(*constants, on_mismatch="warn")(x)
+    assert_close(Normalize(*constants, on_mismatch="ignore")(x).numpy(), imagenet(X, 1), 2e-4)
+    module = Normalize(*constants, max_value="auto")
+    for _ in range(2):  # so that the form is known
+        assert_close(module(x / 255).numpy(), imagenet(X))
+    with pytest.raises(ValueError, match=r"0\.\.255"):
+        module(x.float())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_integers_give_the_type_of_the_model(X, x, dtype):
+    module = make_imagenet_normalizer()
+    module(x)
+    module = copy.deepcopy(module.to(dtype).cpu())
+    picture = Image.fromarray(X[0].transpose(1, 2, 0))
+    for y in (module(x)[0], module(x)[0], module({"image": x[0]})["image"], module(picture)):
+        torch.testing.assert_close(
+            y, torch.from_numpy(imagenet(X[0])).to(dtype), atol=1e-6, rtol=torch.finfo(dtype).eps
+        )
+    assert module(x / 255).dtype == module.float()(x).dtype == torch.float32
+    assert ImageNetNormalizer(dtype="float32").to_torch().to(dtype)(x).dtype == torch.float32
+
+
+@pytest.mark.parametrize("casts", [[torch.bfloat16], [torch.float16, torch.float64]])
+@pytest.mark.parametrize("use", ["call", "state_dict", "deepcopy", "load", "mean_std"])
+def test_a_cast_from_outside_is_undone(casts, use):
+    module, x = Normalize(0, 1), torch.full((1, 1, 2, 2), 1010.0)
+    module.mean = torch.tensor(1009.8, dtype=torch.float64)
+    module(x)
+    for dtype in casts:
+        for buffer in module.buffers():
+            buffer.data = buffer.to(dtype)
+    if use == "state_dict":
+        assert module.state_dict()["mean"].item() == 1009.8
+    if use == "mean_std":
+        assert module.mean_std(None) == ((1009.8,), (1.0,))
+    if use == "load":
+        module.load_state_dict(Normalize(1009.8, 1).state_dict())
+    module = copy.deepcopy(module) if use == "deepcopy" else module
+    assert_close(module(x).numpy(), np.full(x.shape, 0.2))
+
+
+def test_a_write_that_looks_like_a_cast_is_kept():
+    module = Normalize(127.6, 1)
+    module.mean.data = torch.tensor(127.5, dtype=torch.float64)
+    assert module(torch.full((1, 1, 1, 1), 128.0)).item() == 0.5
+
+
+def test_mean_std(X):
+    mean, std = X.mean((0, 2, 3)), X.std((0, 2, 3))
+    for norm in (ZNormalizer(), ZNormalizer(max_value="auto")):
+        module = norm.fit(X).to_torch()
+        np.testing.assert_allclose(module.mean_std(), [mean / 255, std / 255])
+        np.testing.assert_allclose(module.mean_std(255), [mean, std])
+    with pytest.raises(ValueError, match=r"mean_std\(None\)"):
+        ZNormalizer().fit(X.astype("uint16") * 16).to_torch().mean_std()
+
+
+def jittering(seed):
+    return JitterNormalizer(ImageNetNormalizer(), max_contrast=0.9, random_state=seed).to_torch()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_jitter_under_activation_checkpointing(X, x, reentrant):
+    def gradient(module):
+        floats = (x / 255).double().requires_grad_()
+        y = checkpoint(lambda x: module(x).square(), floats, use_reentrant=reentrant)
+        y.sum().backward()
+        return y.detach().numpy(), floats.grad.numpy()
+
+    with pytest.raises(RuntimeError, match="checkpointing.*random_state=None"):
+        gradient(jittering(0))
+    squares, found = gradient(jittering(None))
+    assert_close(found, 2 * squares / (X / 255 - IMAGENET_MEAN), 1e-5)
+
+
+def test_seeded_jitter_stops_where_its_count_would_be_lost(x):
+    with pytest.raises(RuntimeError, match="DataParallel.*random_state=None"):
+        jittering(0)._replicate_for_data_parallel()(x)
+    with pytest.raises(RuntimeError, match="traced.*random_state=None"):
+        make_fx(jittering(0))(x)
+    replica = jittering(None)._replicate_for_data_parallel
+    assert not torch.equal(replica()(x), replica()(x))

@@ -6,7 +6,8 @@ import torch
 
 from imgnorm import MeanImageSubtractor
 from imgnorm._backends.backend import Backend
-from imgnorm._modules import normalize, plan_cache
+from imgnorm._modules.buffers import DevicePlan, PlanCache
+from imgnorm._modules.checkpoint import BUFFERS
 from imgnorm.nn import Normalize
 from tests.oracle import assert_close
 
@@ -22,15 +23,19 @@ def X(rng):
 def place(backend, monkeypatch):
     """Puts a module on the back end. With torch on the CPU, that stands in for a device."""
 
-    def device_plan(read_formula, buffers, _, inverse, dtype):
-        own = {"read_formula": read_formula, "buffers": buffers}
-        return plan_cache.DevicePlan(
-            read_formula(), Backend("torch"), inverse=inverse, inverse_type=dtype, **own
-        )
+    def device_plan(module, inverse, dtype):
+        """One for the module's whole life, so that only reading the buffers can follow them."""
+        if (inverse, dtype) not in plans:
+            own = {"read_formula": module._formula, "inverse": inverse, "inverse_type": dtype}
+            buffers = [getattr(module, name) for name in BUFFERS]
+            plan = DevicePlan(module._formula(), Backend("torch"), buffers=buffers, **own)
+            plans[inverse, dtype] = plan
+        return plans[inverse, dtype]
 
+    plans = {}
     if backend.name in ("plain", "interpreter"):
-        monkeypatch.setattr(normalize, "make_plan", device_plan)
-        monkeypatch.setattr(plan_cache, "_stamp", lambda buffer, _: id(buffer))
+        monkeypatch.setattr(Normalize, "_plan", device_plan)
+        monkeypatch.setattr(PlanCache, "find", lambda _, buffers, key: plans.get(key))
     return lambda module: module.cuda() if backend.name == "cuda" else module
 
 
@@ -74,3 +79,17 @@ def test_the_inverse_and_autograd_follow_too(backend, place, X):
         module.mean.data.fill_(mean)
         assert_close(run(module.inverse, backend, floats), floats + mean)
         assert_close(run(lambda x: module(x.requires_grad_()), backend, floats), floats - mean)
+
+
+def test_a_known_form_takes_the_short_way_until_anything_changes(X, monkeypatch):
+    module, x = Normalize(0, 1), torch.from_numpy(X)
+    module(x)
+    with monkeypatch.context() as patch:
+        patch.setattr(Normalize, "_map", None)
+        assert_close(module(x).numpy(), X)
+    module.std.data = torch.tensor(2.0, dtype=torch.float64)
+    assert_close(module(x).numpy(), X / 2)
+    module.share_memory().mean.numpy()[...] = 1
+    assert_close(module(x).numpy(), (X - 1.0) / 2)
+    module.mean.requires_grad_()
+    assert module(x).requires_grad

@@ -1,11 +1,14 @@
 """A module in the place of torchvision's: leading axes, subclasses, and no image left raw."""
 
+from collections import OrderedDict, UserDict
+
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torchvision import tv_tensors
 
-from imgnorm import DataWarning, ImageNetNormalizer, PerImageNormalizer
+from imgnorm import DataWarning, ImageNetNormalizer, JitterNormalizer, PerImageNormalizer
 from imgnorm.nn import Normalize, make_imagenet_normalizer
 from tests.fixtures.make import QUERY as X
 from tests.oracle import assert_close, imagenet
@@ -51,7 +54,7 @@ def test_a_list_under_an_unknown_key_is_taken_whole():
 @pytest.mark.parametrize("first", [x.long()[:, 0], x, torch.ones(3, 3, 3)])
 def test_an_image_that_is_left_raw_is_named_and_key_chooses(first):
     sample = {"first": first.clone(), "second": x}
-    with pytest.warns(DataWarning, match="key='second'"):
+    with pytest.raises(ValueError, match="key='second'"):
         Normalize(0, 2)(sample)
     result = ImageNetNormalizer(key="second").to_torch()(sample)
     assert result["first"] is sample["first"]
@@ -60,8 +63,54 @@ def test_an_image_that_is_left_raw_is_named_and_key_chooses(first):
 
 @pytest.mark.parametrize("sample", [{"image": x, "image2": x + 1}, (x, x + 1, 3)])
 def test_a_twin_of_the_image_is_named_whatever_rule_chose_it(sample):
-    with pytest.warns(DataWarning, match="could be one too"):
+    with pytest.raises(ValueError, match="could be one too"):
         Normalize(0, 2)(sample)
+    with pytest.warns(DataWarning, match="could be one too"):
+        Normalize(0, 2, on_mismatch="warn")(sample)
+
+
+def test_a_mask_is_never_taken_for_the_image_or_for_its_twin():
+    grey, mask = x[:, :1], x[:, :1] // 128
+    with pytest.raises(ValueError, match="key='photo'"):
+        Normalize(0, 2)({"mask": mask, "photo": grey})
+    for module, name, target in [
+        (Normalize(0, 2), "image", mask),
+        (Normalize(0, 2), "photo", mask),
+        (Normalize(0, 2, key=["photo", "mask"]), "photo", tv_tensors.Mask(mask)),
+    ]:
+        result = module({name: grey, "mask": target})
+        assert result["mask"] is target
+        assert_close(result[name].numpy(), X[:, :1] / 2)
+
+
+@pytest.mark.parametrize("key", [None, "image"])
+@pytest.mark.parametrize(
+    "target",
+    [
+        {"y": tv_tensors.Mask(x[0, 0])},
+        {"y": tv_tensors.BoundingBoxes([[0, 0, 1, 1]], format="XYXY", canvas_size=(4, 5))},
+        {"y": x[0, 0].long()},
+        {"y": Image.new("P", (5, 4))},
+        {"y": {"boxes": torch.ones(2, 4)}},
+    ],
+)
+def test_a_mirror_would_leave_masks_and_boxes_behind(target, key):
+    module = JitterNormalizer(ImageNetNormalizer(), mirror="random", key=key).to_torch()
+    with pytest.raises(ValueError, match="'y'.*RandomHorizontalFlip"):
+        module({"image": x[0]} | target)
+    assert_close(module.eval()({"image": x[0]} | target)["image"].numpy(), imagenet(X[0]))
+
+
+def test_a_mirror_passes_labels():
+    module = JitterNormalizer(ImageNetNormalizer(), mirror=True).to_torch()
+    y, _, _ = module(x, torch.eye(3, 4), "name")
+    assert_close(y.numpy(), imagenet(X)[..., ::-1])
+
+
+@pytest.mark.parametrize("mapping", [UserDict, OrderedDict])
+def test_other_mappings(mapping):
+    assert_close(Normalize(0, 2)(mapping(image=x, y=1))["image"].numpy(), X / 2)
+    assert_close(Normalize(0, 2, key="a")([mapping(a=x), 1])[0]["a"].numpy(), X / 2)
 
 
 def test_every_record_in_a_list_with_gaps_and_a_video_keeps_its_class():

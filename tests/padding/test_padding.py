@@ -9,6 +9,7 @@ from PIL import Image
 from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import make_pipeline
 from torch.utils.data import DataLoader
+from torchvision import tv_tensors
 
 from imgnorm import (
     FixedNormalizer,
@@ -24,7 +25,7 @@ from imgnorm import (
     unpad_images,
     valid_mask,
 )
-from imgnorm.nn import PadCollate, make_imagenet_normalizer
+from imgnorm.nn import Normalize, PadCollate, make_imagenet_normalizer
 from tests.oracle import assert_close, from_nchw, imagenet, standardised, to_nchw
 
 SIZES = [[2, 7], [0, 0], [5, 3], [4, 4]]
@@ -365,3 +366,41 @@ def test_collate_runs_in_workers(images, start_method, n_workers):
         assert isinstance(padded, Padded)
         assert_close(padded.images.numpy(), stacked(each(imagenet, images)))
         assert (padded.sizes.tolist(), labels) == (SIZES, [0, 1, 2, 3])
+
+
+@pytest.mark.parametrize("make", [torch.from_numpy, tv_tensors.Mask, Image.fromarray, np.asarray])
+def test_collate_pads_label_maps_beside_their_images(images, make):
+    images = [image for image in images if image is not None]
+    labels = [image[0] % 3 for image in images]
+    samples = [{"mask": make(y), "image": x, "n": 1} for x, y in zip(images, labels, strict=True)]
+    options = {"snap_size_to": 4, "normalizer": make_imagenet_normalizer()}
+    batch = PadCollate(mask_key="mask", **options)(samples)
+    pairs = [(sample["image"], sample["mask"]) for sample in samples]
+    for padded, masks in (batch["image"], batch["mask"]), PadCollate(mask_key=-1, **options)(pairs):
+        assert_close(padded.images.numpy(), stacked(each(imagenet, images), 0, (8, 8)))
+        expected = stacked([y[None] for y in labels], 255, (8, 8))[:, 0]
+        np.testing.assert_array_equal(masks.images.numpy(), expected, strict=True)
+        assert torch.equal(masks.sizes, padded.sizes)
+    assert batch["n"] == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("key", "make"), [("y", tv_tensors.Mask), ("y", torch.Tensor.long), ("mask", torch.clone)]
+)
+def test_collate_never_normalises_a_label_map(key, make):
+    image = torch.arange(6, dtype=torch.uint8).reshape(1, 2, 3)
+    collate = PadCollate(key=["image", key], normalizer=Normalize(1, 2))
+    batch = collate([{"image": image, key: make(image)}])
+    assert_close(batch["image"].images[0].numpy(), (image.numpy() - 1.0) / 2)
+    assert batch[key].images.dtype == make(image).dtype
+    assert batch[key].images[0].tolist() == image.tolist()
+
+
+def test_collate_refuses_label_maps_that_it_cannot_pad():
+    image, mask = torch.ones(3, 2, 3), torch.ones(2, 3, dtype=torch.bool)
+    with pytest.raises(ValueError, match=r"shape \(3, 2\).*\(2, 3\)"):
+        PadCollate(mask_key=1)([(image, mask.T.long())])
+    with pytest.raises(ValueError, match="cannot hold mask_pad_value=255"):
+        PadCollate(mask_key=1)([(image, mask)])
+    _, masks = PadCollate(0, 4, mask_key=1, mask_pad_value=False)([(image, mask), (image, None)])
+    assert masks.images.shape == (2, 4, 4) and masks.images.sum() == 6

@@ -82,11 +82,11 @@ def test_the_current_folder_lacks_no_file_and_is_never_overwritten(tmp_path):
 
 def test_no_file_goes_unopened():
     endings = (".joblib", ".json", ".state_dict.pt", ".module.pt")
-    opened = {name + ending for name in KINDS for ending in endings}
+    opened = {name + ending for name in KINDS for ending in endings} | {"plain.module.pt"}
     assert {path.name for path in FILES} <= opened | {f"{name}.joblib" for name in OTHERS}
 
 
-@each_file("*", kinds={*KINDS, *OTHERS})
+@each_file("*", kinds={*KINDS, *OTHERS, "plain"})
 def test_no_file_names_a_private_module_or_a_path_of_its_maker(path):
     content = path.read_bytes()
     if path.suffix == ".pt":
@@ -137,11 +137,35 @@ def test_a_saved_state_dict_still_replaces_other_statistics(path):
     check(path, module(torch.from_numpy(laid_out(path, QUERY))).numpy(), FITTED)
 
 
+@each_file("v[!1]*/*.state_dict.pt")  # version 1 saved no settings
+def test_a_saved_state_dict_still_brings_its_settings(path):
+    module = imgnorm.nn.Normalize().eval()
+    module.load_state_dict(torch.load(path, weights_only=True))
+    check(path, module(torch.from_numpy(laid_out(path, QUERY))).numpy(), FITTED)
+
+
+@each_file("*.module.pt", kinds={"z", "min_max", "mean_image", "vgg16"})
+def test_a_pickled_module_still_knows_its_range_and_saves_in_the_present_format(path):
+    module, blank = torch.load(path, weights_only=False), imgnorm.nn.Normalize()
+    blank.load_state_dict(module.state_dict())
+    for each in (module, blank):
+        with pytest.raises(ValueError, match=r"seems to be in 0\.\.1"):
+            each(torch.from_numpy(QUERY) / 255)
+    check(path, blank(torch.from_numpy(QUERY)).numpy(), FITTED)
+
+
 @each_file("*.module.pt")
 def test_a_pickled_module_still_runs_and_needs_no_class_but_its_own(path):
     with torch.serialization.safe_globals([imgnorm.nn.Normalize, set]):
         module = torch.load(path, weights_only=True).eval()
     check(path, module(torch.from_numpy(laid_out(path, QUERY))).numpy(), FITTED)
+
+
+@each_file("*", kinds={"plain"})
+def test_a_pickled_plain_module_still_runs(path):
+    with torch.serialization.safe_globals([imgnorm.nn.PlainNormalize, set]):
+        module = torch.load(path, weights_only=True)
+    check(path.with_name("fixed"), module(torch.from_numpy(QUERY)).numpy(), FITTED)
 
 
 @each_file("*", kinds={"flatten", "unflatten"})
