@@ -2,13 +2,16 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test test-integrations lint docs bench bench-data bench-gpu
+.PHONY: demo test test-slow test-integrations lint docs bench bench-data bench-gpu
 
 demo: .venv/with-demo
 	$(BIN)/python examples/demo.py
 
 test: .venv/with-test
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m "not slow" $(ARGS)
+
+test-slow: .venv/with-test
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m slow $(ARGS)
 
 test-integrations: .venv/with-integrations
 	$(BIN)/pytest tests/integrations $(ARGS)

@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import accuracy, chart, contests, percentiles, small_calls, startup
+from benchmarks import accuracy, chart, contests, folders, groups, percentiles, small_calls, startup
 from benchmarks.timing import describe_machine
 
 PARTS = {
@@ -12,6 +12,8 @@ PARTS = {
     "cliffs": contests.cliffs,
     "features": contests.features,
     "small": small_calls.small_calls,
+    "folders": folders.folders,
+    "groups": groups.groups,
     "startup": startup.startup,
     "accuracy": accuracy.accuracy,
 }

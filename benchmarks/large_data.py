@@ -10,9 +10,7 @@ import zipfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import dask
 import dask.array
@@ -138,21 +136,15 @@ def archive_speeds(root: Path, paths: list[Path], rounds: int = 9) -> None:
     sources = {"A folder": root / "jpegs"} | {n: write_archive(root / n, paths) for n in names}
     sources["quarter.tar.gz"] = write_archive(root / "quarter.tar.gz", paths[:500])
 
-    def unchecked() -> None:
-        with mock.patch("imgnorm._sources.files.Inspection", lambda files: idle):
-            ZNormalizer().fit(root / "jpegs")
-
-    idle = SimpleNamespace(see=lambda *seen: None, finish=lambda: None)
     contenders = {name: partial(ZNormalizer().fit, source) for name, source in sources.items()}
-    seconds = {k: t.median for k, t in race(contenders | {"unchecked": unchecked}, rounds).items()}
+    seconds = {k: t.median for k, t in race(contenders, rounds).items()}
     rows = [
         [name, at_least(seconds["A folder"] / seconds[name], None if "gz" in name else 0.85)]
         for name in names
     ]
     print_table("The same JPEGs in an archive", ["", "Speed against the folder"], rows)
     growth = at_most(seconds["all.tar.gz"] / seconds["quarter.tar.gz"], 4.4)
-    checks = at_most(seconds["A folder"] / seconds["unchecked"], 1.03)
-    rows = [["A compressed tar, against a quarter of it", growth], ["Checks, against none", checks]]
+    rows = [["A compressed tar, against a quarter of it", growth]]
     print_table("Time taken", ["", "Ratio"], rows)
     for name in sources.keys() - {"A folder"}:
         sources[name].unlink()

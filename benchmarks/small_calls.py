@@ -2,7 +2,9 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 
+import cv2
 import numpy as np
 import torch
 from PIL import Image
@@ -11,7 +13,7 @@ from torchvision.transforms import v2
 
 from benchmarks.contests import contest, pixels
 from benchmarks.rivals import MEAN, STD, Rival
-from benchmarks.timing import at_least, print_table
+from benchmarks.timing import Timing, at_least, print_table
 from imgnorm import ImageNetNormalizer, PerImageNormalizer, ZNormalizer
 
 
@@ -36,36 +38,65 @@ def picture_of(side: int) -> Image.Image:
     return Image.fromarray(pixels(1, shape=(side, side, 3))[0])
 
 
+class ByHand(torch.nn.Module):
+    def __init__(self, mean: torch.Tensor, std: torch.Tensor) -> None:
+        super().__init__()
+        self.register_buffer("mean", mean)
+        self.register_buffer("std", std)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return (x - self.mean) / self.std
+
+
 def speed(name: str, ours: Callable, theirs: Callable, given: object, target: float) -> list:
-    timings = contest(lambda: ours(given), [Rival("rival", lambda: theirs(given))])
+    return row(name, contest(lambda: ours(given), [Rival("rival", lambda: theirs(given))]), target)
+
+
+def row(name: str, timings: dict[str, Timing], target: float) -> list:
     ratio = timings["rival"].median / timings["imgnorm"].median
-    return [name, f"{timings['imgnorm'].median * 1e6:,.0f}", at_least(ratio, target)]
+    return [name, f"{timings['imgnorm'].median * 1e6:,.1f}", at_least(ratio, target)]
 
 
 def rows() -> Iterator[list]:
     module, normalize = ImageNetNormalizer(n_threads=1).to_torch(), v2.Normalize(MEAN, STD)
     from_picture = transforms.Compose([transforms.ToTensor(), transforms.Normalize(MEAN, STD)])
     from_bytes = v2.Compose([v2.ToDtype(torch.float32, scale=True), normalize])
-    for side, target in ((32, 1.5), (224, 2)):
-        crop = torch.from_numpy(pixels(1, shape=(3, side + 8, side + 8))[0])[:, 4:-4, 4:-4]
-        floats = torch.from_numpy(pixels(1, "float32", (3, side, side))[0])
-        for kind, theirs, given, wanted in (
-            (
-                "PIL image, against `ToTensor` and `Normalize`",
-                from_picture,
-                picture_of(side),
-                target,
-            ),
-            (
-                "cropped uint8 view, against v2's `ToDtype` and `Normalize`",
-                from_bytes,
-                crop,
-                target,
-            ),
-            ("float32 image, against v2's `Normalize`", normalize, floats, 1.2),
-        ):
-            yield speed(f"A module on a {side}×{side} {kind}", module, theirs, given, wanted)
+    plain, norm = ImageNetNormalizer().to_torch(plain=True), ImageNetNormalizer(n_threads=1)
+    mean, std = MEAN[:, None, None], STD[:, None, None]
+    by_hand = ByHand(torch.from_numpy(mean), torch.from_numpy(std))
+    for_frames = ImageNetNormalizer(
+        layout="HWC", output_layout="CHW", input_order="BGR", n_threads=1
+    )
+    blob = cv2.dnn.Image2BlobParams()
+    blob.mean, blob.scalefactor, blob.swapRB = (MEAN * 255).tolist(), (1 / STD / 255).tolist(), True
 
+    def opencv(frame: np.ndarray) -> np.ndarray:
+        return cv2.dnn.blobFromImageWithParams(frame, blob)[0]
+
+    for side, targets in ((32, (1.5, 0.6, 0.5)), (224, (2, 1.3, 2))):
+        crop = torch.from_numpy(pixels(1, shape=(3, side + 8, side + 8))[0])[:, 4:-4, 4:-4]
+        floats, frame = (
+            pixels(1, "float32", (3, side, side))[0],
+            pixels(1, shape=(side, side, 3))[0],
+        )
+        tensor, size = torch.from_numpy(floats), f"{side}×{side}"
+        name = f"A module on a {size} PIL image, against `ToTensor` and `Normalize`"
+        yield speed(name, module, from_picture, picture_of(side), targets[0])
+        name = f"A module on a {size} cropped uint8 view, against v2's `ToDtype` and `Normalize`"
+        yield speed(name, module, from_bytes, crop, targets[0])
+        name = f"A module on a {size} float32 image, against v2's `Normalize`"
+        yield speed(name, module, normalize, tensor, 2)
+        name = "The plain module on that image, against a module written by hand"
+        yield speed(name, plain, by_hand, tensor, 1)
+        name = f"`transform` of a {size} float32 array, against NumPy"
+        yield speed(name, norm.transform, lambda x: (x - mean) / std, floats, targets[1])
+        name = f"A {size} BGR frame to CHW float32, against `cv2.dnn.blobFromImageWithParams`"
+        yield speed(name, for_frames.transform, opencv, frame, targets[2])
+
+    running = ZNormalizer(layout="NHWC", n_threads=1)
+    name = "`partial_fit` of one 224×224 uint8 image, against `cv2.meanStdDev`"
+    rival = Rival("rival", lambda: cv2.meanStdDev(frame), np.squeeze)
+    yield row(name, contest(partial(running.partial_fit, frame[None]), [rival]), 0.4)
     image = pixels(1)
     running = ZNormalizer(n_threads=1).partial_fit(image)
     name = "`partial_fit` of one 224×224 image, against NumPy's float64 sums"
@@ -88,10 +119,12 @@ def count_calls(run: Callable[[], object]) -> int:
 
 
 def small_calls() -> None:
-    n_threads = torch.get_num_threads()
+    n_threads, opencv_threads = torch.get_num_threads(), cv2.getNumThreads()
     torch.set_num_threads(1)
+    cv2.setNumThreads(1)
     print_table("One image at a time", ["Work", "Microseconds", "Speed"], rows())
     torch.set_num_threads(n_threads)
+    cv2.setNumThreads(opencv_threads)
 
     X, norm, running = pixels(1), ImageNetNormalizer(), ZNormalizer()
     out, module, picture = norm.transform(X), norm.to_torch(), picture_of(224)

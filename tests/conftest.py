@@ -50,7 +50,14 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    interpreted = set()
     for item in items:
+        # Triton's interpreter is slow, so only the first case of each test is quick.
+        if getattr(getattr(item, "callspec", None), "params", {}).get("backend") == "interpreter":
+            if item.function in interpreted:
+                item.add_marker(pytest.mark.slow)
+            interpreted.add(item.function)
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="there is no CUDA device"))

@@ -120,6 +120,7 @@ def test_nccl_merges_what_was_fitted_on_gpus(tmp_path):
             assert_learned(norm, name, IMAGES)
 
 
+@pytest.mark.slow
 def test_the_example_counts_an_odd_number_of_files_once_each(tmp_path):
     for number, image in enumerate(from_nchw(IMAGES, "NHWC")):
         Image.fromarray(image).save(tmp_path / f"{number}.png")

@@ -55,6 +55,7 @@ def test_fit_reaches_elements_beyond_2_to_the_31(beyond_2_to_the_31):
     assert_has_counts(ZNormalizer().fit(X), {0: X.size - 4, 10: 1, 20: 1, 30: 1, 40: 1})
 
 
+@pytest.mark.slow
 def test_transform_reaches_elements_beyond_2_to_the_31(beyond_2_to_the_31):
     Y = FixedNormalizer(-1, 255, dtype="uint8").transform(beyond_2_to_the_31).reshape(-1)
     assert Y[[0, 2**31 - 1, 2**31, -1]].tolist() == [11, 21, 31, 41]

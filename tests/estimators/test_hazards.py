@@ -144,6 +144,7 @@ def test_a_disabled_jit_is_named():
     assert "NUMBA_DISABLE_JIT is set" in processes.run(SCRIPT, NUMBA_DISABLE_JIT=1)
 
 
+@pytest.mark.slow
 def test_a_zeroed_sector_in_the_kernel_cache_compiles_again(tmp_path):
     processes.run(SCRIPT, NUMBA_CACHE_DIR=tmp_path)
     (path,) = tmp_path.rglob("*.nbc")

@@ -30,6 +30,7 @@ def client():
         yield client
 
 
+@pytest.mark.slow
 def test_summaries_survive_the_journey_between_processes(X, rng, name):
     valid, weights = rng.random((7, 10, 12)) < 0.7, whole_weights(7)
     norm = LEARNERS[name]().fit(da.from_array(X, UNEVEN), sample_weight=weights, mask=valid)

@@ -18,12 +18,12 @@ from imgnorm._core.pixels import Pixels, as_rows, split
 
 _MAX_SLOTS = 4 * MAX_KEYS
 _MAX_USED = MAX_KEYS + MAX_KEYS // 4  # a few too many are cheaper to merge than to count again
+_WINDOW = 4 * MAX_KEYS
 _SAMPLE_SIZE = 4 * MAX_KEYS
 _BLOCKS_A_MERGE = 8
-_MAX_THREADS = 4  # each holds a table of 3 MB
+_MAX_THREADS = 4  # each holds a table of 6 MB
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64  # of 2 ** 64, as a signed number
 _EMPTY = np.int64(MAGNITUDE)  # the key of a NaN, which is never counted
-_COARSE_SHIFT = 26  # from which keys are dense
 
 
 def histogram(
@@ -39,21 +39,22 @@ def histogram(
     limit = min(max(pixels.values.size // 4, 1 << 21), 1 << 24)
     limit = limit if blocks.is_readable(pixels) else 2 * blocks.CONVERTED_SIZE
 
-    def blocks_of_work() -> Iterator[tuple[int, Pixels, np.ndarray, int]]:
+    def blocks_of_work() -> Iterator[tuple[int, Pixels, np.ndarray, Counts]]:
         for c in range(n_channels):
             for views in as_rows(pixels.select((slice(None), slice(c, c + 1)))):
                 rows = Pixels(*views)
-                least = _least_shift(rows, nodata, factors)
+                sampled = _sampled(rows, nodata, factors)
                 for index in split(rows.values.shape, limit):
-                    yield c, rows.select(index), factors[index[0]], max(least, tables[c].shift)
+                    guide = max(sampled, tables[c], key=lambda table: table.shift)
+                    yield c, rows.select(index), factors[index[0]], guide
 
     work = blocks_of_work()
     n_threads = min(blocks.thread_count(n_threads, 4 * pixels.values.size), _MAX_THREADS)
     counted: dict[int, Counts] = {}
 
-    def count(task: tuple[int, tuple[int, Pixels, np.ndarray, int]]) -> None:
-        number, (_, block, own, shift) = task
-        counted[number] = _count(block, nodata, own, shift)
+    def count(task: tuple[int, tuple[int, Pixels, np.ndarray, Counts]]) -> None:
+        number, (_, block, own, guide) = task
+        counted[number] = _count(block, nodata, own, guide)
 
     while some := list(enumerate(itertools.islice(work, _BLOCKS_A_MERGE))):
         run_tasks(count, some, n_threads)
@@ -62,41 +63,48 @@ def histogram(
     return Histogram(tuple(tables))
 
 
-def _least_shift(rows: Pixels, nodata: float | None, weights: np.ndarray) -> int:
-    """What a sample needs, which is never more than the whole does."""
+def _sampled(rows: Pixels, nodata: float | None, weights: np.ndarray) -> Counts:
+    """The table of a sample, which never loses more bits than that of the whole."""
     step = rows.values.size // _SAMPLE_SIZE
     if step < 2 or step > rows.values.shape[3] or rows.values.itemsize <= 2:
-        return 0
+        return Counts.of_values(np.empty(0))
     sample = blocks.as_floats(rows.select(np.s_[:, :, :, ::step]), nodata)[weights > 0]
-    return Counts.of_values(sample[~np.isnan(sample)]).shift
+    return Counts.of_values(sample[~np.isnan(sample)])
 
 
-def _count(block: Pixels, nodata: float | None, weights: np.ndarray, shift: int) -> Counts:
-    """A table that has lost at least ``shift`` bits, and no more than the final one must."""
+def _count(block: Pixels, nodata: float | None, weights: np.ndarray, guide: Counts) -> Counts:
+    """A table that has lost the bits that ``guide`` has, and no more than the final one must."""
     size = min(block.values.size, 256**block.values.itemsize)
     n_slots = min(4 << size.bit_length(), _MAX_SLOTS)
     variant, arguments = kernel_call(block, nodata, any_step=True)
     while True:
-        keys, totals = np.full(n_slots, _EMPTY), np.zeros(n_slots)
-        if _kernel(variant)(*arguments, weights, shift, keys, totals):
+        keys, totals, shift = np.full(n_slots, _EMPTY), np.zeros(n_slots), guide.shift
+        # Keys that have lost bits are dense below the largest, so those need no hashing.
+        window = np.zeros(_WINDOW if shift and size > _WINDOW else 0)
+        top = max(guide.keys[-1], ~guide.keys[0]) if len(window) else 0
+        start = 2 * int(top) - len(window) * 7 // 8
+        if _kernel(variant)(*arguments, weights, shift, keys, totals, start, window):
             break
-        full = np.sort(keys[keys != _EMPTY])  # what these need, the whole block does
-        shift = Counts.of_sorted_keys(full, np.ones(len(full)), shift).shift
-    used = np.flatnonzero(keys != _EMPTY)
-    order = used[np.argsort(keys[used])]
-    return Counts.of_sorted_keys(keys[order], totals[order], shift)
+        seen = np.sort(keys[keys != _EMPTY])
+        guide = Counts.of_sorted_keys(seen, np.ones(len(seen)), shift)
+    used, near = np.flatnonzero(keys != _EMPTY), np.flatnonzero(window)
+    magnitudes, is_negative = np.divmod(near + start, 2)
+    keys = np.concatenate([keys[used], np.where(is_negative, ~magnitudes, magnitudes)])
+    order = np.argsort(keys)
+    return Counts.of_sorted_keys(keys[order], np.append(totals[used], window[near])[order], shift)
 
 
 @cache
 def _kernel(variant: FitVariant) -> Callable[..., bool]:
-    """Adds weights to a hash table of one channel's keys. Gives up if there are too many."""
+    """Adds weights to a window of keys, or else to a hash table. Gives up if that fills."""
     source, masked = variant.source, variant.mask_step is not None
 
-    def count(x, masks, valid_flag, nodata, weights, shift, keys, totals):
+    def count(x, masks, valid_flag, nodata, weights, shift, keys, totals, start, window):
         n_images, _, n_rows, width = x.shape
         step, mask_step = x.strides[3] // x.itemsize, masks.strides[3] if masked else 0
         last, n_free = len(keys) - 1, min(len(keys) // 2, _MAX_USED)
         slot_keys, slot_totals = pointer(keys, (0,)), pointer(totals, (0,))
+        near_totals = pointer(window, (0,))
         for n in range(n_images):
             weight = weights[n]
             for row in range(n_rows if weight > 0 else 0):
@@ -108,11 +116,12 @@ def _kernel(variant: FitVariant) -> Callable[..., bool]:
                     # Adding 0 turns -0 into 0.
                     bits = reinterpret(np.float64(value) + 0.0, np.int64) >> CUT_BITS
                     key = (bits ^ ((bits >> 63) & MAGNITUDE)) >> shift
-                    # Keys that have lost bits lie side by side, and are best cached that way.
-                    # Others, and any that collide, are spread evenly by the golden ratio.
+                    near = 2 * (key ^ (key >> 63)) + (key < 0) - start
+                    if 0 <= near < len(window):
+                        near_totals[near] += weight
+                        continue
                     spread = (key * _GOLDEN_RATIO) >> 46
-                    nearby = 2 * (key ^ (key >> 63)) + (key < 0)
-                    slot = (nearby if shift >= _COARSE_SHIFT else spread) & last
+                    slot = spread & last
                     while slot_keys[slot] != key:
                         if slot_keys[slot] != _EMPTY:
                             slot = (slot + (spread >> 3 | 1)) & last
@@ -124,5 +133,5 @@ def _kernel(variant: FitVariant) -> Callable[..., bool]:
         return True
 
     table = array_type("int64", 1, writable=True), array_type("float64", 1, writable=True)
-    others = array_type("float64", 1), types.intp, *table
+    others = array_type("float64", 1), types.intp, *table, types.int64, table[1]
     return compile_kernel(count, variant, variant.signature(*others))

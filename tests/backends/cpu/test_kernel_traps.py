@@ -35,6 +35,7 @@ TRANSFORM = """
 EXPECTED = str((np.arange(200) - 1).sum() / 2)
 
 
+@pytest.mark.slow
 def test_processes_that_start_cold_together_share_no_cache_file(tmp_path):
     types = ["uint8", "float32", "int16"]
     for _ in ("cold", "cached"):
@@ -43,6 +44,7 @@ def test_processes_that_start_cold_together_share_no_cache_file(tmp_path):
         assert len(list(tmp_path.rglob("*.nbi"))) == len(list(tmp_path.rglob("*.nbc"))) == 3
 
 
+@pytest.mark.slow
 def test_an_edited_helper_leaves_no_stale_kernel(tmp_path):
     package = tmp_path / "imgnorm"
     shutil.copytree(Path(imgnorm.__file__).parent, package, ignore=shutil.ignore_patterns("*.nb?"))
@@ -99,6 +101,7 @@ def test_arrays_that_numba_would_misread(rng):
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64" if hasattr(os, "uname") else True, reason="x86")
+@pytest.mark.slow
 def test_float16_on_a_processor_without_f16c(tmp_path):
     script = """
         import numpy as np

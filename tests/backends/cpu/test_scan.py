@@ -124,6 +124,7 @@ def test_nothing_is_read_beyond_the_array():
     assert processes.run(script) == "inside"
 
 
+@pytest.mark.slow
 def test_a_processor_with_only_the_basic_instructions(tmp_path):
     script = """
         import numpy as np

@@ -79,6 +79,7 @@ def test_a_warm_transform_makes_at_most_40_of_our_calls(backend, X, layout):
 
 @pytest.mark.skipif(not every_backend.HAS_TRITON, reason="needs Linux and torch 2.11 or later")
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver would be loaded instead")
+@pytest.mark.slow
 def test_a_kept_launch_follows_addresses_alignment_and_stream_and_outlives_an_error(tmp_path):
     script = """
         import sys
