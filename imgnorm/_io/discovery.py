@@ -52,7 +52,7 @@ class Search:
         for source in sources:
             try:
                 paths += self._images_in(source)
-            except FileNotFoundError as error:
+            except OSError as error:
                 if not is_list:
                     raise
                 self._on_error(source, error)

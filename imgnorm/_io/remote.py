@@ -35,7 +35,12 @@ def open_url(url: str, max_bytes: float) -> BinaryIO:
         with file:
             return io.BytesIO(file.read(size)) if size else read_whole(file, max_bytes)
 
-    return _ask(url, open_file)
+    try:
+        return _ask(url, open_file)
+    except FileNotFoundError:
+        if not (web := _WEB.match(url)) or web.start(1) == 0:
+            raise
+    return open_url(url[web.start(1) :], max_bytes)  # A cache says that of any failure.
 
 
 class _RemoteFile(io.BufferedIOBase):

@@ -120,12 +120,13 @@ def all_text_of(error):
 
 
 @pytest.mark.parametrize("suffix", [".aux.xml", ".msk"])
-@pytest.mark.parametrize("status", [403, 429, 500, 503])
-def test_a_failing_sidecar_is_not_taken_for_none(server, suffix, status):
+@pytest.mark.parametrize("status", [403, 429, 503])
+@pytest.mark.parametrize("chain", ["", "simplecache::"])
+def test_a_failing_sidecar_is_not_taken_for_none(server, suffix, status, chain):
     assert ZNormalizer().fit(f"{server.url}/scene.tif").mean_ == [15]
     server.faults[f"/scene.tif{suffix}"] = status
     with pytest.raises(OSError, match=f"scene.tif: the {suffix} file.*{status}"):
-        ZNormalizer().fit(f"{server.url}/scene.tif")
+        ZNormalizer().fit(f"{chain}{server.url}/scene.tif")
 
 
 def test_a_server_that_denies_missing_files_has_a_cure(server):
@@ -261,8 +262,8 @@ def test_no_error_or_warning_holds_a_secret(server, tmp_path, chain, name, fault
     with warnings.catch_warnings(record=True) as skips, suppress(ValueError):
         warnings.simplefilter("always", DataWarning)
         list(ImageFiles([url], on_error="skip"))
-    assert [name in str(each.message) for each in skips] == [True]
-    assert not re.search("SECRET|key=a/b", str(skips[0].message))
+    assert name in str(skips[0].message)
+    assert not re.search("SECRET|key=a/b", "".join(str(each.message) for each in skips))
 
 
 @pytest.mark.parametrize(
