@@ -97,7 +97,7 @@ class FixedNormalizer(Normalizer, saved_as="FixedNormalizer"):
         -------
         FixedNormalizer
         """
-        return cls(**read_model_config(source) | overrides)
+        return cls(**read_model_config(source, overrides.get("on_mismatch", "raise")) | overrides)
 
     def _formula(self, options: Options) -> Formula:
         return fixed_formula(

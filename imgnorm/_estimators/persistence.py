@@ -12,7 +12,7 @@ from imgnorm._core.serialization import (
 )
 from imgnorm._estimators.base import NORMALIZERS, Normalizer, Transformer
 from imgnorm._formats.atomic import atomic_write
-from imgnorm._formats.json_text import decode, encode, read_json, to_text
+from imgnorm._formats.json_text import MAX_BYTES, decode, encode, read_json, to_text
 
 
 def save(normalizer: Transformer, path: str | os.PathLike[str]) -> None:
@@ -43,6 +43,8 @@ def save(normalizer: Transformer, path: str | os.PathLike[str]) -> None:
     except ValueError as error:
         raise ValueError(f"Cannot save this {type(normalizer).__name__}: {error}") from None
     text = to_text({"format": "imgnorm", "version": FORMAT_VERSION, **document})
+    if len(text) >= MAX_BYTES:
+        raise ValueError(f"Cannot save over {MAX_BYTES:,} bytes of JSON. Use joblib.dump.")
     with atomic_write(path) as file:
         file.write(text.encode() + b"\n")
 

@@ -27,7 +27,12 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         return
 
     target = Path(os.path.realpath(path))
-    _check_writable(path, target)
+    if not target.parent.is_dir():
+        raise FileNotFoundError(
+            f"Cannot write {path}: the folder {target.parent} does not exist. Create it first."
+        )
+    if target.exists() and not os.access(target, os.W_OK):  # A rename would replace it anyway.
+        raise PermissionError(f"{path} is read-only. Make it writable, or choose another path.")
     # Beside the target, since a rename is atomic only within one file system.
     temporary = target.with_name(f".imgnorm-{uuid.uuid4().hex}.tmp")
     try:
@@ -35,7 +40,8 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             if target.exists():
                 shutil.copymode(target, temporary)
             yield file
-        _flush_to_disk(temporary)
+        with temporary.open("ab") as file:  # Afresh, as some writers close what they are given.
+            os.fsync(file.fileno())  # Or a power cut could leave the new name on an empty file.
         temporary.replace(target)
     except OSError as error:  # A full disk names no file, and the temporary one means nothing.
         if error.errno is None:
@@ -43,25 +49,3 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         temporary.unlink(missing_ok=True)
-
-
-def _check_writable(path: Path, target: Path) -> None:
-    """Fail with the caller's name for the file, not that of the temporary one."""
-    folder = target.parent
-    if not folder.is_dir():
-        raise FileNotFoundError(
-            f"Cannot write {path}: the folder {folder} does not exist. Create it first."
-        )
-    for place in (folder, target):
-        if place.exists() and not os.access(place, os.W_OK):
-            raise PermissionError(
-                f"Cannot write {path}: {place} is read-only. "
-                "Change its permissions or choose another path."
-            )
-
-
-def _flush_to_disk(path: Path) -> None:
-    """Keep a power cut from leaving the new name on an empty file."""
-    # Opened afresh, because some writers close the file that they are given.
-    with path.open("ab") as file:
-        os.fsync(file.fileno())

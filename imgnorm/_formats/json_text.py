@@ -10,26 +10,24 @@ import numpy as np
 
 from imgnorm._core.arrays import is_instance, is_tensor, to_numpy
 
-_START_BYTES = 1 << 16
+MAX_BYTES = 1 << 30  # A saved mean image can take hundreds of MB.
 
 # Strict JSON has no such numbers, so they are written as these strings.
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 
-def read_json(path: str | os.PathLike[str]) -> Any:
+def read_json(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> object:
     """Parse a file in UTF-8, UTF-16 or UTF-32, or raise a ``ValueError`` that names it."""
     try:
-        with Path(path).open("rb") as file:
-            start = file.read(_START_BYTES)
-            if len(start) == _START_BYTES:
-                _check_start(start)
-            return json.loads(
-                start + file.read(),
-                object_pairs_hook=_without_repeats,
-                parse_constant=_finite,
-                parse_float=_finite,
-                parse_int=lambda text: _finite(text, int),
-            )
+        if Path(path).stat().st_size > max_bytes:
+            raise ValueError(f"it is over the limit of {max_bytes:,} bytes. Is it the right file?")
+        return json.loads(
+            Path(path).read_bytes(),
+            object_pairs_hook=_without_repeats,
+            parse_constant=_finite,
+            parse_float=_finite,
+            parse_int=lambda text: _finite(text, int),
+        )
     except json.JSONDecodeError as error:
         problem = f"at line {error.lineno}, column {error.colno}, {_describe(error)}"
     except UnicodeDecodeError:
@@ -41,20 +39,7 @@ def read_json(path: str | os.PathLike[str]) -> Any:
     raise ValueError(f"Cannot read {path} as JSON: {problem}")
 
 
-def _check_start(start: bytes) -> None:
-    """Refuse a large file of another kind unread. An error near the cut may be the cut's doing."""
-    try:
-        json.loads(start)
-    except UnicodeDecodeError as error:
-        if error.start < len(start) / 2:
-            raise
-        _check_start(error.object[: error.start])
-    except json.JSONDecodeError as error:
-        if error.pos < len(error.doc) / 2 and not error.msg.startswith("Unterminated string"):
-            raise
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     members = {}
     for key, value in pairs:
         if key in members:
@@ -63,7 +48,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-def _finite(text: str, number_type: type = float) -> Any:
+def _finite(text: str, number_type: type[float] = float) -> float:
     if not math.isfinite(float(text)):
         raise ValueError(f"{text[:24]} is not a finite number. Replace it with one.")
     return number_type(text)
@@ -80,7 +65,7 @@ def _describe(error: json.JSONDecodeError) -> str:
     )
 
 
-def encode(value: Any, name: str) -> Any:
+def encode(value: object, name: str) -> Any:
     if value is None or isinstance(value, bool | int | str):
         return value
     if isinstance(value, float):
@@ -104,7 +89,7 @@ def encode(value: Any, name: str) -> Any:
     )
 
 
-def decode(value: Any) -> Any:
+def decode(value: object) -> Any:
     """Lists become tuples, as the parameters' defaults are."""
     if isinstance(value, list):
         return tuple(map(decode, value))
@@ -113,7 +98,7 @@ def decode(value: Any) -> Any:
     return _NOT_FINITE.get(value, value) if isinstance(value, str) else value
 
 
-def to_text(value: Any, indent: str = "") -> str:
+def to_text(value: object, indent: str = "") -> str:
     """With a line for each key and each row of an array, but not for each number."""
     inner = indent + "  "
     if isinstance(value, dict) and value:

@@ -6,24 +6,15 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from imgnorm._core.messages import LayoutWarning, warn
-from imgnorm._formats.array_codecs import (
-    MXNET_MAGIC,
-    NPY_MAGIC,
-    decode_caffe,
-    decode_mxnet,
-    decode_npy,
-    encode_caffe,
-    encode_mxnet,
-    encode_npy,
-)
+from imgnorm._core.mismatch import wrong_shape
+from imgnorm._formats import array_codecs as codecs
 from imgnorm._formats.atomic import atomic_write
 
 _ENCODERS = {
-    ".npy": encode_npy,
-    ".nd": encode_mxnet,
-    ".bin": encode_mxnet,
-    ".binaryproto": encode_caffe,
+    ".npy": codecs.encode_npy,
+    ".nd": codecs.encode_mxnet,
+    ".bin": codecs.encode_mxnet,
+    ".binaryproto": codecs.encode_caffe,
 }
 
 # What is mistaken for a mean image, by its first bytes.
@@ -55,7 +46,7 @@ def read_mean_image(path: str | os.PathLike[str]) -> np.ndarray:
     Raises
     ------
     ValueError
-        If the file is damaged, or holds anything but one image of finite numbers.
+        If the file is damaged, or holds anything but one channels-first image of finite numbers.
 
     See Also
     --------
@@ -77,7 +68,6 @@ def read_mean_image(path: str | os.PathLike[str]) -> np.ndarray:
         image = _as_mean_image(_decode(content))
     except ValueError as error:
         raise ValueError(f"Cannot read a mean image from {path}: {error}.") from None
-    _warn_if_channels_last(image, path)
     return np.array(image, dtype=image.dtype.newbyteorder("="), order="C")
 
 
@@ -105,7 +95,7 @@ def write_mean_image(path: str | os.PathLike[str], array: ArrayLike) -> None:
     >>> import tempfile
     >>> import numpy as np
     >>> from imgnorm import read_mean_image, write_mean_image
-    >>> mean_image = np.array([[[104.0, 104.5]], [[117.0, 117.5]], [[123.0, 123.5]]])
+    >>> mean_image = np.full((3, 32, 32), 120.5)
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     write_mean_image(f"{folder}/mean.binaryproto", mean_image)
     ...     np.array_equal(read_mean_image(f"{folder}/mean.binaryproto"), mean_image)
@@ -118,10 +108,9 @@ def write_mean_image(path: str | os.PathLike[str], array: ArrayLike) -> None:
         if np.ma.is_masked(array):
             raise ValueError("it has masked values. Replace them with array.filled(value)")
         image = _as_mean_image(np.asarray(array))
-        content = encode(image if encode is encode_npy else _as_exact_floats(image))
+        content = encode(image if encode is codecs.encode_npy else _as_exact_floats(image))
     except ValueError as error:
         raise ValueError(f"Cannot write a mean image to {path}: {error}.") from None
-    _warn_if_channels_last(image, path)
     with atomic_write(path) as file:
         file.write(content)
 
@@ -129,7 +118,9 @@ def write_mean_image(path: str | os.PathLike[str], array: ArrayLike) -> None:
 def is_caffe_file(path: str | os.PathLike[str]) -> bool:
     """Whether `read_mean_image` would parse the file as a BlobProto, which has no magic number."""
     with Path(path).open("rb") as file:
-        return not file.read(len(MXNET_MAGIC)).startswith((NPY_MAGIC, MXNET_MAGIC))
+        return not file.read(len(codecs.MXNET_MAGIC)).startswith(
+            (codecs.NPY_MAGIC, codecs.MXNET_MAGIC)
+        )
 
 
 def _decode(content: bytes) -> np.ndarray:
@@ -139,12 +130,15 @@ def _decode(content: bytes) -> np.ndarray:
         if content.startswith(start):
             raise ValueError(f"{description}. Pass a .npy, MXNet NDArray or .binaryproto file")
 
-    if content.startswith(NPY_MAGIC):
-        decode, verdict = decode_npy, "it is a .npy file, but"
-    elif content.startswith(MXNET_MAGIC):
-        decode, verdict = decode_mxnet, "it is an MXNet file, but"
+    if content.startswith(codecs.NPY_MAGIC):
+        decode, verdict = codecs.decode_npy, "it is a .npy file, but"
+    elif content.startswith(codecs.MXNET_MAGIC):
+        decode, verdict = codecs.decode_mxnet, "it is an MXNet file, but"
     else:
-        decode, verdict = decode_caffe, "it is no .npy or MXNet file, and as a Caffe BlobProto"
+        decode, verdict = (
+            codecs.decode_caffe,
+            "it is no .npy or MXNet file, and as a Caffe BlobProto",
+        )
     try:
         return decode(content)
     except ValueError as error:
@@ -162,9 +156,13 @@ def _as_mean_image(array: np.ndarray) -> np.ndarray:
             "Average a batch first; for one mean a channel, use FixedNormalizer"
         )
     image = array.reshape((1, *array.shape)[-3:])
-    finite = np.isfinite(image)
-    if not finite.all():
-        index = tuple(int(i) for i in np.unravel_index(finite.argmin(), image.shape))
+    if wrong_shape(image.shape, "CHW", "CHW", "it"):
+        raise ValueError(
+            f"its shape {image.shape} looks like (H, W, C). Save array.transpose(2, 0, 1). If it "
+            "is (C, H, W) as it stands, give MeanImageSubtractor the array and not a file"
+        )
+    if not (finite := np.isfinite(image)).all():
+        index = tuple(map(int, np.unravel_index(finite.argmin(), image.shape)))
         raise ValueError(
             f"the value at (channel, row, column) {index} is {image[index]}. "
             "Compute the mean again without the values that are not finite"
@@ -181,13 +179,3 @@ def _as_exact_floats(image: np.ndarray) -> np.ndarray:
                 'Write a .npy file, or round them with array.astype("float64")'
             )
     return floats
-
-
-def _warn_if_channels_last(image: np.ndarray, path: str | os.PathLike[str]) -> None:
-    n_channels, _, width = image.shape
-    if n_channels > 16 and width <= 4:
-        warn(
-            f"The mean image of {path} has shape {image.shape}, which is taken as (C, H, W). "
-            "If it is (H, W, C), reorder it with array.transpose(2, 0, 1).",
-            LayoutWarning,
-        )

@@ -12,8 +12,12 @@ from typing import Any
 import numpy as np
 
 from imgnorm._core.arrays import is_instance
-from imgnorm._core.messages import warn
+from imgnorm._core.messages import report
 from imgnorm._formats.json_text import read_json
+
+Config = Mapping[str, object]
+
+_MAX_BYTES = 64 << 20
 
 # Most Hugging Face processors compute (x * rescale_factor - image_mean) / image_std on RGB. The
 # tables have the exceptions in transformers 4.57 and 5.27, by class name less its ImageProcessor.
@@ -23,7 +27,7 @@ USUAL_DEFAULTS = {"do_rescale": True, "rescale_factor": 1 / 255, "do_normalize":
 EXTRA_STEPS = ("rescale_offset", "offset", "include_top", "do_flip_channel_order")
 
 # Settings that apply where the file is silent.
-DEFAULTS: dict[str, dict[str, Any]] = {
+DEFAULTS: dict[str, Config] = {
     "Chameleon": {"rescale_factor": 0.0078},
     "EfficientNet": {"rescale_offset": False, "include_top": True},
     "Gemma4": {"do_normalize": False},
@@ -37,7 +41,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 # Settings that apply whatever the file says.
-FIXED: dict[str, dict[str, Any]] = {
+FIXED: dict[str, Config] = {
     "GLPN": {"do_normalize": False},
     "LayoutLMv2": {"do_rescale": False, "do_normalize": False, "do_flip_channel_order": True},
     "MobileViT": {"do_normalize": False},
@@ -58,32 +62,35 @@ UNSUPPORTED = {
     ),
 }
 
-Config = Mapping[str, Any]
-
 _BY_HAND = "give the model's mean and std to FixedNormalizer yourself"
 # These have no mean and std to read. A detector normalises inside the model.
 _TORCHVISION_PRESETS = {"ObjectDetection": (0.0, 1.0), "OpticalFlow": (0.5, 0.5)}
 
 
-def read_model_config(source: Any) -> dict[str, Any]:
+def read_model_config(source: object, on_mismatch: str = "raise") -> dict[str, Any]:
     """Return the arguments with which FixedNormalizer scales pixels as a model expects.
 
-    ``source`` is a JSON file, a model's folder, a dict or a live object. The result has
-    ``mean``, ``std``, ``max_value``, ``model_max_value``, ``model_order`` and ``input_order``.
     Resizing, cropping and padding are left out. Any other step that FixedNormalizer cannot
     reproduce is a ``ValueError``.
     """
+    config: object
     if isinstance(source, Mapping):
         name, config = "the configuration", source
     elif isinstance(source, str | os.PathLike):
         path = _find_file(Path(source))
-        name, config = str(path), read_json(path)
+        name, config = str(path), read_json(path, _MAX_BYTES)
     else:
         name, config = f"this {type(source).__name__}", _config_of(source)
     try:
-        return _interpret(_as_settings(config))
+        config = _as_settings(config)
+        config = _as_settings(config.get("image_processor", config))
+        arguments = _interpret(config)
     except ValueError as error:
         raise ValueError(f"Cannot take a normalisation from {name}: {error}.") from None
+    if re.search("AutoImageProcessor|AutoFeatureExtractor", str(config.get("auto_map"))):
+        cause = f"The processor of {name} is the model's own code, and may do more than its "
+        report(on_mismatch, cause + "settings say. Use it, or compare the two on one image.")
+    return arguments
 
 
 def _config_of(source: Any) -> Config:
@@ -107,7 +114,7 @@ def _config_of(source: Any) -> Config:
     )
 
 
-def _is_torchvision_preset(cls: Any) -> bool:
+def _is_torchvision_preset(cls: object) -> bool:
     return isinstance(cls, type) and cls.__module__ == "torchvision.transforms._presets"
 
 
@@ -123,7 +130,7 @@ def _find_file(path: Path) -> Path:
     # Older saves have this file too, with no image processor in it.
     combined = path / "processor_config.json"
     if combined.is_file():
-        config = read_json(combined)
+        config = read_json(combined, _MAX_BYTES)
         if isinstance(config, Mapping) and "image_processor" in config:
             return combined
     for name in ("preprocessor_config.json", "config.json"):
@@ -141,27 +148,19 @@ def _as_settings(value: object) -> Config:
     return value
 
 
-def _interpret(config: Config) -> dict[str, Any]:
-    if "image_processor" in config:
-        return _from_hugging_face(_as_settings(config["image_processor"]))
+def _interpret(config: Config) -> dict[str, object]:
     for section in ("pretrained_cfg", "preprocess_cfg"):  # timm's and open_clip's
         if section in config:
-            return _from_timm(_as_settings(config[section]))
+            return _arguments(*_statistics(_as_settings(config[section]), "mean", "std"))
     if "sampling_rate" in config and "image_mean" not in config:
         raise ValueError("it describes audio, not images. Pass an image model's configuration")
     # Other libraries also write "mean" and "std", in units of their own.
     if "mean" in config and config.keys() & {"architecture", "input_size", "resize_mode"}:
-        return _from_timm(config)
-    return _from_hugging_face(config)
+        return _arguments(*_statistics(config, "mean", "std"))
+    return _from_hugging_face(_effective_settings(config))
 
 
-def _from_timm(config: Config) -> dict[str, Any]:
-    mean, std = _statistics(config, "mean", "std")
-    return _arguments(mean, std)
-
-
-def _from_hugging_face(config: Config) -> dict[str, Any]:
-    settings = _effective_settings(config)
+def _from_hugging_face(settings: Config) -> dict[str, object]:
     mean, std = np.array(0.0), np.array(1.0)
     if _switch(settings, "do_normalize"):
         mean, std = _statistics(settings, "image_mean", "image_std")
@@ -185,37 +184,27 @@ def _from_hugging_face(config: Config) -> dict[str, Any]:
 
 def _effective_settings(config: Config) -> Config:
     """Add what the processor's class does to what the file says."""
-    class_name = str(
-        config.get("image_processor_type")
-        or config.get("feature_extractor_type")
-        or config.get("video_processor_type")
-        or ""
-    )
+    keys = ("image_processor_type", "feature_extractor_type", "video_processor_type")
+    class_name = next((str(config[key]) for key in keys if config.get(key)), "")
     family = re.sub(r"(ImageProcessor|FeatureExtractor|VideoProcessor)(Fast|Pil)?$", "", class_name)
     if family in UNSUPPORTED:
         raise ValueError(f"{class_name} {UNSUPPORTED[family]}. Use that processor for this model")
     if config.get("do_grayscale"):
         raise ValueError("do_grayscale converts images to grey. Use the model's own processor")
 
-    defaults = DEFAULTS.get(family, {})
-    fixed = FIXED.get(family, {})
+    defaults, fixed = DEFAULTS.get(family, {}), FIXED.get(family, {})
     for step in EXTRA_STEPS:
         if config.get(step) and step not in defaults and step not in fixed:
             raise ValueError(
                 f"it sets {step}, and what that does in {class_name or 'an unnamed processor'} "
                 f"is not known. Check image_processor_type, or {_BY_HAND}"
             )
-    if re.search("AutoImageProcessor|AutoFeatureExtractor", str(config.get("auto_map"))):
-        warn(
-            f"{class_name or 'The processor'} is the model's own code, and may do more than its "
-            "configuration says. Compare the two on one image."
-        )
     return {**USUAL_DEFAULTS, **defaults, **config, **fixed}
 
 
 def _arguments(
     mean: np.ndarray, std: np.ndarray, factor: float = 1 / 255, *, to_bgr: bool = False
-) -> dict[str, Any]:
+) -> dict[str, object]:
     max_value, model_max_value = _value_range(factor)
     return {
         "mean": tuple(mean.tolist()) if mean.ndim else float(mean),

@@ -5,6 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from imgnorm import ZNormalizer, save
+from imgnorm._estimators import persistence
 from imgnorm._formats.json_text import read_json
 
 
@@ -38,6 +40,7 @@ def test_encoding_changes_neither_values_nor_line_numbers(path, encoding, mark, 
         (b'{"a\\x": 1}', "line 1.*escape"),
         (b'{"a":\n[1, 2', "line 2.*ends too early"),
         (b" \n", "empty"),
+        (b'{"a": 1}\n{"a": 1}\n', "line 2.*Extra data"),
         (b'{\n"caf\xe9": 1}', "save it as UTF-8"),
     ],
 )
@@ -47,18 +50,12 @@ def test_refusal_names_the_file_and_the_cause(path, content, message):
         read_json(path)
 
 
-@pytest.mark.parametrize(
-    "start",
-    [b"", bytes(range(256)), b'{"a": 1}\n' * 9999, b'"a","b"\n', "犬犬".encode() * 20_000],
-    ids=["zeros", "binary", "JSON lines", "CSV", "cut in a character"],
-)
-def test_large_file_of_another_kind_is_refused_unread(path, start):
+def test_file_past_the_limit_is_refused_unread(path):
     with path.open("wb") as file:
-        file.write(start)
-        file.truncate(1 << 27)
+        file.truncate(2**30 + 1)
     tracemalloc.start()
     try:
-        with pytest.raises(ValueError, match="norm.json as JSON"):
+        with pytest.raises(ValueError, match="norm.json as JSON.*limit of 1,073,741,824 bytes"):
             read_json(path)
         _, peak = tracemalloc.get_traced_memory()
     finally:
@@ -66,12 +63,11 @@ def test_large_file_of_another_kind_is_refused_unread(path, start):
     assert peak < 1 << 20
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
-@pytest.mark.parametrize("value", [[-1.5e-7, True, None, "\0🐕"] * 3000, ["🐕\0" * 20_000]])
-def test_large_file_loads_wherever_its_start_is_cut(path, value, encoding):
-    for shift in range(40):
-        path.write_text(" " * shift + json.dumps(value, ensure_ascii=False), encoding)
-        assert read_json(path) == value
+def test_nothing_past_the_limit_is_saved(tmp_path, monkeypatch):
+    monkeypatch.setattr(persistence, "MAX_BYTES", 100)
+    with pytest.raises(ValueError, match="joblib"):
+        save(ZNormalizer(), tmp_path / "norm.json")
+    assert not list(tmp_path.iterdir())
 
 
 TRICKY_TEXT = st.lists(st.sampled_from([*'a"\\:[{}]\n', "NaN", "1e999"])).map("".join)

@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from imgnorm._core.messages import LayoutWarning
 from imgnorm._formats.mean_image import is_caffe_file, read_mean_image, write_mean_image
 
 IMAGE = np.arange(24, dtype="<f4").reshape(2, 3, 4) * 3
@@ -84,7 +83,7 @@ REFUSED = {
     "type code 12": mxnet_file(type_code=12),
     "declares 1000000000 axes": mxnet_file(struct.pack("<I", 10**9)),
     "names for one array": mxnet_file(struct.pack("<4I", 3, 1, 3, 4)),
-    "holds 192 bytes of float32": CAFFE_LEGACY_SHAPE + CAFFE_FLOATS * 2,
+    "96 bytes follow": CAFFE_LEGACY_SHAPE + CAFFE_FLOATS * 2,
     "4294967295 bytes are due": CAFFE_SHAPE + bytes.fromhex("2a ffffffff0f"),
     "more than 32 axes": bytes.fromhex("3a42 0a40") + b"\1" * 64,
     "more than 64 bits": b"\xff" * 64,
@@ -121,10 +120,22 @@ def test_grey_mean_gains_a_channel_axis(path):
     assert_array_equal(read_mean_image(path), IMAGE[:1], strict=True)
 
 
-def test_channels_last_is_not_passed_over_in_silence(path):
-    path.write_bytes(npy_file(np.zeros((32, 32, 3))))
-    with pytest.warns(LayoutWarning, match="transpose"):
-        assert read_mean_image(path).shape == (32, 32, 3)
+@pytest.mark.parametrize("shape", [(32, 32, 3), (1, 60, 80, 1), (64, 64, 13)])
+def test_channels_last_is_neither_read_nor_written(tmp_path, rng, shape):
+    image, path = rng.random(shape), tmp_path / "mean.npy"
+    np.save(path, image)
+    for call in (lambda: read_mean_image(path), lambda: write_mean_image(path, image)):
+        with pytest.raises(ValueError, match=r"mean.npy.*transpose\(2, 0, 1\)"):
+            call()
+    image = image.reshape(shape[-3:]).transpose(2, 0, 1)
+    write_mean_image(path, image)
+    assert_array_equal(read_mean_image(path), image)
+
+
+@pytest.mark.parametrize("shape", [(200, 3, 3), (200, 64, 1), (22, 250, 1), (256, 8, 4)])
+def test_many_channels_of_a_small_patch_are_no_mistake(tmp_path, shape):
+    write_mean_image(tmp_path / "mean.nd", np.ones(shape))
+    assert read_mean_image(tmp_path / "mean.nd").shape == shape
 
 
 @pytest.mark.parametrize("message", REFUSED)

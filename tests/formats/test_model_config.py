@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from imgnorm import FixedNormalizer
 from imgnorm._formats.model_config import read_model_config
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -106,9 +107,21 @@ def test_what_cannot_be_reproduced_is_refused(tmp_path, config, message):
         read_model_config(tmp_path / "model.json")
 
 
-def test_processor_with_its_own_code_is_not_trusted_in_silence():
-    with pytest.warns(UserWarning, match="own code"):
-        read_model_config(processor("Novel", auto_map={"AutoImageProcessor": "novel.Novel"}))
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_processor_with_its_own_code_stops_until_it_is_vouched_for(is_nested):
+    config = processor("Novel", auto_map={"AutoImageProcessor": "novel.Novel"})
+    config = {"image_processor": config} if is_nested else config
+    with pytest.raises(ValueError, match="own code.*on_mismatch='ignore'"):
+        FixedNormalizer.from_config(config)
+    norm = FixedNormalizer.from_config(config, on_mismatch="ignore", dtype="float64")
+    assert_allclose(norm.transform(np.uint8(X)[..., None, None])[..., 0, 0], USUAL)
+
+
+def test_weights_in_place_of_a_configuration_are_refused_unread(tmp_path):
+    with (tmp_path / "model.bin").open("wb") as file:
+        file.truncate(1 << 27)
+    with pytest.raises(ValueError, match="model.bin.*limit of 67,108,864 bytes"):
+        read_model_config(tmp_path / "model.bin")
 
 
 def test_folder_is_searched_in_the_order_of_transformers(tmp_path):
