@@ -163,8 +163,9 @@ class Normalize(StatefulModule):
 
     def _map(self, sample: object, *, inverse: bool, dtype: str | None = None) -> Any:
         is_tensor = type(sample) is torch.Tensor
-        if not is_tensor and (proxy := next(filter(_is_proxy, tree_leaves(sample)), None)):
-            return self._as_one_node(proxy.tracer, sample, inverse, dtype)
+        for leaf in () if is_tensor else tree_leaves(sample):
+            if isinstance(leaf, torch.fx.Proxy):
+                return self._as_one_node(leaf.tracer, sample, inverse, dtype)
         if self.settings.dtype != torch.float64 or not is_tracked(self.std):
             self._undo_cast()
         jitter = self._jitter if self.training and not inverse else None
@@ -266,10 +267,6 @@ class Normalize(StatefulModule):
         mean = "an image" if self.mean_image is not None else self.mean.round(decimals=6).tolist()
         max_value = self._settings["units"]["max_value"]
         return f"mean={mean}, std={self.std.round(decimals=6).tolist()}, max_value={max_value!r}"
-
-
-def _is_proxy(value: object) -> bool:
-    return isinstance(value, torch.fx.Proxy)
 
 
 def module_from(plan: Plan, jitter: Jitter | None = None, seed: int | None = None) -> Normalize:

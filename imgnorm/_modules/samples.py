@@ -108,11 +108,14 @@ def _without_keys(
         if found and leaves[n].value is found[0]:
             chosen.append(n)
             del found[0]
-    is_guess = isinstance(sample, dict) and sample.keys().isdisjoint(records.IMAGE_KEYS)
     others = [leaves[n] for n in candidates if n not in chosen and not leaves[n].is_target]
     images = [leaves[n] for n in chosen]
-    report(options.on_mismatch, _left_raw(images, others, options.layout, is_guess))
+    report(options.on_mismatch, _left_raw(images, others, options.layout, _has_no_usual_key(sample)))
     return chosen
+
+
+def _has_no_usual_key(sample: object) -> bool:
+    return isinstance(sample, dict) and not any(key in sample for key in records.IMAGE_KEYS)
 
 
 def _is_declared_image(value: object) -> bool:
@@ -130,7 +133,7 @@ def _could_be_image(value: object) -> bool:
 
 def _undeclared_images(sample: Any, layout: str) -> list[object]:
     """By the rule for a loader's items, but a list of single images is taken whole."""
-    if isinstance(sample, dict) and sample.keys().isdisjoint(records.IMAGE_KEYS):
+    if _has_no_usual_key(sample):
         # torchvision's rule: the first entry.
         entry = next(v for v in sample.values() if any(map(_could_be_image, _leaves_of(v))))
         images = list(filter(_could_be_image, _leaves_of(entry)))

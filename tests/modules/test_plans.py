@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from imgnorm import MeanImageSubtractor
+from imgnorm import JitterNormalizer, MeanImageSubtractor
 from imgnorm._backends.backend import Backend
+from imgnorm._backends.torch import devices
 from imgnorm._modules.buffers import DevicePlan, PlanCache
 from imgnorm._modules.checkpoint import BUFFERS
 from imgnorm.nn import Normalize
@@ -93,3 +94,16 @@ def test_a_known_form_takes_the_short_way_until_anything_changes(X, monkeypatch)
     assert_close(module(x).numpy(), (X - 1.0) / 2)
     module.mean.requires_grad_()
     assert module(x).requires_grad
+
+
+def test_jitter_sends_a_mean_image_to_a_device_once(X, monkeypatch):
+    sent, send = [], devices._send
+    monkeypatch.setattr(devices, "_send", lambda array, to: sent.append(array) or send(array, to))
+    norm = JitterNormalizer(MeanImageSubtractor(backend="torch"), max_contrast=0.5)
+    for fitted in (X, X // 2 + 100):
+        norm.fit(fitted)
+        for _ in range(3):
+            Y, drawn = norm.augment(torch.from_numpy(X), return_params=True)
+            contrast = drawn["contrast"].reshape(-1, 1, 1, 1)
+            assert_close(Y.numpy(), (X - fitted.mean(0)) * contrast, 2e-5)
+    assert [np.ndim(array) for array in sent].count(4) == 2

@@ -1,6 +1,7 @@
 """Finding devices, and sending constants and host arrays to them and back."""
 
 import math
+import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -88,8 +89,28 @@ def cached_terms(affine: Affine, source: str, target: str, device: torch.device)
         )
     if stream not in copies:
         with torch.inference_mode(False):  # a later call may have to save them for backward
-            copies[stream] = make_terms(affine, source, target, device)
+            copies[stream] = _terms_sharing_image(affine, source, target, device, stream)
     return copies[stream]
+
+
+# By the id of each mean image on the host, for as long as it lives.
+_sent_images: dict[int, dict[object, torch.Tensor | None]] = {}
+
+
+def _terms_sharing_image(
+    affine: Affine, source: str, target: str, device: torch.device, stream: int
+) -> Terms:
+    """Jitter makes a new affine for each call, but all have their formula's one mean image."""
+    image = affine.image
+    if not isinstance(image, np.ndarray):  # a tensor may be written to
+        return make_terms(affine, source, target, device)
+    if id(image) not in _sent_images:
+        weakref.finalize(image, _sent_images.pop, id(image), None)
+    terms = make_terms(replace(affine, centre_image=None, bias_image=None), source, target, device)
+    sent, key = _sent_images.setdefault(id(image), {}), (device, stream, terms.table.dtype)
+    if key not in sent:
+        sent[key] = make_terms(affine, source, target, device).image
+    return terms._replace(image=sent[key])
 
 
 def _send(array: Any, device: torch.device) -> Any:
