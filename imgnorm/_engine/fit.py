@@ -29,7 +29,7 @@ _MAX_KEYS = 1 << 20  # in histograms
 _DEPTHS = {"uint8": "8-bit", "int8": "8-bit", "uint16": "16-bit", "int16": "16-bit"}
 
 # Measuring costs about the same for one small image as for dozens, so those go in groups.
-_SMALL_BATCH = 1 << 15  # elements
+_SMALL_BATCH = 1 << 16  # elements
 _MAX_GROUP = 1 << 20  # elements
 
 
@@ -81,11 +81,6 @@ class Weights:
                 "sample_weight must be finite and not negative, "
                 f"but runs from {self._values.min()} to {self._values.max()}."
             )
-
-    def reorder(self, order: list[int]) -> None:
-        """Hand out the next weights by these indices, as that is how their images will come."""
-        if self._values.ndim and self._used + len(order) <= len(self._values):
-            self._values[self._used : self._used + len(order)] = self._values[self._used :][order]
 
     def take(self, n_images: int) -> np.ndarray:
         if self._values.ndim == 0:
@@ -267,7 +262,6 @@ class Accumulator:
         self.names = Names()  # of the first DataArray, which the others follow
         self.items_are_samples = False  # as a Dataset's are, and never batches
         self.on_progress: Callable[[int], object] | None = None
-        self.on_moments: Callable[[Moments, Kind], object] | None = None
         self._statistics, self._n_images = earlier, 0
         self._n_channels = None if earlier.grey else earlier.n_channels or None
         self._is_first = self._n_channels is None
@@ -275,7 +269,9 @@ class Accumulator:
         # Copies of small batches that have the form of the last, with their weights and names.
         self._form: tuple[object, ...] | None = None
         self._last: tuple[str, Kind] | None = None
-        self._small: list[tuple[np.ndarray, np.ndarray | None, str]] = []
+        self._held: np.ndarray | None = None
+        self._held_weights: list[np.ndarray] = []
+        self._held_names: list[str] = []
 
     @property
     def needs_whole_images(self) -> bool:
@@ -375,10 +371,8 @@ class Accumulator:
         return self._statistics._replace(n_images=self._statistics.n_images + self._n_images)
 
     def keep(self, measured: Measurement, kind: Kind, names: Sequence[str], n_images: int) -> None:
-        if self.on_moments is not None or len(names) > 1:
+        if len(names) > 1:
             measured = measured._replace(moments=[Moments.concatenate(list(measured.moments))])
-        if self.on_moments is not None:
-            self.on_moments(next(iter(measured.moments)), kind)
         # Pooled at once if it could fail to match the earlier data, so that the error names it.
         at_once = kind not in self._pools or self.spec.pixel_sums
         if kind not in self._pools:
@@ -396,23 +390,29 @@ class Accumulator:
         return pixels.marking(self.options.nodata)
 
     def _hold(self, values: np.ndarray, batch: Batch) -> None:
-        weights = None if self.weights is None else self.weights.take(batch.length("N"))
-        # A copy, since a generator may fill the same array again.
-        self._small.append((values.copy("K"), weights, batch.name))
-        if len(self._small) >= _MAX_BATCHES or len(self._small) * values.size >= _MAX_GROUP:
+        if self._held is None:  # each in the memory order of the first, which is quick to copy
+            n_held, like = min(_MAX_GROUP // values.size, _MAX_BATCHES), np.empty_like(values)
+            strides = (like.nbytes, *like.strides)
+            self._held = np.ndarray((n_held, *like.shape), like.dtype, strides=strides)
+        self._held[len(self._held_names)] = values
+        self._held_names.append(batch.name)
+        if self.weights is not None:
+            self._held_weights.append(self.weights.take(batch.length("N")))
+        if len(self._held_names) == len(self._held):
             self._measure_held()
 
     def _measure_held(self) -> None:
-        if not self._small or self._last is None:
+        if self._held is None or self._last is None:
             return
-        (axes, kind), (arrays, each_weights, names) = self._last, zip(*self._small, strict=True)
-        self._small = []
+        (axes, kind), names = self._last, self._held_names
+        values = self._held[: len(names)]
+        weights = np.concatenate(self._held_weights) if self._held_weights else None
+        self._held, self._held_names, self._held_weights = None, [], []
         if "N" in axes:
-            pixels = self._pixels(Batch(np.concatenate(arrays, axes.index("N")), axes))
-        else:
-            pixels = self._pixels(Batch(np.stack(arrays), "N" + axes))
-        weights = None if self.weights is None else np.concatenate(each_weights)
-        self.keep(self._measure(pixels, weights, True, names), kind, names, len(pixels.values))
+            values = np.moveaxis(values, 1 + axes.index("N"), 1)
+            values = values.reshape(-1, *values.shape[2:])
+        pixels = self._pixels(Batch(values, "N" + axes.replace("N", "")))
+        self.keep(self._measure(pixels, weights, True, names), kind, names, len(values))
 
     def _measure(
         self, pixels: Pixels, weights: np.ndarray | None, each_image: bool, names: Sequence[str]

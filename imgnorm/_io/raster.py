@@ -1,10 +1,9 @@
 """What a decoder gives, and the conversions of its pixels that keep their depth."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -13,6 +12,8 @@ from numpy.typing import ArrayLike, DTypeLike
 Admit = Callable[[int], None]
 # Given a suffix, returns the content of the file whose name is the image's and then that.
 ReadSidecar = Callable[[str], bytes | None]
+
+HEAD_BYTES = 1 << 18  # Most photographs then take one system call, and each gives up the GIL.
 
 ANIMATED = "is animated, and only its first frame is read. To use all, save the frames as files."
 
@@ -75,6 +76,11 @@ class Raster(NamedTuple):
         return self._replace(declared=self.declared._replace(max_value=full))
 
 
+def whole_file(file: BinaryIO, head: bytes, ending: bytes) -> bytes:
+    """The content of a file that usually ends in ``ending``, of which ``head`` has been read."""
+    return head if len(head) < HEAD_BYTES and head.endswith(ending) else head + file.read()
+
+
 def channels_first(pixels: np.ndarray) -> np.ndarray:
     """View (H, W) or (H, W, C) as (C, H, W)."""
     return pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
@@ -100,16 +106,16 @@ def in_any_channel(mask: np.ndarray) -> np.ndarray:
     return np.logical_or.reduce(mask, axis=0, keepdims=True)
 
 
-class WindowedImage(ABC):
+class WindowedImage:
     """An open file of which any rectangle, or box, can be decoded alone, from any thread."""
 
     size: tuple[int, ...]  # Height and width, after the depth if it is a volume.
     block: tuple[int, ...]  # The smallest part that is worth decoding: a tile, strip or row.
     pixel_bytes: int  # Decoded, over all channels.
 
-    @abstractmethod
     def read(self, *window: range) -> Raster:
         """Decode the pixels in a range of each axis of ``size``."""
+        raise NotImplementedError
 
     @property
     def nbytes(self) -> int:

@@ -35,6 +35,7 @@ Later = Callable[[Callable[[], None]], None]
 
 _AHEAD_PER_THREAD = 8
 _PATIENCE_SECONDS = 0.5
+_GLANCE_SECONDS = 0.003
 
 
 class FileReader:
@@ -190,6 +191,7 @@ def map_files(
     items: Sequence[Item],
     n_threads: int,
     fetch: Callable[[Item], None] | None,
+    is_quick: Callable[[], bool] = lambda: False,
 ) -> Generator[Result, None, None]:
     """``ordered_map`` for a function that decodes files, and leaves some things for ``later``."""
 
@@ -201,7 +203,7 @@ def map_files(
     # Without this untouched one, it gives back and faults in the pages of most images.
     np.empty(_REUSED_BYTES, np.uint8)
     budget = n_threads * _BYTES_AHEAD_PER_THREAD
-    with closing(ordered_map(call, items, n_threads, budget, fetch)) as outcomes:
+    with closing(ordered_map(call, items, n_threads, budget, fetch, is_quick)) as outcomes:
         for result, actions in outcomes:
             for action in actions:
                 action()
@@ -229,6 +231,7 @@ def ordered_map(
     n_threads: int,
     budget: int,
     fetch: Callable[[Item], None] | None = None,
+    is_quick: Callable[[], bool] = lambda: False,
 ) -> Generator[Result, None, None]:
     """Yield ``function(item, reserve)`` for each item, in order, working ahead on threads.
 
@@ -236,7 +239,7 @@ def ordered_map(
     not yet yielded would fit in ``budget`` bytes, or until its own is the next one due.
 
     ``fetch`` does ahead of ``function`` the part of its work that is quick only in the items'
-    order. It must not raise.
+    order. It must not raise. For as long as ``is_quick()``, only one thread works.
     """
     n_threads = min(n_threads, len(items))
     if n_threads <= 1:
@@ -268,8 +271,13 @@ def ordered_map(
     def take(index: int) -> Result:
         outcome = None
         while outcome is None:
+            while len(threads) < n_threads and not (threads and is_quick()):
+                thread = threading.Thread(target=work, name="imgnorm-decode", daemon=True)
+                thread.start()
+                threads.append(thread)
+            patience = _GLANCE_SECONDS if len(threads) < n_threads else _PATIENCE_SECONDS
             with suppress(Empty):  # Timed, or Windows ignores Ctrl-C.
-                outcome = outcomes[index % n_ahead].get(timeout=_PATIENCE_SECONDS)
+                outcome = outcomes[index % n_ahead].get(timeout=patience)
         result, error = outcome
         if error is not None:
             raise error
@@ -277,14 +285,10 @@ def ordered_map(
         indices.put(index + n_ahead)
         return result
 
-    threads = []
+    threads: list[threading.Thread] = []
     try:
         for index in range(n_ahead):
             indices.put(index)
-        for _ in range(n_threads):
-            thread = threading.Thread(target=work, name="imgnorm-decode", daemon=True)
-            thread.start()
-            threads.append(thread)
         for index in range(len(items)):
             yield take(index)
     finally:

@@ -4,7 +4,8 @@ import itertools
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -50,6 +51,8 @@ _COLOURS = {1: "L", 3: "RGB", 4: "RGBA"}
 _FEWEST_RUNS = 32
 _LONGEST_RUN = 256
 _LONGEST_FETCHED_RUN = 16  # whose files are all held, as a compressed tar is read in one order
+# With files that take less than this, threads lose more in passing the GIL than they gain.
+_QUICK_SECONDS = 140e-6
 
 
 def colour_of(shape: tuple[int, ...], is_physical: bool) -> str:
@@ -75,10 +78,9 @@ class PictureSource(ArraySource):
     def batch(self, *, single: bool = True) -> Batch:
         """Arranged as the layout has one image."""
         layout, name = self.layout, self.name
-        if isinstance(self.X, np.ndarray):
-            values, missing = self._converted()
-        else:
-            values, missing = pil_to_array(self.X), None
+        values, missing = self.X, None
+        if type(values) is not np.ndarray:
+            values, missing = (pil_to_array(values), None) if is_pil(values) else self._converted()
         stored = self._stored_axes(values.ndim)
         if "C" not in layout and len(values) > 1:
             raise ValueError(
@@ -199,7 +201,7 @@ class FilesSource(CompositeSource):
         if self.accepts(mask_files := _without_gaps(mask)):
             mask = masks_of(self.X, mask_files)
         check_files(self.X, accumulator.options.on_mismatch)
-        measure_files(self.X, mask, self.layout, accumulator)
+        _FilesFit(self.X, mask, self.layout, accumulator).measure()
 
     def apply(self, plan: Plan, out: Any = None, next_terms: NextTerms | None = None) -> Any:
         refuse_out(out)
@@ -251,122 +253,106 @@ def _check_volumes(slices: list[str], options: Options) -> None:
 class _FilesFit:
     """One fit of files. ``mask`` is None, what ``masks_of`` gave for them, or arrays."""
 
-    def __init__(self, files: ImageFiles, mask: Any, layout: str, accumulator: Accumulator) -> None:
-        self._files, self._mask, self._layout, self._total = files, mask, layout, accumulator
-        self._n_threads, self._lock = accumulator.backend.thread_count(), threading.Lock()
+    def __init__(self, files: ImageFiles, mask: Any, layout: str, total: Accumulator) -> None:
+        self._files, self._layout, self._total = files, layout, total
+        self._order, self._n_threads = stored_order(files), total.backend.thread_count()
         # Threads that have no file of their own help with the large ones.
-        self._n_threads_each = math.ceil(self._n_threads / max(len(files), 1))
-        piecewise = mask is None and not accumulator.needs_whole_images
-        self._images = FileReader(
-            files, self._n_threads_each, piecewise=piecewise, options=accumulator.options
-        )
-        self._readers, self._slices = [self._images], list[str]()
+        n_each = math.ceil(self._n_threads / max(len(files), 1))
+        piecewise = mask is None and not total.needs_whole_images
+        self._images = FileReader(files, n_each, piecewise=piecewise, options=total.options)
+        self._masks, self._arrays = None, mask
         if isinstance(mask, ImageFiles):
-            self._readers.append(FileReader(mask, 1, piecewise=False))
-        self.observe: Any = None
+            self._masks, self._arrays = FileReader(mask, 1, piecewise=False), None
+            if mask:
+                warn_if_sequential(mask, mask.paths[0])
+        self._readers = [reader for reader in (self._images, self._masks) if reader]
+        self._has_stream = any(reader.has_stream for reader in self._readers)
+        self._start, self._n_read, self._slices = time.perf_counter(), 0, list[str]()
 
     def measure(self) -> None:
-        files, mask, total, order = self._files, self._mask, self._total, stored_order(self._files)
-        # Other masks may be readable only in turn, and the current device is a thread's own.
-        has_masks_at_hand = mask is None or isinstance(mask, ImageFiles | list | tuple | np.ndarray)
-        in_runs = has_masks_at_hand and not total.needs_order and total.backend.name != "torch"
-        in_runs = in_runs and self.observe is None
-        if order and not in_runs:
-            warn_if_sequential(files, files.paths[order[-1]])
-        if isinstance(mask, ImageFiles) and mask:
-            warn_if_sequential(mask, mask.paths[0])
-        if in_runs:
-            self._measure_in_runs(order or range(len(files)))
-        else:
-            self._measure_in_turn()
-
-    def _measure_in_turn(self) -> None:
-        """The workers only decode."""
-        fetch = (lambda index: self._fetch([index])) if self._fetches() else None
-        indices, total = range(len(self._files)), self._total
-        arrays = None if isinstance(self._mask, ImageFiles) else self._mask
-        with closing(map_files(self._read, indices, self._n_threads, fetch)) as outcomes:
-            for index, (read, array) in enumerate(masks.paired(outcomes, arrays, self._layout)):
+        total = self._total
+        # Other masks may be readable only in turn, and torch's current device is a thread's own.
+        are_at_hand = self._arrays is None or isinstance(self._arrays, list | tuple | np.ndarray)
+        if are_at_hand and not total.needs_order and total.backend.name != "torch":
+            self._measure_in_runs(self._order or range(len(self._files)))
+            return
+        if self._order:
+            warn_if_sequential(self._files, self._files.paths[self._order[-1]])
+        fetch = (lambda index: self._fetch([index])) if self._has_stream else None
+        with closing(map_files(self._read, range(len(self._files)), self._n_threads, fetch)) as each:
+            for index, (read, array) in enumerate(masks.paired(each, self._arrays, self._layout)):
                 self._add(total, index, read, array, lambda nbytes: None, lambda action: action())
         _check_volumes(self._slices, total.options)
 
     def _measure_in_runs(self, order: Sequence[int]) -> None:
         """The runs depend on the files alone, so that no thread count changes the result."""
-        total, new_accumulator = self._total, self._total.on_one_thread()
+        total, new_accumulator, lock = self._total, self._total.on_one_thread(), threading.Lock()
         weights = None if total.weights is None else total.weights.take(len(order))
-        arrays = None if isinstance(self._mask, ImageFiles) else self._mask
-        own_masks = arrays is not None and [*masks.paired(order, arrays, self._layout)]
-        longest = _LONGEST_FETCHED_RUN if self._fetches() else _LONGEST_RUN
+        pairs = () if self._arrays is None else masks.paired(order, self._arrays, self._layout)
+        arrays = [array for _, array in pairs]
+        longest = _LONGEST_FETCHED_RUN if self._has_stream else _LONGEST_RUN
         length = min(len(order) // _FEWEST_RUNS + 1, longest)
         runs = [order[start : start + length] for start in range(0, len(order), length)]
 
+        def show_progress(n_images: int) -> None:
+            if total.on_progress is not None:
+                with lock:
+                    total.on_progress(n_images)
+
         def measure_run(run: Sequence[int], reserve: Reserve, later: Later) -> Statistics:
             own = new_accumulator(sample_weight=None if weights is None else weights[list(run)])
-            own.backend = own.backend._replace(n_threads=self._n_threads_each)
-            own.on_progress = total.on_progress and self._show_progress
+            own.backend = own.backend._replace(n_threads=self._images.n_threads)
+            own.on_progress = show_progress
             for index in run:
-                array = own_masks[index][1] if own_masks else None
-                self._add(own, index, self._read(index, reserve, later), array, reserve, later)
+                read = self._read(index, reserve, later)
+                self._add(own, index, read, arrays[index] if arrays else None, reserve, later)
             statistics = own.total()
             reserve(2 * statistics.pixel_sums.total.nbytes if statistics.pixel_sums else 0)
             return statistics
 
-        fetch = self._fetch if self._fetches() else None
-        with closing(map_files(measure_run, runs, self._n_threads, fetch)) as parts:
+        fetch = self._fetch if self._has_stream else None
+        with closing(map_files(measure_run, runs, self._n_threads, fetch, self._is_quick)) as parts:
             for statistics in parts:
                 total.add_statistics(statistics)
 
-    def _show_progress(self, n_images: int) -> None:
-        with self._lock:
-            if self._total.on_progress is not None:
-                self._total.on_progress(n_images)
-
-    def _fetches(self) -> bool:
-        return any(reader.has_stream for reader in self._readers)
+    def _is_quick(self) -> bool:
+        return time.perf_counter() - self._start < (self._n_read + 20) * _QUICK_SECONDS
 
     def _fetch(self, indices: Sequence[int]) -> None:
         for reader, index in itertools.product(self._readers, indices):
             reader.fetch(reader.files.paths[index])
 
-    def _read(self, index: int, reserve: Reserve, later: Later) -> list[Any]:
-        """The image, and then any mask that is a file. None is a skipped file."""
-        read = [self._images.read(self._files.paths[index], reserve, later)]
-        for reader in self._readers[1:]:
-            read.append(reader.read(reader.files.paths[index], lambda nbytes: None, later))
-        return read
+    def _read(self, index: int, reserve: Reserve, later: Later) -> tuple[Any, Any]:
+        """The image, or None if it or its mask is skipped; and any mask that is a file."""
+        image, reader = self._images.read(self._files.paths[index], reserve, later), self._masks
+        self._n_read += 1
+        if reader is None:
+            return image, None
+        mask = reader.read(reader.files.paths[index], lambda nbytes: None, later)
+        return mask and image, mask
 
     def _add(
-        self,
-        accumulator: Accumulator,
-        index: int,
-        read: list[Any],
-        array: Any,
-        reserve: Reserve,
-        later: Later,
+        self, into: Accumulator, index: int, read: Any, array: Any, reserve: Reserve, later: Later
     ) -> None:
-        path, image = self._files.paths[index], read[0]
-        if image is None or read[-1] is None:
-            accumulator.skip()
+        path, (image, mask) = self._files.paths[index], read
+        if image is None:
+            into.skip()
             return
         if isinstance(image, ImagePieces):
             try:
                 with closing(image.decoded(later)) as pieces:
-                    accumulator.add_tiles((self._tile(each, path, reserve) for each in pieces), 1)
+                    into.add_tiles((self._tile(each, path, reserve) for each in pieces), 1)
             except SkippedFile:
                 return
         else:
             picture = PictureSource.of_file(image.pixels, image.declared, self._layout, path)
-            if self.observe:
-                self.observe(path, image.pixels, image.declared)
-            if len(read) > 1:
-                accumulator.add(_masked(picture, self._mask.paths[index], read[1].pixels))
-            else:
-                picture.measure(accumulator, array)
             image = image.pixels
-            if accumulator.takes_one_image and image.ndim == 3:
+            if self._masks is None:
+                picture.measure(into, array)
+            else:
+                into.add(_masked(picture, self._masks.files.paths[index], mask.pixels))
+            if into.takes_one_image and image.ndim == 3:
                 self._slices.append(path)
-        if self.observe and isinstance(image, ImagePieces):
-            self.observe(path, image, image.declared)
         if self._files.on_read is not None:
             self._files.on_read(path, image.shape, image.dtype.name)
 
@@ -374,17 +360,6 @@ class _FilesFit:
         reserve(piece.pixels.nbytes)  # which also ends a fit that has been given up
         picture = PictureSource.of_file(piece.pixels, piece.declared, self._layout, path)
         return picture.without_padding(picture.batch())
-
-
-def measure_files(
-    files: ImageFiles, mask: Any, layout: str, accumulator: Accumulator, observe: Any = None
-) -> None:
-    fit = _FilesFit(files, mask, layout, accumulator)
-    fit.observe = observe
-    fit.measure()
-
-
-Observer = Callable[[str, np.ndarray | ImagePieces, Declared], None]
 
 
 def measure_paths(paths: list[Any], mask: Any, layout: str, accumulator: Accumulator) -> None:

@@ -28,7 +28,7 @@ from imgnorm._io.decoders.pictures import (
 )
 from imgnorm._io.decoders.tiff import open_tiff
 from imgnorm._io.errors import BadFile, Damaged, Refusal
-from imgnorm._io.raster import Admit, Raster, ReadSidecar, WindowedImage
+from imgnorm._io.raster import HEAD_BYTES, Admit, Raster, ReadSidecar, WindowedImage
 
 SIGNATURE_BYTES = 512
 
@@ -93,12 +93,12 @@ def open_image(
     file: BinaryIO, admit: Admit, pages: str | None, read_sidecar: ReadSidecar
 ) -> Raster | WindowedImage:
     """Decode ``file``, or only its header if its pixels can be read a part at a time."""
-    head = file.read(SIGNATURE_BYTES)
+    head = file.read(HEAD_BYTES)
     if not head:
         raise Damaged("the file is empty")
     if (row := identify(head)) is None:
         raise BadFile(f"it is not a {FORMAT_NAMES} image; it starts with {head[:12]!r}.")
-    if advice := row.missing_extra():
+    if advice := row.needs and row.missing_extra():
         raise Refusal(advice)
     if row.decode is open_tiff:  # It alone needs more than the file.
         return open_tiff(file, pages, read_sidecar)

@@ -103,7 +103,7 @@ def _inflated(file: BinaryIO, head: bytes, admit: Admit) -> BinaryIO:
     """The file, unpacked if it is deflated. pydicom would do that without any limit."""
     from pydicom.filereader import read_dataset, read_preamble
 
-    if _LONG_SYNTAX.search(head):
+    if _LONG_SYNTAX.search(head, 0, 512):
         raise Damaged("the DICOM header cannot be parsed")
     file.seek(0)
     with _parsing():

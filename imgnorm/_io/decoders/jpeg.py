@@ -3,6 +3,7 @@
 import math
 import re
 import struct
+from functools import lru_cache
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from imgnorm._io.raster import (
     exif_orientation,
     is_opacity,
     stretch_to_bytes,
+    whole_file,
     with_alpha_last,
 )
 
@@ -50,7 +52,7 @@ class _Header(NamedTuple):
 
 def decode_jpeg(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
     """Through libjpeg-turbo, which fills in a truncated file without a word."""
-    pixels, header = decode_whole_jpeg(head + file.read(), admit)
+    pixels, header = decode_whole_jpeg(whole_file(file, head, _END_OF_IMAGE), admit)
     colour, full = channels_first(pixels), (1 << header.bits) - 1
     if len(colour) == 4:  # Stored inverted, as Photoshop does and all readers assume.
         colour = cmyk_to_rgb(full - colour, full)
@@ -80,7 +82,17 @@ def decode_whole_jpeg(data: bytes, admit: Admit, **options: Any) -> tuple[np.nda
 
 
 def read_jpeg_header(data: bytes) -> _Header:
-    """Walk the segments up to the first scan, stepping over any thumbnail inside them."""
+    """The files of a dataset often start with the same bytes, which need parsing only once."""
+    # A thumbnail has a scan of its own, and then this much does not reach the picture's.
+    if 0 < (scan := data.find(b"\xff\xda", 0, 2048)) and (header := _remembered(data[: scan + 11])):
+        return header
+    if header := _walk_header(data):
+        return header
+    raise Damaged("the JPEG ends in its header")
+
+
+def _walk_header(data: bytes) -> _Header | None:
+    """Go through the segments up to the first scan, stepping over any thumbnail inside them."""
     frame = bits = nbytes = orientation = 0
     position = 2
     while 0 <= (position := data.find(b"\xff", position)) < len(data) - 10:
@@ -95,9 +107,12 @@ def read_jpeg_header(data: bytes) -> _Header:
         if marker in _FRAMES and not frame:
             bits, height, width, n_channels = struct.unpack_from(">BHHB", data, start)
             frame, nbytes = marker, height * width * n_channels * (1 if bits <= 8 else 2)
-        elif marker == _APP1 and not orientation and data.startswith(EXIF_PREFIX, start):
-            orientation = exif_orientation(data[start:position])
-    raise Damaged("the JPEG ends in its header")
+        elif marker == _APP1 and position < len(data) and data.startswith(EXIF_PREFIX, start):
+            orientation = orientation or exif_orientation(data[start:position])
+    return None
+
+
+_remembered = lru_cache(maxsize=64)(_walk_header)
 
 
 def _padded(data: bytes, header: _Header) -> bytes:

@@ -21,6 +21,7 @@ from imgnorm._io.raster import (
     exif_orientation,
     stretch_to_bytes,
     unpremultiply,
+    whole_file,
     with_alpha_last,
 )
 
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 _CHANNELS_OF_COLOUR_TYPE = {0: 1, 2: 3, 3: 3, 4: 2, 6: 4}
 _PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT")
+_PNG_END = b"IEND\xaeB`\x82"
 _COMPRESSED_NOTES = (b"zTXt", b"iTXt", b"iCCP")  # libpng would unpack gigabytes of these.
 _HARMLESS_WARNING = f"PNG warning: (?!{b'|'.join(_PIXEL_CHUNKS).decode()})"
 
@@ -42,7 +44,6 @@ _NUMBER = rb"(?:\s|" + _COMMENT + rb")+(\d+)"
 _LAST_SPACE = rb"(?:\s|" + _COMMENT + rb")"
 _BITMAP_HEADER = re.compile(rb"P[14]" + 2 * _NUMBER + _LAST_SPACE)
 _HEADER = re.compile(rb"P[2356]" + 3 * _NUMBER + _LAST_SPACE)
-_MAX_HEADER_BYTES = 1 << 16
 _GREY_MODES = ("1", "L", "LA", "La")
 
 
@@ -55,7 +56,7 @@ def decode_png(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
         raise Damaged("the PNG has no valid header")
     admit(height * width * _CHANNELS_OF_COLOUR_TYPE[colour_type] * (2 if bits == 16 else 1))
 
-    data, chunks = _checked_png(head + file.read())
+    data, chunks = _checked_png(whole_file(file, head, _PNG_END))
     # libpng expands palettes, shallow grey, and a transparent colour into an alpha channel.
     with ignoring_log("imagecodecs", _HARMLESS_WARNING):
         raster = with_alpha_last(imagecodecs.png_decode(data))
@@ -181,7 +182,6 @@ def decode_heic(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
 
 def decode_pnm(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
     """Read directly: Pillow rescales deep grey and cuts deep colour to 8 bits."""
-    head += file.read(_MAX_HEADER_BYTES)
     header = _HEADER.match(head) or _BITMAP_HEADER.match(head)
     if header is None:
         raise Damaged("the PNM has no valid header")
