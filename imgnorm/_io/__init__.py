@@ -19,8 +19,8 @@ from imgnorm._io.image_files import (
     use_storage,
     warn_if_sequential,
 )
-from imgnorm._io.masks import masks_of, read_mask
-from imgnorm._io.mismatch import Inspection, check_files
+from imgnorm._io.masks import masks_of, oriented_like, read_mask
+from imgnorm._io.mismatch import check_files
 from imgnorm._io.names import shown
 from imgnorm._io.raster import Declared, Decoded
 from imgnorm._io.read import ReadOptions, read_image, read_named
@@ -41,7 +41,6 @@ __all__ = [
     "ImageFiles",
     "ImagePieces",
     "ImageReadError",
-    "Inspection",
     "Later",
     "ReadOptions",
     "Reserve",
@@ -52,6 +51,7 @@ __all__ = [
     "every_file",
     "map_files",
     "masks_of",
+    "oriented_like",
     "pil_to_array",
     "portable",
     "read_image",

@@ -1,7 +1,8 @@
 """The ``bands`` parameter, and images that have a file for each band."""
 
+import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from numbers import Integral
 
 import numpy as np
@@ -10,6 +11,7 @@ from imgnorm._core.messages import Cure, Message
 from imgnorm._io.errors import read_error
 from imgnorm._io.listing import OnError, image_extension
 from imgnorm._io.names import common_folder, without_query
+from imgnorm._io.pairing import UUID
 from imgnorm._io.raster import Admit, Decoded
 
 
@@ -29,25 +31,49 @@ def parse_bands(bands: object) -> tuple[tuple[int, ...] | None, tuple[str, ...] 
     )
 
 
+def images_of_bands(paths: list[str], bands: Sequence[str]) -> dict[str, dict[str, str]]:
+    """The file of each band, by the name that an image's files share, with a NUL for the band.
+
+    Names are taken as they stand if that makes up an image. Otherwise their UUIDs are ignored, or
+    a band is wherever it occurs, as in ``red/red_1.tif``.
+    """
+    plain = list(map(without_query, paths))
+    start, images = len(common_folder(plain)), dict[str, dict[str, str]]()
+    for everywhere, has_uuids in itertools.product((False, True), (True, False)):
+        names = [path[start:] if has_uuids else UUID.sub("", path[start:]) for path in plain]
+        pattern, images = _pattern(bands, "\n".join(names)), {}
+        for path, name in zip(paths, names, strict=True):
+            dot = len(name) - len(image_extension(name))  # "g" is not that of ".png"
+            if matches := [each for each in pattern.finditer(name) if each.start() <= dot]:
+                band, (left, right) = matches[-1][0], matches[-1].span()
+                before = name[:left].replace(band, "\0") if everywhere else name[:left]
+                shared = f"{plain[0][:start]}{before}\0{name[right:]}"
+                # A second exposure differs in its UUID alone, and must not replace the first.
+                is_taken = images.get(shared, {}).get(band, path) != path
+                images.setdefault(path if is_taken else shared, {})[band] = path
+        if any(len(files) == len(set(bands)) for files in images.values()):
+            break
+    return images
+
+
+def _pattern(bands: Sequence[str], names: str) -> re.Pattern[str]:
+    """A band that is nowhere a whole word may run on into a letter, as in ``ch1sk1``."""
+    forms = []
+    for band in map(re.escape, sorted(bands, key=len, reverse=True)):
+        whole = rf"{band}(?![^\W_])"
+        forms.append(whole if re.search(whole, names) else rf"{band}(?!\d)")
+    return re.compile("|".join(forms))
+
+
 def group_bands(
     paths: list[str], bands: tuple[str, ...], on_error: OnError
 ) -> dict[str, list[str]]:
     """The files of each image in the order of ``bands``, by the first of them."""
-    longest_first = sorted(bands, key=len, reverse=True)
-    pattern = re.compile(rf"(?:{'|'.join(map(re.escape, longest_first))})(?![^\W_])")
-    start = len(common_folder(paths))
-    images: dict[tuple[str, str], dict[str, str]] = {}
-    for path in paths:
-        dot = len(without_query(path)) - len(image_extension(path))  # "g" is not that of ".png"
-        if matches := [each for each in pattern.finditer(path, start) if each.start() <= dot]:
-            last = matches[-1]
-            images.setdefault((path[: last.start()], path[last.end() :]), {})[last[0]] = path
-
     stacks = {}
-    for (before, after), files in images.items():
+    for shared, files in images_of_bands(paths, bands).items():
         if absent := [band for band in bands if band not in files]:
-            present = next(iter(files.values()))
-            reason = f"its band {absent[0]} is missing: there is no {before}{absent[0]}{after}."
+            present, wanted = next(iter(files.values())), shared.replace("\0", absent[0])
+            reason = f"its band {absent[0]} is missing: there is no {wanted}."
             advice = Message(" Add that file, or ", Cure("exclude"), " to leave out the others.")
             on_error(present, read_error(present, reason, advice))
         else:

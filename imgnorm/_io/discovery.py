@@ -1,21 +1,26 @@
 """Finding the images that paths, folders, archives, globs and URLs stand for."""
 
-# ruff: noqa: PTH100, PTH112, PTH118 (Path would respell the caller's names, and is slow by the million)
+# Path would respell the caller's names, and is slow by the million.
+# ruff: noqa: PTH100, PTH111, PTH112, PTH118, PTH119, PTH122
 
 import errno
 import fnmatch
+import functools
 import os
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Callable, Sequence
 
 from imgnorm._core.messages import Cure, DataWarning, ForPython, Message, warn
 from imgnorm._io import names, remote
 from imgnorm._io.decoders import FORMAT_NAMES
+from imgnorm._io.errors import read_error
 from imgnorm._io.listing import (
+    BINS,
+    RAW,
     OnError,
     Role,
     glob,
-    image_extension,
     is_named_as_image,
     list_folder,
     role_of,
@@ -35,71 +40,74 @@ class Search:
         on_error: OnError,
     ) -> None:
         self._storage, self._has_reader, self._on_error = storage, has_reader, on_error
-        self._exclude, self._patterns = exclude, _patterns_in(exclude)
-        self._excluded = _compile(self._patterns) if self._patterns else None
-        self._unread_pixels: list[str] = []
-        self._not_asked_for: list[str] = []  # Images in later formats, among earlier ones.
-        self._extras: dict[str, str] = {}  # The advice for each file that needs one.
+        self._patterns = patterns_in(exclude)
+        self._is_excluded: Callable[[str], object] | None = None
+        self._unknown: list[str] = []
+        self._real_path = functools.cache(os.path.realpath)
         self.root = ""
         self.left_out: list[str] = []
 
     def find(self, sources: list[str], is_list: bool) -> list[str]:
-        """List the images, and warn of the other files that may hold pixels."""
+        """List the images. Those that are named keep their repeats, and the others count once."""
         if not sources:
             raise ValueError("No images found: the list of paths is empty. Pass a folder or files.")
-        self.root = names.common_folder([self._root_of(source) for source in sources])
-        paths = []
+        self._start_at(names.common_folder([self._root_of(source) for source in sources]))
+        listings: list[list[str] | None] = []
         for source in sources:
             try:
-                paths += self._images_in(source)
+                listings.append(self._files_in(source))
             except OSError as error:
                 if not is_list:
                     raise
-                self._on_error(source, error)
-                paths.append(source)  # It keeps its place, so that the rest line up with labels.
+                self._report(source, error)
+                listings.append(None)  # It keeps its place, so that the rest line up with labels.
+        named = [source for source, files in zip(sources, listings, strict=True) if files is None]
+        seen = set(map(self._identity, named if any(listings) else ()))
+        paths = []
+        for source, files in zip(sources, listings, strict=True):
+            if files is None:  # A file that is named is an image, whatever it is called.
+                paths += self._kept([source])
+            elif len(sources) == 1 and not WILDCARD.search(source):
+                paths += self._images_in(source, files)
+            else:
+                paths += self._unseen(self._images_in(source, files), seen)
         if not paths:
-            cause = f"exclude={self._exclude!r} leaves none" if self._exclude else "none is intact"
-            raise ValueError(f"No images found in {sources[0]}: {cause}.")
-        self._warn_of_left_out(paths)
-        self._warn_of_whole_paths(paths)
+            cause = f"exclude={self._patterns} leaves none" if self._patterns else "none is intact"
+            raise ValueError(Message(f"No images found in {sources[0]}: {cause}."))
+        self.left_out = self._unseen(self.left_out, seen)
+        if unknown := sorted(set(self._unknown).intersection(self.left_out)):
+            warn(_left_out_message(unknown), DataWarning)
         return paths
 
     def among(self, paths: list[str], root: str) -> list[str]:
         """Those of an earlier listing that are not excluded."""
+        self._start_at(root)
+        return self._kept(paths)
+
+    def _start_at(self, root: str) -> None:
         self.root = root
-        kept = self._kept(paths)
-        self._warn_of_whole_paths(kept)
-        return kept
-
-    def _warn_of_whole_paths(self, kept: list[str]) -> None:
-        """A pattern that starts with the source's own folder misses the files that it names."""
-        root = os.path.join(os.path.abspath(self.root), "")
-        for pattern in self._patterns:
-            if not (whole := os.path.abspath(pattern)).startswith(root):
-                continue
-            inner = names.within(root, whole)
-            meant = _compile([inner])
-            if missed := next((p for p in kept if meant.match(names.within(self.root, p))), None):
-                cause = f"{missed} is not excluded by {pattern!r}, since a pattern is matched "
-                cause += f"against the path within {self.root}. To leave it out, "
-                warn(Message(cause, Cure("exclude", inner), "."), DataWarning)
-
-    def _warn_of_left_out(self, paths: list[str]) -> None:
-        if self._not_asked_for:
-            listed = set(paths)  # Another of the sources may have asked for them.
-            self.left_out = [path for path in self.left_out if path not in listed]
-            if others := [path for path in self._not_asked_for if path not in listed]:
-                warn(_not_asked_for_message(others), DataWarning)
-        if unread := sorted(self._unread_pixels, key=lambda path: path not in self._extras):
-            warn(_left_out_message(unread, self._extras.get(unread[0])), DataWarning)
+        self._is_excluded = excluder(self._patterns, root) if self._patterns else None
 
     def _kept(self, paths: list[str]) -> list[str]:
-        if (excluded := self._excluded) is None:
+        if (is_excluded := self._is_excluded) is None:
             return paths
-        return [path for path in paths if not excluded.match(names.within(self.root, path))]
+        return [path for path in paths if not is_excluded(names.within(self.root, path))]
+
+    def _identity(self, path: str) -> tuple[str, str]:
+        """The same for a file whichever way its folder is spelt, or linked to."""
+        folder = names.folder_of(path)
+        return self._real_path(folder), path[len(folder) :]
+
+    def _unseen(self, paths: list[str], seen: set[tuple[str, str]]) -> list[str]:
+        unseen = []
+        for path in paths:
+            if (identity := self._identity(path)) not in seen:
+                seen.add(identity)
+                unseen.append(path)
+        return unseen
 
     def _report(self, path: str, error: OSError) -> None:
-        if self._kept([path]):
+        if len(self._kept([path, path + "/"])) == 2:  # "locked/*" excludes the folder too.
             self._on_error(path, error)
 
     def _root_of(self, source: str) -> str:
@@ -115,10 +123,7 @@ class Search:
             return source.rstrip("/") + "/"
         return names.folder_of(source)
 
-    def _images_in(self, source: str) -> list[str]:
-        files = self._files_in(source)
-        if files is None:  # A file that is named is an image, whatever it is called.
-            return self._kept([source])
+    def _images_in(self, source: str, files: list[str]) -> list[str]:
         if files and all(map(is_archive, files)) and not os.path.isdir(source):
             archives = self._kept(sorted(files))
             intact = [found for each in archives if (found := self._members(each)) is not None]
@@ -131,24 +136,30 @@ class Search:
 
         by_role: dict[Role, list[str]] = {role: [] for role in Role}
         for file in kept:  # In their stored order, for the sake of a compressed tar.
-            role, advice = role_of(file, self._storage, self._has_reader)
-            by_role[role].append(file)
-            if advice:
-                self._extras[file] = advice
-        images, not_asked_for = by_role[Role.IMAGE], list[str]()
-        is_mixed, last_part = bool(images), source.removeprefix(names.folder_of(source)).lower()
-        for file in sorted(by_role[Role.LATER_IMAGE]):
-            extension = image_extension(file).lower().removesuffix(".gz")
-            is_named = extension and extension in last_part and WILDCARD.search(last_part)
-            (not_asked_for if is_mixed and not is_named else images).append(file)
-        unread = sorted(by_role[Role.UNREAD_PIXELS])
+            try:
+                by_role[role_of(file, self._storage, self._has_reader)].append(file)
+            except OSError as error:
+                self._on_error(file, error)
+        # A series leaves out its localizers, but those that stand alone are what was meant.
+        images = by_role.pop(Role.IMAGE) + (by_role.pop(Role.DICOM) or by_role.pop(Role.ACCESSORY))
+        self._report_unreadable(sorted(by_role[Role.UNREADABLE]), images)
         if not images:
-            example = min(self._extras.keys() & unread or unread or kept, default=None)
-            raise _no_images(source, len(kept), example, self._extras.get(example or ""))
-        self._unread_pixels += unread
-        self._not_asked_for += not_asked_for
-        self.left_out += sorted(unread + not_asked_for + by_role[Role.OTHER])
+            raise _no_images(source, len(kept), min(by_role[Role.UNKNOWN] or kept, default=None))
+        self._unknown += by_role[Role.UNKNOWN]
+        del by_role[Role.COMPANION]
+        self.left_out += sorted(file for others in by_role.values() for file in others)
         return sorted(images)
+
+    def _report_unreadable(self, paths: list[str], images: list[str]) -> None:
+        """A raw file beside its own JPEG is no loss."""
+        developed = {names.without_extension(image) for image in images} if paths else set()
+        for path in paths:
+            if (
+                names.extension_of(path) not in RAW
+                or names.without_extension(path) not in developed
+            ):
+                advice = Message(" Convert such files to PNG or TIFF", *_to_exclude(path))
+                self._on_error(path, read_error(path, "its format is not supported.", advice))
 
     def _files_in(self, source: str) -> list[str] | None:
         """All that are not hidden, or None if the source is one file and no archive."""
@@ -173,7 +184,7 @@ class Search:
         return None if files == [source] and not is_archive(source) else files
 
     def _list_url(self, url: str) -> list[str]:
-        return remote.list_url(url, self._storage.max_bytes, self._report)
+        return _outside_bins(remote.list_url(url, self._storage.max_bytes, self._report), url)
 
     def _members(self, archive: str) -> list[str] | None:
         """None if the archive cannot be read, and is skipped."""
@@ -184,7 +195,8 @@ class Search:
         except OSError as error:
             self._on_error(archive, error)
             return None
-        return [f"{archive}/{name}" for name in members if not names.is_hidden(name)]
+        visible = [f"{archive}/{name}" for name in members if not names.is_hidden(name)]
+        return _outside_bins(visible, archive)
 
     def _part_of_archive(self, source: str, archive: str, part: str) -> list[str] | None:
         if self._storage.archive(archive).place(part):
@@ -213,6 +225,11 @@ class Search:
         ]
 
 
+def _outside_bins(paths: list[str], source: str) -> list[str]:
+    start = len(names.folder_of(os.path.commonprefix([source, *paths[:1]])))  # noqa: RUF071
+    return [path for path in paths if not BINS.search(path[start:])]
+
+
 def _matching(members: list[str], archive: str, glob: str) -> list[str]:
     patterns, start = glob.split("/") if glob else [], len(archive) + 1
     return [path for path in members if _matches(path[start:].split("/"), patterns)]
@@ -227,7 +244,7 @@ def _matches(parts: list[str], patterns: list[str]) -> bool:
     return fnmatch.fnmatchcase(parts[0], patterns[0]) and _matches(parts[1:], patterns[1:])
 
 
-def _patterns_in(exclude: object) -> list[str]:
+def patterns_in(exclude: object) -> list[str]:
     if exclude is None:
         return []
     patterns = [exclude] if isinstance(exclude, str | os.PathLike) else exclude
@@ -238,49 +255,45 @@ def _patterns_in(exclude: object) -> list[str]:
     return [os.fspath(each) for each in patterns]
 
 
-def _compile(patterns: list[str]) -> re.Pattern[str]:
-    """A pattern may match a file or a folder, and may start in any folder."""
-    plain = [names.within("./", each).removeprefix("**/").strip("/") for each in patterns]
-    forms = [form.format(each) for each in plain for form in ("{}", "{}/*", "*/{}", "*/{}/*")]
-    return re.compile("|".join(map(fnmatch.translate, forms)))
+def excluder(patterns: list[str], root: str = "") -> Callable[[str], object]:
+    """A test of a path within ``root``. A pattern may match a file or a folder.
+
+    It may start in any folder, or with the root, as ``data/masks`` does where that is ``data``.
+    """
+    folders = names.within("", os.path.abspath(root)).rstrip("/").split("/")
+    roots = ["/".join(folders[index:]) + "/" for index in range(len(folders))] if root else []
+    globs = []
+    for pattern in patterns:
+        plain = names.within("./", pattern).removeprefix("**/").strip("/")
+        whole = names.within("", os.path.abspath(os.path.expanduser(pattern)))
+        globs += [plain, f"*/{plain}"]
+        globs += [p.removeprefix(r) for p in (plain, whole) for r in roots if p.startswith(r)]
+    composed = functools.partial(unicodedata.normalize, "NFC")
+    forms = (fnmatch.translate(composed(each + end)) for each in globs for end in ("", "/*"))
+    match = re.compile("|".join(forms)).match
+    return lambda name: match(composed(name))
 
 
-def _no_images(source: str, n_files: int, example: str | None, advice: str | None) -> ValueError:
+def _no_images(source: str, n_files: int, example: str | None) -> ValueError:
     found = f"No images found in {source}, among {n_files} files"
-    found += f", such as {example}." if example else "."
-    if advice:
-        return ValueError(f"{found} {advice}")
+    found += f", such as {example}. " if example else ". "
+    advice = (
+        f"Check the path: it should hold {FORMAT_NAMES} files that are not hidden. In a glob, '**' "
+        "searches subfolders, and letter case matters."
+    )
     if example and is_archive(example):
-        return ValueError(f"{found} To read archives, name them, or give a glob of them alone.")
-    return ValueError(
-        f"{found} Check the path: it should hold {FORMAT_NAMES} files that are not hidden. In a "
-        "glob, '**' searches subfolders, and letter case matters."
-    )
+        advice = "To read archives, name them, or give a glob of them alone."
+    return ValueError(Message(found, advice))
 
 
-def _left_out_message(paths: list[str], advice: str | None) -> Message:
-    if advice is None and is_archive(paths[0]):
-        advice = "To use them, name the archive"
-    elif advice is None:
-        advice = Message("To use them, convert them to PNG or TIFF", ForPython(" or pass a reader"))
-    extension = os.path.splitext(paths[0])[1]  # noqa: PTH122
-    pattern = f"*{extension}" if extension else paths[0].removeprefix(names.folder_of(paths[0]))
-    return Message(
-        f"Left out {len(paths)} image file(s), or others that may hold pixels, such as "
-        f"{paths[0]}. ",
-        advice,
-        ". If they do not belong, ",
-        Cure("exclude", pattern),
-        ForPython(" to ImageFiles"),
-        ".",
-    )
+def _left_out_message(paths: list[str]) -> Message:
+    advice = "name the archive" if is_archive(paths[0]) else "convert them to PNG or TIFF"
+    cause = f"Left out {len(paths)} file(s) that may hold pixels, such as {paths[0]}. To use them, "
+    return Message(cause, advice, *_to_exclude(paths[0]))
 
 
-def _not_asked_for_message(paths: list[str]) -> Message:
-    extension = image_extension(paths[0])
-    glob = f"{names.common_folder(paths)}**/*{extension}"
-    return _left_out_message(
-        paths,
-        "Among JPEG, PNG, TIFF and the like, their format is read only if it is asked for: "
-        + (f"add {glob!r} to the paths" if extension else "list the files, or exclude the others"),
-    )
+def _to_exclude(path: str) -> tuple[str | Cure, ...]:
+    name = os.path.basename(names.without_query(path))
+    cure = Cure("exclude", f"*{extension}" if (extension := os.path.splitext(name)[1]) else name)
+    reader = ForPython("" if is_archive(path) else ", or pass a reader")
+    return reader, ". If they do not belong, ", cure, ForPython(" to ImageFiles"), "."

@@ -35,8 +35,8 @@ class ImageFiles(Sequence[np.ndarray | None]):
     source : str, path-like, or iterable of those
         A folder, searched recursively; a glob, in which ``**`` stands for any number of folders;
         a zip or tar archive, or a folder in one; an fsspec URL; a file; or an encoded image.
-        Folders, archives and globs give their images sorted by path, without hidden files or
-        labels. Files that are listed keep their order and their repeats.
+        Folders, archives and globs give their images sorted by path, each once, without hidden
+        files or labels. Files that are listed keep their order and their repeats.
     mode : {"RGB", "L"}, default=None
         Convert grey and RGB images to three channels, or to one, keeping their depth.
     alpha : {"drop", "keep", "mask"}, default="drop"
@@ -48,8 +48,8 @@ class ImageFiles(Sequence[np.ndarray | None]):
         With ``"skip"``, a file that cannot be read gives a warning. Iteration leaves it out, and
         indexing it gives ``None``.
     exclude : str or sequence of str, default=None
-        Glob patterns for what to leave out, matched against the path within the source. ``*``
-        crosses folders, and a folder's name excludes all that is under it.
+        Glob patterns for what to leave out, matched against the whole path or that within the
+        source. ``*`` crosses folders, and a folder's name excludes all that is under it.
     bands : sequence of int or of str, default=None
         Integers pick and order the channels, from 0. Strings, such as ``["B04", "B03"]``, stack
         the files whose names differ only in those, and exclude all others.
@@ -67,7 +67,7 @@ class ImageFiles(Sequence[np.ndarray | None]):
     paths : list of str
         All the files, including any that are skipped. A stack of bands goes by its first.
     left_out : list of str
-        The files that were found and are not images that can be read, labels and sidecars aside.
+        The files that were found and are not read, such as DICOM localizers, but not labels.
     skipped : list of str
         The files, and the folders, that have been found unreadable so far.
 
@@ -125,6 +125,7 @@ class ImageFiles(Sequence[np.ndarray | None]):
 
         self.skipped: list[str] = []
         self._caveats_given: set[str] = set()
+        self._findings: list[tuple[Message, dict[str, str]]] = []  # Of a search for mismatches.
         self._storage: Storage = (
             source._storage if isinstance(source, ImageFiles) else Storage(max_bytes=max_bytes)
         )
@@ -208,6 +209,7 @@ class ImageFiles(Sequence[np.ndarray | None]):
         """Plain values only, and only those of these files: a slice stays small."""
         state = vars(self).copy()
         state.pop("on_read", None)
+        del state["_findings"]
         encoded, listing = state.pop("_storage").encoded, state.pop("_listing")
         return state | {
             "_caveats_given": set(map(str, self._caveats_given)),
@@ -220,7 +222,7 @@ class ImageFiles(Sequence[np.ndarray | None]):
         # A pickle of version 0.1.0 has none of these.
         self.exclude = self.bands = self.pages = self.reader = None
         self.rescale, self.left_out, self._stacks = False, [], {}
-        vars(self).update(state)
+        vars(self).update(state, _findings=[])
         self._storage = Storage(vars(self).pop("_encoded", None), self.max_bytes)
         self._listing = Listing(self.paths, *vars(self).pop("_naming", ()))
 

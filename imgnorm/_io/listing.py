@@ -1,18 +1,19 @@
-# ruff: noqa: PTH110, PTH112, PTH114, PTH118, PTH119
+# ruff: noqa: PTH110, PTH112, PTH114, PTH118
 """Listing the files of folders and globs, and telling which of them are images."""
 
+import errno
 import fnmatch
-import functools
 import os
 import re
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from enum import Enum, auto
 from pathlib import Path
+from typing import BinaryIO
 
-from imgnorm._core.messages import DataWarning, warn
-from imgnorm._io.decoders import FORMATS, SIGNATURE_BYTES, Format, identify
+from imgnorm._io.decoders import FORMATS, SIGNATURE_BYTES, identify
 from imgnorm._io.names import HIDDEN, WILDCARD, extension_of, without_query
 from imgnorm._io.storage import Storage
 
@@ -21,23 +22,45 @@ OnError = Callable[[str, OSError], None]
 
 _BY_EXTENSION = {each: row for row in FORMATS for each in row.extensions.split()}
 _EXTENSIONS = tuple(_BY_EXTENSION)
-# Those of version 0.1.0. A folder that it read must go on giving the same images.
-_FIRST_FORMATS = {"JPEG", "PNG", "TIFF", "BMP", "WebP", "GIF", "PNM", ".npy"}
 # These are listed unopened, so that a damaged one is reported when it is read.
 _ALWAYS_IMAGES = tuple(
-    each for each, row in _BY_EXTENSION.items() if row.name in _FIRST_FORMATS - {".npy"}
+    each for each, row in _BY_EXTENSION.items() if not (row.holds_image or row.needs)
 )
 _LABELS = {"cls", "csv", "geojson", "json", "jsonl", "md", "tsv", "txt", "xml", "yaml", "yml"}
 # Overviews, masks, previews, backups and downloads start like an image, but would repeat one.
 _SIDECARS = {"aux", "bak", "crdownload", "msk", "orig", "ovr", "part", "thm", "tmp"}
-_UNSUPPORTED = {"exr", "pam", "pfm", "tga"}
-
-_TEXT_WITH_PIXELS = {"asc", "eps", "fit", "fits", "fts", "svg", "xbm", "xpm"}
-# Documents, annotations, programs, and what a system or a training run leaves behind.
-_NO_PIXELS = {"doc", "docx", "pdf", "rtf", "xls", "xlsx", "dbf", "gpkg", "shp", "shx"}
-
+RAW = {"3fr", "arw", "cr2", "cr3", "crw", "dng", "iiq", "nef", "nrw", "orf", "pef", "raf", "rw2"}
+RAW |= {"rwl", "sr2", "srw", "x3f"}
+_UNSUPPORTED = {
+    "czi",
+    "dds",
+    "exr",
+    "fits",
+    "fts",
+    "hdr",
+    "jxr",
+    "lif",
+    "mha",
+    "mhd",
+    "nd2",
+    "nrrd",
+}
+_UNSUPPORTED |= {"pam", "pcx", "pfm", "psd", "qoi", "sgi", "tga", "xbm", "xcf", "xpm", *RAW}
+# Documents, annotations, point clouds, and what a system or a training run leaves behind.
+_NO_PIXELS = {"doc", "docx", "pdf", "rtf", "xls", "xlsx", "dbf", "gpkg", "shp", "shx", "bin", "flo"}
+_NO_PIXELS |= {"mat", "pcd", "ply", "cache", "ckpt", "db", "exe", "ico", "ini", "lnk", "pkl", "pt"}
+_NO_PIXELS |= {"pth", "pyc", "safetensors"}
 _NOT_TEXT = re.compile(rb"[\x00-\x08\x0e-\x1a]")
 _TEXT_BYTES = 4096  # Past the header of a format that starts as text.
+
+# Deleted files and snapshots, as Windows and file servers keep them.
+BINS = re.compile(
+    r"(?i)(?:^|/)(?:[#@]recycle|\$recycle\.bin|#snapshot|system volume information|lost\+found)/"
+)
+# ImageType is among the first fields, and its third value says what the image is for.
+_IMAGE_TYPE = re.compile(rb"(?:ORIGINAL|DERIVED) ?\\[A-Z ]*\\([A-Z]*)")
+_ACCESSORIES = (b"LOCALIZER", b"OVERVIEW", b"LABEL", b"THUMBNAIL")
+_DEFLATED = b"1.2.840.10008.1.2.1.99"
 
 
 def list_folder(folder: str, on_error: OnError) -> list[str]:
@@ -66,30 +89,36 @@ def _walk(roots: list[str], on_error: OnError) -> Iterator[tuple[str, list[str]]
         yield folder, files
 
 
-def _entries(folder: str, on_error: OnError) -> tuple[list[str], list[str]]:
-    """Return the folders and the files in ``folder`` that are not hidden."""
-    folders, files = [], []
+def _entries(folder: str, on_error: OnError, pattern: str = "") -> tuple[list[str], list[str]]:
+    """Return the folders and the files in ``folder`` that are not hidden, and match."""
     try:
-        with os.scandir(folder or os.curdir) as entries:
-            for entry in entries:
-                if entry.name.startswith(HIDDEN):
-                    continue
-                path = os.path.join(folder, entry.name)
-                if entry.is_symlink() and not os.path.exists(path):
-                    files.append(path)  # If it is named like an image, reading it is an error.
-                    if not extension_of(path) and not _is_loop(path):
-                        warn(f"Left out {path}, a link to something missing.", DataWarning)
-                elif entry.is_dir():
-                    folders.append(path)
-                elif entry.is_file():  # Opening a pipe or a device could block for ever.
-                    files.append(path)
+        with os.scandir(folder or os.curdir) as found:
+            entries = [entry for entry in found if not entry.name.startswith(HIDDEN)]
     except OSError as error:
         on_error(folder, error)
+        return [], []
+    folders, files, start = [], [], os.path.join(folder, "")
+    for entry in entries:
+        path = start + entry.name
+        if pattern and not fnmatch.fnmatch(entry.name, pattern):
+            continue
+        if entry.is_symlink() and not os.path.exists(path):
+            files += _dead_link(path, on_error)
+        elif entry.is_file():  # Opening a pipe or a device could block for ever.
+            files.append(path)
+        elif entry.is_dir() and not BINS.match(entry.name + "/"):
+            folders.append(path)
     return sorted(folders), files
 
 
-def _is_loop(link: str) -> bool:
-    return os.path.islink(os.path.realpath(link))
+def _dead_link(link: str, on_error: OnError) -> list[str]:
+    """One that is named like an image keeps its place, and is an error when it is read."""
+    if is_named_as_image(link):
+        return [link]
+    if extension_of(link) not in _LABELS and not os.path.islink(os.path.realpath(link)):
+        cause = "Mount it, exclude it or skip errors: there is a link to something missing"
+        on_error(link, FileNotFoundError(errno.ENOENT, cause, link))
+    return []
 
 
 def glob(pattern: str, on_error: OnError) -> list[str]:
@@ -107,36 +136,24 @@ def glob(pattern: str, on_error: OnError) -> list[str]:
             literal = os.path.join(parent, part)
             if part == "**":
                 folders += [folder for folder, _ in _walk([parent], on_error)]
-            elif os.path.lexists(literal):
+            elif os.path.exists(literal):
                 (folders if os.path.isdir(literal) else files).append(literal)
+            elif os.path.lexists(literal):
+                files += _dead_link(literal, on_error)
             elif WILDCARD.search(part):
-                subfolders, contents = _entries(parent, on_error)
-                folders += _matching(subfolders, part)
-                files += _matching(contents, part)
-
-    # Matches may lie inside one another, or be links to one another: each counts once.
-    real_path_of = functools.cache(os.path.realpath)
-    files += [file for _, contents in _walk(folders, on_error) for file in contents]
-    unique: dict[tuple[str, str], str] = {}
-    for file in sorted(files):
-        folder, name = os.path.split(file)
-        unique.setdefault((real_path_of(folder), name), file)
-    return list(unique.values())
-
-
-def _matching(paths: list[str], pattern: str) -> list[str]:
-    return [path for path in paths if fnmatch.fnmatch(os.path.basename(path), pattern)]
-
-
-_UNSUPPORTED |= {"arw", "cr2", "cr3", "dng", "nef", "orf", "pef", "raf", "rw2"}  # Camera raw.
-_NO_PIXELS |= {"cache", "ckpt", "db", "exe", "ini", "lnk", "pyc", "safetensors"}
+                subfolders, contents = _entries(parent, on_error, part)
+                folders += subfolders
+                files += contents
+    return files + [file for _, contents in _walk(folders, on_error) for file in contents]
 
 
 class Role(Enum):
     IMAGE = auto()
-    LATER_IMAGE = auto()  # In a format that version 0.1.0 did not read.
+    DICOM = auto()
+    ACCESSORY = auto()  # A DICOM localizer, overview, label or thumbnail.
+    UNREADABLE = auto()  # An image, in a format that cannot be read.
     COMPANION = auto()  # A label or a sidecar.
-    UNREAD_PIXELS = auto()  # For all that can be told.
+    UNKNOWN = auto()  # It may hold pixels, for all that can be told.
     OTHER = auto()
 
 
@@ -150,39 +167,46 @@ def image_extension(path: str) -> str:
     return next((plain[-len(each) :] for each in _EXTENSIONS if plain.lower().endswith(each)), "")
 
 
-def role_of(path: str, storage: Storage, has_reader: bool) -> tuple[Role, str | None]:
+def role_of(path: str, storage: Storage, has_reader: bool) -> Role:
     """Judge a file by its extension or, where that says nothing, by its first bytes.
 
-    With the role comes the advice to install an extra, if that is all that keeps it unread.
+    An image that needs an extra is an image: reading it says what to install.
     """
     if path.lower().endswith(_ALWAYS_IMAGES):
-        return Role.IMAGE, None
+        return Role.IMAGE
     extension = extension_of(path)
     if extension in _LABELS:
-        return Role.COMPANION, None
+        return Role.COMPANION
     if has_reader:
-        return Role.IMAGE, None
+        return Role.IMAGE
     if extension in _SIDECARS or extension.endswith("~"):
-        return Role.COMPANION, None
-    if extension in _UNSUPPORTED:
-        return Role.UNREAD_PIXELS, None
+        return Role.COMPANION
+    if extension in _UNSUPPORTED or extension in _NO_PIXELS:
+        return Role.UNREADABLE if extension in _UNSUPPORTED else Role.OTHER
     named = _BY_EXTENSION.get(image_extension(path).lower())
-    if named is None or named.holds_image is not None:
-        with suppress(Exception), storage.open_start(path) as file:
-            head = file.read(SIGNATURE_BYTES)
-            if row := identify(head):
-                if row.missing_extra() or not row.holds_image or row.holds_image(file, head):
-                    return _role_in(row)
-                return Role.COMPANION if row.name == ".npy" else Role.OTHER, None
-            if named is None and extension not in _NO_PIXELS:
-                is_binary = _NOT_TEXT.search(head + file.read(_TEXT_BYTES))
-                may_hold_pixels = is_binary or extension in _TEXT_WITH_PIXELS
-                return Role.UNREAD_PIXELS if may_hold_pixels else Role.OTHER, None
-    # If it cannot be read, only the name is left to go by.
-    return (Role.OTHER, None) if named is None else _role_in(named)
+    if named is not None and named.holds_image is None:
+        return Role.IMAGE
+    try:
+        with storage.open_start(path) as file:
+            return _role_by_content(file, is_named=named is not None)
+    except Exception as error:  # Only the name is left to go by.
+        if named is None and isinstance(error, OSError):
+            raise
+        return Role.UNKNOWN if named is None else Role.IMAGE
 
 
-def _role_in(row: Format) -> tuple[Role, str | None]:
-    if advice := row.missing_extra():
-        return Role.UNREAD_PIXELS, advice
-    return Role.IMAGE if row.name in _FIRST_FORMATS else Role.LATER_IMAGE, None
+def _role_by_content(file: BinaryIO, is_named: bool) -> Role:
+    start = file.read(_TEXT_BYTES)
+    head = start[: file.seek(min(SIGNATURE_BYTES, len(start)))]
+    if (row := identify(head)) is None:
+        return Role.IMAGE if is_named else Role.UNKNOWN if _NOT_TEXT.search(start) else Role.OTHER
+    with suppress(Exception):  # If it is damaged or needs an extra, reading it will say so.
+        if row.holds_image and not row.holds_image(file, head):
+            return Role.COMPANION if row.name == ".npy" else Role.OTHER
+    if row.name != "DICOM":
+        return Role.IMAGE
+    if _DEFLATED in head:  # All that follows the meta group, whose length comes first.
+        deflated = start[144 + int.from_bytes(start[140:144], "little") :]
+        start = zlib.decompressobj(-zlib.MAX_WBITS).decompress(deflated, _TEXT_BYTES)
+    kind = _IMAGE_TYPE.search(start)
+    return Role.ACCESSORY if kind and kind[1] in _ACCESSORIES else Role.DICOM

@@ -1,15 +1,17 @@
 """Files that say which pixels of an image count."""
 
+from collections.abc import Iterable
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from imgnorm._core.messages import DataWarning, warn
+from imgnorm._core.messages import Message
 from imgnorm._io.decoders import SIGNATURE_BYTES, identify
 from imgnorm._io.errors import ignoring_log
 from imgnorm._io.image_files import ImageFiles
+from imgnorm._io.mismatch import mismatch_in
 from imgnorm._io.pairing import pair_masks
-from imgnorm._io.raster import Admit, Decoded, in_any_channel, turn_upright
+from imgnorm._io.raster import Admit, Declared, Decoded, in_any_channel, turn_upright
 from imgnorm._io.read import ReadOptions, decode_file, open_stored, whole_raster
 from imgnorm._io.storage import File, is_file
 
@@ -34,7 +36,8 @@ class MaskFiles(ImageFiles):
                 labels = _palette_indices(file, row.name, labels)
         if raster.missing is not None:
             labels = np.where(in_any_channel(raster.missing), labels.dtype.type(0), labels)
-        return Decoded(turn_upright(_selected(labels), raster.orientation), caveat=raster.caveat)
+        selected = turn_upright(_selected(labels), raster.orientation)
+        return Decoded(selected, raster.declared, raster.caveat)
 
 
 def read_mask(file: File) -> np.ndarray:
@@ -43,7 +46,7 @@ def read_mask(file: File) -> np.ndarray:
     return in_any_channel(np.asarray(mask))[0]
 
 
-def masks_of(files: ImageFiles, source: Any) -> ImageFiles:
+def masks_of(files: ImageFiles, source: File | Iterable[File] | ImageFiles) -> ImageFiles:
     """The masks in ``source``, one for each of ``files`` and in their order."""
     reader = source.reader if isinstance(source, ImageFiles) else None
     max_bytes = max(files.max_bytes, getattr(source, "max_bytes", 2**32))
@@ -61,27 +64,36 @@ def masks_of(files: ImageFiles, source: Any) -> ImageFiles:
         return masks
     try:
         masks.paths = pair_masks(files.paths, files._listing, masks.paths, masks._listing)
-    except ValueError:
-        if not _is_list_of_bool_arrays(source, len(files)):
-            raise
-        warn(
-            "The masks are not named after the images, so they are paired by position: "
-            f"{masks.paths[0]} with {files.paths[0]}. Name them alike to be sure.",
-            DataWarning,
-        )
+    except ValueError as error:  # The images may have their masks among them, or be bands.
+        raise ValueError(mismatch_in(files) or error.args[0]) from None
     return masks
+
+
+def oriented_like(valid: np.ndarray, mask: Declared, image: Declared, name: str) -> np.ndarray:
+    """A NIfTI mask with its axes run as its image's do. An identity affine says nothing."""
+    headers = [mask.nifti_header, image.nifti_header]
+    if any(each is None or not (each["sform_code"] or each["qform_code"]) for each in headers):
+        return valid
+    own, other = affines = [header.get_best_affine() for header in headers]
+    if any(np.allclose(each, np.eye(4)) or not abs(np.linalg.det(each)) > 0 for each in affines):
+        return valid
+    from nibabel import orientations
+
+    to_image = np.linalg.solve(other, own)  # From the mask's voxels to the image's.
+    turn = orientations.io_orientation(to_image)
+    if np.array_equal(turn, [[0, 1], [1, 1], [2, 1]]):
+        return valid
+    voxels = (valid if valid.ndim == 4 else valid[:, None]).T  # As nibabel has them.
+    if not np.allclose(to_image @ orientations.inv_ornt_aff(turn, voxels.shape), np.eye(4), 0, 0.1):
+        cause = f"The axes of the mask {name} run another way than its image's, on another grid. "
+        raise ValueError(Message(cause, "Resample it to the image, or give it the image's affine."))
+    turned = orientations.apply_orientation(voxels, turn).T
+    return turned if valid.ndim == 4 else turned[:, 0]
 
 
 def _is_in_given_order(files: ImageFiles) -> bool:
     """Whether the caller listed the files one by one. A folder's order is that of their names."""
     return len(files) == 1 or (not is_file(files.source) and len(files.source) == len(files))
-
-
-def _is_list_of_bool_arrays(source: Any, length: int) -> bool:
-    """Bool arrays pair by position, and an ``ImageFiles`` may be a sequence of those."""
-    if not isinstance(source, ImageFiles) or len(source) != length:
-        return False
-    return (first := source[0]) is not None and first.dtype == bool
 
 
 def _selected(labels: np.ndarray) -> np.ndarray:

@@ -35,6 +35,7 @@ from imgnorm._io import (
     decode_files,
     map_files,
     masks_of,
+    oriented_like,
     pil_to_array,
     read_named,
     stored_order,
@@ -350,7 +351,7 @@ class _FilesFit:
             if self._masks is None:
                 picture.measure(into, array)
             else:
-                into.add(_masked(picture, self._masks.files.paths[index], mask.pixels))
+                into.add(_masked(picture, self._masks.files.paths[index], *mask[:2]))
             if into.takes_one_image and image.ndim == 3:
                 self._slices.append(path)
         if self._files.on_read is not None:
@@ -365,7 +366,7 @@ class _FilesFit:
 def measure_paths(paths: list[Any], mask: Any, layout: str, accumulator: Accumulator) -> None:
     """For paths that were found among other things, and masks that are files."""
     found = masks_of(ImageFiles(_without_gaps(paths)), _without_gaps(mask))
-    own_masks: Iterator[Any] = zip(found.paths, found, strict=True)
+    own_masks: Iterator[Any] = decode_files(found, 1, piecewise=False)
     for path in paths:
         if path is None:
             accumulator.skip()
@@ -374,7 +375,8 @@ def measure_paths(paths: list[Any], mask: Any, layout: str, accumulator: Accumul
             accumulator.add(_masked(picture, *next(own_masks)))
 
 
-def _masked(picture: PictureSource, mask_path: str, valid: np.ndarray) -> Batch:
+def _masked(picture: PictureSource, mask_path: str, valid: np.ndarray, declared: Declared) -> Batch:
+    valid = oriented_like(valid, declared, picture.declared, mask_path)
     shape = picture.X.shape
     if valid.shape[1:] != shape[1:] or len(valid) not in (1, shape[0]):
         raise ValueError(

@@ -1,99 +1,286 @@
-"""Trees laid out like well-known datasets give the right statistics, or the right warning."""
+"""Trees laid out like well-known datasets give the right statistics, or stop with the cure."""
 
+import io
+
+import nibabel
 import numpy as np
 import pytest
+import tifffile
+from scipy.ndimage import gaussian_filter
 
-from imgnorm import DataWarning, ImageFiles, ZNormalizer
-from tests.io.datasets import blob, opened, photo, write_tree
+from imgnorm import DataWarning, FixedNormalizer, ImageFiles, ZNormalizer
+from imgnorm._io import check_files, mismatch
+from tests.io.datasets import blob, opened, photo, write_archive, write_tree
 from tests.oracle import assert_exact_statistics
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+SIZE = (48, 64)
 
 
-def cure_of(source, parameter):
-    with pytest.warns(DataWarning, match=parameter) as caught:
-        ZNormalizer().fit(source)
-    (warning,) = caught
-    parts = warning.message.args[0].parts
-    return next(part.value for part in parts if getattr(part, "parameter", "") == parameter)
+def npy(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
 
 
-@pytest.mark.parametrize(
-    "names",
-    [
-        ["train/n01440764/n01440764_{}.JPEG", "train/n01443537/n01443537_{}.JPEG", "val/{}.JPEG"],
-        ["images/train/{}.jpg", "images/val/{}.jpg", "labels/train/{}.txt", "labels/{}.cache"],
-        ["with_mask/{}.png", "without_mask/{}.png"],
-        ["JPEGImages/2007_00{}.jpg", "Annotations/2007_00{}.xml"],
-        ["apple_{}_red.png", "apple_{}_green.png"],
-    ],
-    ids=["ImageNet", "YOLO", "classes", "VOC detection", "colours"],
-)
-def test_a_clean_tree_gives_no_warning(tmp_path, rng, names):
-    files = {name.format(n): b"0 0.5" for name in names for n in range(5)}
-    images = [name for name in files if name.endswith(("JPEG", "jpg", "png"))]
-    write_tree(tmp_path, files | {name: photo(rng) for name in images})
-    assert_exact_statistics(ZNormalizer().fit(tmp_path), opened(*[tmp_path / n for n in images]))
+def shape(rng):
+    mask = np.zeros((1, *SIZE), np.uint8)
+    top, left = rng.integers(0, 20, 2)
+    mask[:, top : top + 20, left : left + 30] = 255
+    return mask
 
 
-def test_grey_blank_and_flat_images_give_no_warning(tmp_path, rng):
-    trees = {
-        "some grey": {f"{c}/{n}.png": photo(rng, 1 if c == "a" else 3) for c in "ab" for n in "12"},
-        "blank": {"a/1.png": photo(rng), "b/1.png": photo(rng) * 0},
-        "drawings": {f"{c}/{n}.png": blob(rng) for c in "ab" for n in range(5)},
-        "frames": {f"clip{c}_{n:04}.png": photo(rng, 1) for c in "12" for n in range(12)},
-        "wells": {f"plate_{row}0{n}.png": photo(rng, 1) for row in "ABCDEFGH" for n in "12"},
+CONTENTS = {
+    "colour": lambda rng: photo(rng, 3, SIZE),
+    "grey": lambda rng: photo(rng, 1, SIZE),
+    "dark": lambda rng: photo(rng, 1, SIZE) // 3,
+    "small": lambda rng: photo(rng, 3, (12, 16)),
+    "deep": lambda rng: rng.integers(500, 9000, (1, *SIZE), np.uint16),
+    "sparse": lambda rng: photo(rng, 1, SIZE) * (shape(rng) > 0),
+    "mask": shape,
+    "classes": lambda rng: shape(rng) // 100 + 1,
+    "painted": lambda rng: shape(rng) // np.array([1, 2, 9], np.uint8)[:, None, None],
+    "blank": lambda rng: shape(rng) * 0,
+    "soft": lambda rng: gaussian_filter(shape(rng), 3),
+    "rgb mask": lambda rng: shape(rng).repeat(3, 0),
+    "half": lambda rng: shape(rng)[:, ::2, ::2],
+    "instances": lambda rng: shape(rng).astype(np.uint16),
+    "array": lambda rng: npy(rng.random(SIZE, np.float32)),
+    "text": lambda rng: b"0 0.5",
+}
+
+
+def write(root, rng, forms, n=8):
+    """Return the paths of each form, in which {n} is a number, {w} a word and {h} a hash."""
+    words = [{"w": f"{'abc'[k % 3]}ear", "h": rng.bytes(6).hex()} for k in range(n)]
+    paths = []
+    for form, content in forms.items():
+        names = [form.format(n=k + 1, r=rng.bytes(6).hex(), **words[k]) for k in range(n)]
+        write_tree(root, {name: CONTENTS[content](rng) for name in names})
+        paths.append([root / name for name in names])
+    return paths
+
+
+def cures_of(source, **options):
+    with pytest.raises(ValueError, match="on_mismatch") as caught:
+        ZNormalizer(**options).fit(source)
+    parts = caught.value.args[0].parts
+    return {part.parameter: part.value for part in parts[:-2] if not isinstance(part, str)}
+
+
+LEGITIMATE = {
+    "ImageNet": {"train/n01/n01_{n}.JPEG": "colour", "val/val_{n}.JPEG": "colour"},
+    "YOLO": {"images/train/{n}.jpg": "colour", "labels/train/{n}.txt": "text"},
+    "CIFAR": {f"{s}/{c}/{{n:04}}.png": "colour" for s in ("train", "test") for c in ("cat", "car")},
+    "MNIST": {f"{s}/{c}/{{n}}.png": "mask" for s in ("train", "val") for c in "012"},
+    "grey splits": {"train/{n}.png": "grey", "val/{n}.png": "dark"},
+    "one grey class": {"a/{n}.png": "colour", "b/{n}.png": "colour", "c/{n}.png": "grey"},
+    "a class of drawings": {"photo/{n}.png": "colour", "sketch/{n}.png": "painted"},
+    "a format for each class": {"cat/{n}.png": "colour", "dog/{n}.jpg": "colour"},
+    "formats with other names": {"a{h}.png": "colour", "b{r}.jpg": "colour"},
+    "face masks": {"with_mask/{n}.png": "colour", "without_mask/{n}.png": "colour"},
+    "a class called mask": {"mask/{n}.jpg": "colour", "face/{n}.jpg": "colour"},
+    "sketches of masks": {"mask/{n}.png": "mask", "moon/{n}.png": "mask"},
+    "unlabelled": {"train/{n}.png": "sparse", "unlabeled/{n}.png": "sparse"},
+    "masks alone": {"masks/train/{n}.png": "mask", "masks/val/{n}.png": "mask"},
+    "SIDD": {"{n:04}_S6/GT_SRGB_010.PNG": "colour", "{n:04}_S6/NOISY_SRGB_010.PNG": "colour"},
+    "clean documents": {"noisy/{n}.png": "grey", "gt/{n}.png": "mask"},
+    "DIV2K": {"HR/{n:04}.png": "colour", "LR/X4/{n:04}x4.png": "small"},
+    "stereo": {"image_2/{n:06}_10.png": "colour", "image_3/{n:06}_10.png": "colour"},
+    "EuroSAT": {f"{c}/{c}_{{n}}.jpg": "colour" for c in ("Forest", "River")},
+    "colours": {"apple_{n}_red.png": "colour", "apple_{n}_green.png": "colour"},
+    "times": {"cell{n}_t1.png": "grey", "cell{n}_t2.png": "dark"},
+    "wells": {"plate{n}_B02.png": "grey", "plate{n}_B03.png": "grey"},
+    "treated wells": {"B02_s{n}.png": "grey", "B03_s{n}.png": "dark"},
+    "a plate": {"p{n}_A02.png": "grey", "p{n}_B02.png": "grey", "p{n}_B03.png": "dark"},
+    "chapters": {"ch1_page{n}.png": "grey", "ch2_page{n}.png": "grey"},
+    "frames": {f"clip{{n}}_{k:04}.png": "dark" if k else "grey" for k in range(12)},
+    "one band": {"scene{n}_B04.png": "grey"},
+}
+
+
+@pytest.mark.parametrize("name", LEGITIMATE)
+def test_a_legitimate_tree_passes_without_a_word(tmp_path, rng, name):
+    write(tmp_path, rng, LEGITIMATE[name])
+    n_images = 8 * sum(content != "text" for content in LEGITIMATE[name].values())
+    assert ZNormalizer().fit(tmp_path).n_samples_seen_ == n_images
+
+
+# The first form is that of the pictures, and so is any other with the same content.
+MIXED = {
+    **{
+        f"{picture} and {mask}": {"images/{n}.jpg": picture, "masks/{n}.png": mask}
+        for picture in ("colour", "grey")
+        for mask in ("mask", "blank", "soft", "half", "painted", "rgb mask", "instances")
+    },
+    "one folder": {"{n}.jpg": "colour", "{n}.png": "mask"},
+    "one folder, painted": {"{w}/{n}.jpg": "colour", "{w}/{n}.png": "painted"},
+    "copies": {"{n}.jpg": "colour", "{n}.png": "small"},
+    "no word": {"a/{n}.png": "colour", "b/{n}.png": "mask"},
+    "no numbers": {"{w}_photo.png": "grey", "{w}_label.png": "mask"},
+    "prefixes": {"segmentation/img{n}.png": "grey", "segmentation/seg{n}.png": "mask"},
+    "DeepGlobe": {"train/{n}_sat.jpg": "colour", "train/{n}_mask.png": "rgb mask"},
+    "Kvasir": {"images/cju{h}.jpg": "colour", "masks/cju{h}.jpg": "rgb mask"},
+    "Oxford pets": {"images/{w}_{n}.jpg": "colour", "annotations/trimaps/{w}_{n}.png": "classes"},
+    "DAVIS": {"JPEGImages/{w}/{n:05}.jpg": "colour", "Annotations/{w}/{n:05}.png": "painted"},
+    "ISIC": {"Input/ISIC_{n}.jpg": "colour", "GroundTruth/ISIC_{n}_segmentation.png": "mask"},
+    "CamVid": {"train/01TP_{n}.png": "colour", "train_labels/01TP_{n}_L.png": "painted"},
+    "BUSI": {"{w}/{w} ({n}).png": "grey", "{w}/{w} ({n})_mask.png": "mask"},
+    "nuclei": {"{h}/images/{h}.png": "sparse", "{h}/masks/{r}.png": "mask"},
+    "cell tracking": {"01/t{n:03}.tif": "deep", "01_GT/SEG/man_seg{n:03}.tif": "instances"},
+    "case folders": {"case{n}/a.png": "colour", "case{n}/b.png": "deep"},
+    "NYU": {"{w}/rgb_{n:05}.jpg": "colour", "{w}/sync_depth_{n:05}.png": "deep"},
+    "TUM": {"rgb/130.{n}7.png": "colour", "depth/130.{n}2.png": "deep"},
+    "predictions": {"frames/{n}.png": "colour", "run3/{n}.png": "deep"},
+    "depth arrays": {"{n}.png": "colour", "{n}_d.npy": "array"},
+    "DRIVE": {
+        "images/{n}_training.tif": "colour",
+        "1st_manual/{n}_manual1.gif": "mask",
+        "mask/{n}_training_mask.gif": "mask",
+    },
+    "VOC": {
+        "JPEGImages/2007_{n}.jpg": "colour",
+        "JPEGImages/2008_{n}.jpg": "colour",
+        "SegmentationClass/2007_{n}.png": "painted",
+        "SegmentationObject/2007_{n}.png": "painted",
+    },
+    "COCO": {
+        "train2017/{n:012}.jpg": "colour",
+        "val2017/9{n:011}.jpg": "colour",
+        "annotations/panoptic_val2017/9{n:011}.png": "painted",
+    },
+    "Cityscapes": {
+        "leftImg8bit/train/{w}/{w}_{n:06}_000019_leftImg8bit.png": "colour",
+        "gtFine/train/{w}/{w}_{n:06}_000019_gtFine_color.png": "painted",
+        "gtFine/train/{w}/{w}_{n:06}_000019_gtFine_labelIds.png": "classes",
+        "gtFine/train/{w}/{w}_{n:06}_000019_gtFine_instanceIds.png": "instances",
+    },
+    "KITTI": {
+        **{f"training/image_{k}/{{n:06}}_1{t}.png": "colour" for k in "23" for t in "01"},
+        **{f"training/disp_{k}_0/{{n:06}}_10.png": "deep" for k in ("noc", "occ")},
+        "training/obj_map/{n:06}_10.png": "classes",
+    },
+    "Middlebury": {"s{n}/im0.png": "colour", "s{n}/im1.png": "colour", "s{n}/disp0.png": "grey"},
+    "MVTec": {
+        **{f"grid/{k}/{{n:03}}.png": "grey" for k in ("train/good", "test/good", "test/bent")},
+        "grid/ground_truth/bent/{n:03}_mask.png": "mask",
+    },
+}
+
+
+@pytest.mark.parametrize("name", MIXED)
+def test_a_mixed_tree_stops_and_its_cure_works(tmp_path, rng, name):
+    contents = list(MIXED[name].values())
+    paths = zip(write(tmp_path, rng, MIXED[name]), contents, strict=True)
+    pictures = sorted({path for each, content in paths if content == contents[0] for path in each})
+    cures = cures_of(tmp_path, max_value="auto" if "deep" in contents[1:] else None)
+    files = ImageFiles(tmp_path, exclude=cures["exclude"])
+    assert_exact_statistics(ZNormalizer().fit(files), opened(*pictures))
+    if cures.get("mask"):
+        assert ZNormalizer().fit(files, mask=cures["mask"]).n_samples_seen_ == len(pictures)
+
+
+@pytest.mark.parametrize("form", ["masks/{n}.png", "images/{n}_mask.png", "images/{n}.png"])
+def test_the_cure_names_the_masks(tmp_path, rng, form):
+    images, masks = write(tmp_path, rng, {"images/{n}.jpg": "colour", form: "mask"})
+    cures = cures_of(tmp_path)
+    norm = ZNormalizer().fit(ImageFiles(tmp_path, exclude=cures["exclude"]), mask=cures["mask"])
+    assert_exact_statistics(norm, np.where(opened(*masks), opened(*images), np.nan))
+
+
+def test_depth_is_not_offered_as_a_mask_and_earlier_patterns_stay(tmp_path, rng):
+    write(tmp_path, rng, {"rgb/{n}.png": "colour", "depth/{n}.png": "deep", "old/{n}.png": "mask"})
+    assert cures_of(ImageFiles(tmp_path, exclude="old", mode="RGB")) == {
+        "exclude": ["old", "depth"]
     }
-    for name, files in trees.items():
-        assert ZNormalizer().fit(write_tree(tmp_path / name, files)).n_samples_seen_ == len(files)
 
 
-@pytest.mark.parametrize(
-    ("image", "masks", "channels"),
-    [
-        ("train/images/{}.png", ["train/masks/{}.png"], 3),
-        ("{}_sat.jpg", ["{}_mask.png"], 3),
-        ("{}.jpg", ["{}.png"], 3),
-        ("images/cju{}x.jpg", ["masks/cju{}x.jpg"], 3),
-        ("CXR_png/CHNCXR_000{}_0.png", ["masks/CHNCXR_000{}_0_mask.png"], 1),
-        (
-            "CXR/MCU_{}.png",
-            ["ManualMask/leftMask/MCU_{}.png", "ManualMask/rightMask/MCU_{}.png"],
-            1,
-        ),
-        (
-            "JPEGImages/07_{}.jpg",
-            ["SegmentationClass/07_{}.png", "SegmentationObject/07_{}.png"],
-            3,
-        ),
-        ("leftImg8bit/ulm_0{}_19_leftImg8bit.png", ["gtFine/ulm_0{}_19_gtFine_labelIds.png"], 3),
-    ],
-)
-def test_label_maps_are_not_pooled_in_silence(tmp_path, rng, image, masks, channels):
-    size, numbers = (160, 160), range(1, 13)
-    write_tree(tmp_path, {image.format(n): photo(rng, channels, size) for n in numbers})
-    palette = [0, 0, 0, 128, 0, 0] if "JPEGImages" in image else None
-    labels = {m.format(n): blob(rng, 1 if palette else 255, size) for m in masks for n in numbers}
-    write_tree(tmp_path, labels, palette)
-    files = ImageFiles(tmp_path, exclude=cure_of(tmp_path, "exclude"))
-    X = opened(*[tmp_path / image.format(n) for n in numbers])
-    assert_exact_statistics(ZNormalizer().fit(files), X)
-    assert cure_of(ImageFiles(tmp_path).sample(8, 0), "exclude")
+def test_every_way_in_is_checked_and_can_be_overruled(tmp_path, rng):
+    images, masks = write(tmp_path, rng, {"images/{n}.png": "grey", "masks/{n}.png": "mask"})
+    files = ImageFiles(tmp_path)
+    contents = {str(path.relative_to(tmp_path)): path.read_bytes() for path in images + masks}
+    for source in (images + masks, files.sample(9, 0), write_archive(tmp_path / "a.tgz", contents)):
+        assert cures_of(source)["exclude"] == "masks"
+    with pytest.raises(ValueError, match="exclude='masks'"):
+        FixedNormalizer(100, 50).transform(files)
+    assert_exact_statistics(ZNormalizer().fit(files[:8]), opened(*images))
+    with pytest.warns(DataWarning, match="masks/.*images/"):
+        ZNormalizer(on_mismatch="warn").fit(files)
+    assert_exact_statistics(ZNormalizer(on_mismatch="ignore").fit(files), opened(*images, *masks))
+
+
+@pytest.mark.parametrize("name", ["labels.npy", "y.npy"])
+@pytest.mark.parametrize("dtype", [np.uint8, np.float64])
+@pytest.mark.parametrize("content", ["grey", "colour"])
+def test_an_array_of_labels_is_no_picture(tmp_path, rng, name, dtype, content):
+    (pictures,) = write(tmp_path, rng, {"{n}.png": content})
+    np.save(tmp_path / name, np.eye(8, 5, dtype=dtype))
+    files = ImageFiles(tmp_path, exclude=cures_of(tmp_path)["exclude"])
+    assert_exact_statistics(ZNormalizer().fit(files), opened(*pictures))
 
 
 @pytest.mark.parametrize(
     ("form", "bands"),
     [
-        ("LC08_L2SP_04403{}_SR_{}.png", ["B1", "B2", "B10"]),
-        ("imagesTr/case_00{}{}.png", ["_0000", "_0001"]),
-        ("cell{}_{}.png", ["red", "blue", "green"]),
+        ("LC08_L2SP_04403{n}_SR_{band}.png", ["B1", "B2", "B10"]),
+        ("S2A_{n}/S2A_{n}_{band}_10m.tif", ["B02", "B03"]),
+        ("imagesTr/case_00{n}{band}.png", ["_0000", "_0001", "_0002"]),
+        ("{scene}_{band}.png", ["red", "green", "blue"]),
+        ("train_{band}/{band}_patch_{n}.tif", ["red", "nir"]),
+        ("{band}/{n}.tif", ["DAPI", "phalloidin"]),
+        ("r01c0{n}f01p01-{band}sk1fk1fl1.tiff", ["ch1", "ch2", "ch10"]),
+        ("B0{n}_s1_{band}{file}.tif", ["w1", "w2", "w4"]),
+        ("MFGTMP_A0{n}f00{band}.tif", ["d0", "d1"]),
     ],
 )
-def test_bands_are_not_pooled_in_silence(tmp_path, rng, form, bands):
-    X = np.stack([photo(rng, len(bands)) for _ in range(2)])
-    write_tree(
-        tmp_path, {form.format(n, b): X[n, [c]] for n in (0, 1) for c, b in enumerate(bands)}
-    )
-    assert cure_of(tmp_path, "bands") == bands
+def test_bands_stop_and_their_cure_works(tmp_path, rng, form, bands):
+    def uuid():
+        return "-".join(rng.bytes(n).hex().upper() for n in (4, 2, 2, 2, 6))
+
+    X = np.array([[photo(rng, 1)[0] // (c + 1) for c in range(len(bands))] for _ in range(8)])
+    for n, scene in enumerate(uuid() for _ in X):
+        names = [form.format(n=n, band=band, scene=scene, file=uuid()) for band in bands]
+        write_tree(tmp_path, dict(zip(names, X[n, :, None], strict=True)))
+    assert cures_of(tmp_path) == {"bands": bands}
     assert_exact_statistics(ZNormalizer().fit(ImageFiles(tmp_path, bands=bands)), X)
-    assert_exact_statistics(ZNormalizer().fit(tmp_path / f"**/*{bands[1]}.png"), X[:, 1:2])
+
+
+def test_a_scene_stacks_the_bands_of_one_size(tmp_path, rng):
+    X = np.stack([photo(rng, 1) // n for n in (1, 2, 3)], 1)
+    files = {f"T32_B0{c + 2}.tif": X[:, c] for c in range(3)}
+    others = {"B01": photo(rng, 1, (4, 5)), "TCI": photo(rng), "SCL": blob(rng)}
+    write_tree(tmp_path, files | {f"T32_{word}.tif": image for word, image in others.items()})
+    assert_exact_statistics(ZNormalizer().fit(ImageFiles(tmp_path, **cures_of(tmp_path))), X)
+
+
+@pytest.mark.parametrize("words", [["flair", "t1ce", "t1", "t2", "seg"], ["ct", "gt"]])
+def test_scans_are_told_from_their_labels(tmp_path, rng, words):
+    X = rng.integers(0, 999, (4, len(words) - 1, 6, 8, 9), np.int16)
+    for n, scans in enumerate(X):
+        for word, voxels in zip(words, [*scans, (scans[0] > 500).astype(np.uint8)], strict=True):
+            nibabel.Nifti1Image(voxels.T, np.eye(4)).to_filename(tmp_path / f"c{n}_{word}.nii.gz")
+    cures = cures_of(tmp_path, layout="NCDHW")
+    cures.pop("mask", None)
+    norm = ZNormalizer(layout="NCDHW").fit(ImageFiles(tmp_path, **cures))
+    np.testing.assert_allclose(norm.mean_, X.mean((0, 2, 3, 4)))
+
+
+def test_large_files_are_not_decoded_whole(tmp_path, rng, monkeypatch):
+    write(tmp_path, rng, {"a/images/{n}.png": "colour", "a/labels/{n}.png": "painted"}, 2)
+    for name, image in {"x1": photo(rng, 1, SIZE), "x1_mask": shape(rng)}.items():
+        tifffile.imwrite(tmp_path / f"{name}.tif", image[0], tile=(16, 16))
+    monkeypatch.setattr(mismatch, "_MAX_BYTES", 1000)
+    monkeypatch.setattr(mismatch, "_WINDOW_BYTES", 1000)
+    with pytest.raises(ValueError, match="very large.*exclude='labels'"):
+        ZNormalizer().fit(tmp_path / "a")
+    with pytest.raises(ValueError, match="1-channel uint8.*exclude='.*_mask"):
+        ZNormalizer().fit(tmp_path / "*.tif")
+
+
+@pytest.mark.parametrize(("form", "most"), [("img_{n}.jpg", 0), ("{c}/{k}.jpg", 16)])
+def test_few_files_are_decoded_however_many_there_are(tmp_path, rng, form, most):
+    names, read = [form.format(n=n, c=f"class{n % 50}", k=n // 50) for n in range(2000)], []
+    archive = write_archive(tmp_path / "a.zip", dict.fromkeys(names, b"x"))
+    files = ImageFiles(archive, reader=lambda file: (read.append(file), photo(rng))[1])
+    for part in (files, files[:100]):
+        check_files(part, "raise")
+    assert bool(most) <= len(read) <= most

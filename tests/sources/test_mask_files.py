@@ -70,8 +70,10 @@ def test_masks_may_be_any_source(X, labels):
         assert_selects(ZNormalizer().fit(files, mask=mask), X, labels)
     norm = ZNormalizer(layout="NHWC").fit("a.zip/x", mask="a.zip/y", sample_weight=[1, 0, 1])
     assert_selects(norm, X[::2], labels[::2])
-    with pytest.raises(ValueError, match="both the images and the masks.*exclude"):
+    with pytest.raises(ValueError, match=r"belong apart.*exclude='\*_mask\*'"):
         ZNormalizer().fit("images", mask=paths)
+    with pytest.raises(ValueError, match="both the images and the masks.*exclude"):
+        ZNormalizer().fit(paths, mask=paths)
 
 
 def test_a_record_may_hold_its_mask_as_a_file(X, labels):
