@@ -31,20 +31,7 @@ _LABELS = {"cls", "csv", "geojson", "json", "jsonl", "md", "tsv", "txt", "xml", 
 _SIDECARS = {"aux", "bak", "crdownload", "msk", "orig", "ovr", "part", "thm", "tmp"}
 RAW = {"3fr", "arw", "cr2", "cr3", "crw", "dng", "iiq", "nef", "nrw", "orf", "pef", "raf", "rw2"}
 RAW |= {"rwl", "sr2", "srw", "x3f"}
-_UNSUPPORTED = {
-    "czi",
-    "dds",
-    "exr",
-    "fits",
-    "fts",
-    "hdr",
-    "jxr",
-    "lif",
-    "mha",
-    "mhd",
-    "nd2",
-    "nrrd",
-}
+_UNSUPPORTED = {"czi", "dds", "exr", "fits", "fts", "jxr", "lif", "mha", "mhd", "nd2", "nrrd"}
 _UNSUPPORTED |= {"pam", "pcx", "pfm", "psd", "qoi", "sgi", "tga", "xbm", "xcf", "xpm", *RAW}
 # Documents, annotations, point clouds, and what a system or a training run leaves behind.
 _NO_PIXELS = {"doc", "docx", "pdf", "rtf", "xls", "xlsx", "dbf", "gpkg", "shp", "shx", "bin", "flo"}
@@ -154,6 +141,7 @@ class Role(Enum):
     UNREADABLE = auto()  # An image, in a format that cannot be read.
     COMPANION = auto()  # A label or a sidecar.
     UNKNOWN = auto()  # It may hold pixels, for all that can be told.
+    TEXT = auto()
     OTHER = auto()
 
 
@@ -181,25 +169,30 @@ def role_of(path: str, storage: Storage, has_reader: bool) -> Role:
         return Role.IMAGE
     if extension in _SIDECARS or extension.endswith("~"):
         return Role.COMPANION
-    if extension in _UNSUPPORTED or extension in _NO_PIXELS:
-        return Role.UNREADABLE if extension in _UNSUPPORTED else Role.OTHER
+    if extension in _UNSUPPORTED:
+        return Role.UNREADABLE
     named = _BY_EXTENSION.get(image_extension(path).lower())
     if named is not None and named.holds_image is None:
         return Role.IMAGE
     try:
         with storage.open_start(path) as file:
-            return _role_by_content(file, is_named=named is not None)
-    except Exception as error:  # Only the name is left to go by.
-        if named is None and isinstance(error, OSError):
+            role = _role_by_content(file)
+    except Exception as error:
+        if isinstance(error, OSError) and not (named or extension in _NO_PIXELS):
             raise
-        return Role.UNKNOWN if named is None else Role.IMAGE
+        role = Role.UNKNOWN
+    if role is Role.UNKNOWN and extension in _NO_PIXELS:
+        return Role.OTHER
+    return Role.IMAGE if named and role in (Role.UNKNOWN, Role.TEXT) else role
 
 
-def _role_by_content(file: BinaryIO, is_named: bool) -> Role:
+def _role_by_content(file: BinaryIO) -> Role:
     start = file.read(_TEXT_BYTES)
     head = start[: file.seek(min(SIGNATURE_BYTES, len(start)))]
+    if start.startswith((b"#?RADIANCE", b"#?RGBE")):  # Other .hdr files are headers.
+        return Role.UNREADABLE
     if (row := identify(head)) is None:
-        return Role.IMAGE if is_named else Role.UNKNOWN if _NOT_TEXT.search(start) else Role.OTHER
+        return Role.UNKNOWN if _NOT_TEXT.search(start) else Role.TEXT
     with suppress(Exception):  # If it is damaged or needs an extra, reading it will say so.
         if row.holds_image and not row.holds_image(file, head):
             return Role.COMPANION if row.name == ".npy" else Role.OTHER

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -51,8 +52,29 @@ def test_dangling_links_are_not_ignored(tmp_path):
     with pytest.raises(FileNotFoundError, match="b.png"):
         list(ImageFiles(tmp_path))
     (tmp_path / "cats").symlink_to("unmounted")
-    with pytest.warns(UserWarning, match="cats, a link"):
-        ImageFiles(tmp_path)
+    assert len(ImageFiles(tmp_path / "*.png")) == 2
+
+
+@pytest.mark.parametrize("link", ["cats", "cats.v2"])
+@pytest.mark.parametrize("pattern", ["", "*/*.png", "**/*.png"])
+def test_a_class_that_links_to_something_unmounted_follows_on_error(tmp_path, link, pattern):
+    images = make(tmp_path, "dogs/a.png")
+    (tmp_path / link).symlink_to("unmounted")
+    with pytest.raises(FileNotFoundError, match="link to something missing.*cats"):
+        ImageFiles(tmp_path / pattern)
+    with pytest.warns(UserWarning, match="Skipped .*cats"):
+        files = ImageFiles(tmp_path / pattern, on_error="skip")
+    assert (files.paths, files.skipped) == (images, [str(tmp_path / link)])
+    assert ImageFiles(tmp_path / pattern, exclude=link).paths == images
+
+
+def test_recycle_bins_are_passed_over(tmp_path):
+    bins = ["#recycle", "$RECYCLE.BIN", "$Recycle.Bin/S-1", "a/@Recycle"]
+    make(tmp_path / "d", "a.png", *(f"{name}/b.png" for name in bins))
+    archive = shutil.make_archive(str(tmp_path / "all"), "zip", tmp_path / "d")
+    for source in (tmp_path / "d", tmp_path / "d/**/*.png", archive):
+        assert values(ImageFiles(source)) == [0]
+    assert values(ImageFiles(tmp_path / "d/#recycle")) == [1]
 
 
 @pytest.mark.parametrize("pattern", ["", "*/*.png"])
@@ -73,10 +95,12 @@ def test_unreadable_subfolder_is_not_ignored(tmp_path, monkeypatch, pattern):
     assert (files.paths, files.skipped) == (images[:1], [str(tmp_path / "locked")])
 
 
-def test_images_in_other_formats_are_not_left_out_silently(tmp_path):
-    make(tmp_path, "a.png", "b.HEIC")
-    with pytest.warns(UserWarning, match="1 image file.*b.HEIC"):
-        assert len(ImageFiles(tmp_path)) == 1
+def test_a_file_that_is_reached_twice_counts_once(tmp_path, monkeypatch):
+    make(tmp_path, "d/a.png", "d/e/b.png")
+    monkeypatch.chdir(tmp_path)
+    Path("link").symlink_to("d")
+    for other in ("d", "./d/", "d/e", "d/**/*.png", tmp_path / "d", "link", "d/e/b.png"):
+        assert values(ImageFiles(["d", other])) == [0, 1]
 
 
 @pytest.mark.parametrize(

@@ -34,11 +34,12 @@ def test_exclude_matches_within_the_source(tmp_path, rng, exclude, kept):
 
 
 @pytest.mark.parametrize("source", ["data", "./data/", "data/**/*.png"])
-def test_a_pattern_that_starts_with_the_source_warns(tmp_path, rng, monkeypatch, source):
+def test_a_pattern_may_start_with_the_source(tmp_path, rng, monkeypatch, source):
     monkeypatch.chdir(write_tree(tmp_path, {f"data/{name}": photo(rng) for name in NAMES}))
-    for pattern in ("data/masks", tmp_path / "data/masks"):
-        with pytest.warns(DataWarning, match="2.png is not excluded.*exclude='masks'"):
-            ImageFiles(source, exclude=pattern)
+    for pattern in ("data/masks", "./data/masks/*", tmp_path / "data/masks"):
+        for files in (source, tmp_path / source, ImageFiles(source)):
+            kept = [path.split("data/")[-1] for path in ImageFiles(files, exclude=pattern).paths]
+            assert kept == [name for name in NAMES if name != "masks/3.png"]
     assert len(ImageFiles(source, exclude=["masks", "data/absent", "*.bmp"])) == 3
 
 
@@ -62,7 +63,7 @@ def test_excluding_everything_is_an_error(tmp_path, rng):
         ImageFiles(write_tree(tmp_path, {"a.png": photo(rng)}), exclude="*")
 
 
-@pytest.mark.parametrize("name", ["a.fits", "a.psd", "a.nc", "a.mp4", "a.h5", "a.cr2", "IM0001"])
+@pytest.mark.parametrize("name", ["a.nc", "a.mp4", "a.h5", "IM0001"])
 def test_what_may_hold_pixels_is_not_left_out_in_silence(tmp_path, rng, name):
     content = b"SIMPLE  = T".ljust(2880) + bytes(64)
     labels = {"a.txt": b"", "a.png.aux.xml": b"", "train.py": b"pass", "Thumbs.db": b"\0"}

@@ -3,6 +3,7 @@
 import pickle
 from pathlib import Path
 
+import nibabel
 import numpy as np
 import pytest
 import tifffile
@@ -47,6 +48,9 @@ def assert_selects(norm, X, labels):
         ("{}.png", "{}.png.png"),
         ("img{}.png", "seg{}.png"),
         ("case_{}_0000.png", "case_{}.tif"),
+        ("{0}caf\u00e9{0}.png", "{0}cafe\u0301{0}.png"),
+        ("ulm_{}_leftImg8bit.png", "ulm_{}_gtFine_labelIds.png"),
+        ("p017_s{}.png", "p17_mask{}.png"),
         ("{}/image.png", "{}/label.png"),
         ("{0}/{0}_sat.png", "{0}/{0}_mask.png"),
     ],
@@ -139,11 +143,57 @@ def test_a_bad_mask_is_named_and_nothing_is_learned(X, labels, tmp_path):
     assert files.skipped == ["y/11.png"]
 
 
-def test_files_of_bool_arrays_still_pair_by_position(X, tmp_path):
-    for name, image in zip("abc", X, strict=True):
-        np.save(f"{name}.npy", image > 99)
-    with pytest.warns(DataWarning, match="by position"):
-        assert_selects(ZNormalizer().fit("images", mask=ImageFiles("*.npy")), X, X > 99)
+def test_bool_masks_do_not_pair_by_position(X):
+    for number, image in zip((2, 3, 4), X, strict=True):
+        np.save(f"{number}.npy", image > 99)
+    with pytest.raises(ValueError, match="no mask for images/1.png"):
+        ZNormalizer().fit("images", mask=ImageFiles("*.npy"))
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [("p017_s{}", "p018_s{}"), ("img_7_{}", "mask_8_{}"), ("s{}_p017", "s{}_p018_mask")],
+)
+def test_another_patients_masks_do_not_pair(X, labels, image, mask):
+    write_tree("x", named(f"{image}.png", X))
+    write_tree("y", named(f"{mask}.png", labels))
+    with pytest.raises(ValueError, match="no mask for x/"):
+        ZNormalizer().fit("x", mask="y")
+
+
+def test_a_uuid_is_ignored_unless_it_is_the_name(X, labels):
+    uuids = [f"{n}BCDEF12-1234-5678-9ABC-DEF01234567{n}" for n in range(6)]
+    write_tree("x", {f"B0{n}_w1{uuids[n]}.png": X[n] for n in range(3)})
+    write_tree("y", {f"B0{n}_w1{uuids[5 - n]}_mask.png": labels[n] for n in range(3)})
+    assert_selects(ZNormalizer().fit("x", mask="y"), X, labels)
+    write_tree(".", {f"u/{uuids[0]}.png": X[0], f"v/{uuids[1]}.png": labels[0]})
+    with pytest.raises(ValueError, match="no mask"):
+        ZNormalizer().fit("u", mask="v")
+
+
+def scan_and_mask(rng, affine):
+    voxels = rng.normal(size=(4, 5, 6)).astype(np.float32)
+    nibabel.Nifti1Image(voxels, affine).to_filename("scan.nii")
+    return voxels[voxels > 0].mean(dtype=float), (voxels > 0).astype(np.uint8)
+
+
+@pytest.mark.parametrize("turn", [[[0, -1], [1, 1], [2, 1]], [[2, 1], [0, -1], [1, -1]]])
+def test_a_nifti_mask_is_turned_to_its_image(rng, turn):
+    affine = nibabel.affines.from_matvec(np.diag([-0.7, 0.7, 3]), [90, -20, 4])
+    mean, mask = scan_and_mask(rng, affine)
+    nibabel.Nifti1Image(mask, affine).as_reoriented(np.array(turn)).to_filename("mask.nii")
+    for X in ("scan.nii", [{"image": "scan.nii"}]):
+        assert np.isclose(ZNormalizer(layout="NCDHW").fit(X, mask=Path("mask.nii")).mean_, mean)
+
+
+def test_an_identity_affine_says_nothing_and_another_grid_stops(rng):
+    mean, mask = scan_and_mask(rng, np.diag([-2.0, 2, 2, 1]))
+    for affine in (np.eye(4), None):
+        nibabel.Nifti1Image(mask, affine).to_filename("mask.nii")
+        assert np.isclose(ZNormalizer(layout="NCDHW").fit("scan.nii", mask="mask.nii").mean_, mean)
+    nibabel.Nifti1Image(mask, np.diag([2.0, 2, 2, 1])).to_filename("mask.nii")
+    with pytest.raises(ValueError, match="mask.nii run another way.*affine"):
+        ZNormalizer(layout="NCDHW").fit("scan.nii", mask="mask.nii")
 
 
 PATHS = [f"images/{number}.png" for number in NUMBERS]
