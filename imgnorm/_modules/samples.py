@@ -110,7 +110,9 @@ def _without_keys(
             del found[0]
     others = [leaves[n] for n in candidates if n not in chosen and not leaves[n].is_target]
     images = [leaves[n] for n in chosen]
-    report(options.on_mismatch, _left_raw(images, others, options.layout, _has_no_usual_key(sample)))
+    report(
+        options.on_mismatch, _left_raw(images, others, options.layout, _has_no_usual_key(sample))
+    )
     return chosen
 
 

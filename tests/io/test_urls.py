@@ -147,6 +147,13 @@ def test_sidecars_in_a_signed_archive_and_behind_a_dead_link(server, tmp_path):
         read_image(tmp_path / "scene.tif")
 
 
+@pytest.mark.parametrize("ending", [b"", b"<!-- caf\xe9 --></PAMDataset>", b"a & b</PAMDataset>"])
+def test_a_sidecar_that_is_not_xml_is_not_taken_for_none(server, tmp_path, ending):
+    (tmp_path / "scene.tif.aux.xml").write_bytes(NODATA + ending)
+    with pytest.raises(OSError, match="scene.tif: the .aux.xml file.*not valid XML.*line 1"):
+        read_image(tmp_path / "scene.tif")
+
+
 @pytest.mark.parametrize("source", ["data", "data/**/*.png", "d*/"])
 @pytest.mark.parametrize("status", [403, 404, 503])
 def test_a_listed_folder_that_fails_follows_on_error(server, X, source, status):

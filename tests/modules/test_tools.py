@@ -23,7 +23,7 @@ from imgnorm import (
 )
 from imgnorm.nn import Normalize
 from tests import processes
-from tests.oracle import IMAGENET_MEAN, IMAGENET_STD, assert_close, imagenet, standardised
+from tests.oracle import IMAGENET_MEAN, IMAGENET_STD, assert_close, standardised
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:`torch.jit", "ignore::torch.jit.TracerWarning", "ignore::FutureWarning"

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from imgnorm._io.errors import Damaged
+from imgnorm._io.errors import Damaged, Refusal
 from imgnorm._io.raster import Declared
 
 if TYPE_CHECKING:
@@ -24,8 +24,13 @@ class GdalNotes:
     """``auxiliary`` is the content of the ``.aux.xml`` sidecar, which overrides the tags."""
 
     def __init__(self, page: TiffPage, auxiliary: bytes | None) -> None:
+        try:
+            sidecar = ElementTree.fromstring(b"<PAMDataset/>" if auxiliary is None else auxiliary)
+        except ElementTree.ParseError as error:  # It may declare nodata, so it cannot be ignored.
+            cause = f"the .aux.xml file beside it is not valid XML ({error}). "
+            raise Refusal(cause + "Correct it and save it as UTF-8, or remove it.") from None
         self._geotags = geotags(page)
-        self.is_georeferenced = bool(self._geotags or _elements(auxiliary, "GeoTransform"))
+        self.is_georeferenced = bool(self._geotags or sidecar.findall("GeoTransform"))
         self._items: dict[tuple[str, int | None], str] = {}  # By name, and band if it has one.
         for item in _elements(page.tags.valueof(_METADATA_TAG), "Item"):
             # A band's item without a role is its author's own note, whatever it is called.
@@ -33,9 +38,9 @@ class GdalNotes:
                 self._items[item.get("name", ""), None] = item.text or ""
             elif role := item.get("role"):
                 self._items[role, int(band)] = item.text or ""
-        for item in _elements(auxiliary, "Metadata/MDI"):
+        for item in sidecar.findall("Metadata/MDI"):
             self._items[item.get("key", ""), None] = item.text or ""
-        for notes in _elements(auxiliary, "PAMRasterBand"):
+        for notes in sidecar.findall("PAMRasterBand"):
             texts_by_name = {item.tag.lower(): item.text or "" for item in notes}
             if texts_by_name.keys() & _UNSCALED:  # GDAL overrides the two together.
                 texts_by_name = _UNSCALED | texts_by_name
