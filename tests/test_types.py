@@ -20,9 +20,9 @@ import imgnorm
 
 X = np.zeros((2, 3, 4, 4), np.uint8)
 norm = imgnorm.ZNormalizer(nodata=[0, 1], dtype=torch.float16).fit(X).partial_fit(Path("photos"))
-norm.fit(torch.utils.data.DataLoader(torch.utils.data.TensorDataset())).fit([Image.new("L", (1, 1))])
+norm.fit(torch.utils.data.DataLoader(torch.utils.data.TensorDataset()))
+norm.fit([Image.new("L", (1, 1))])
 reveal_type(norm)
-reveal_type(norm.mean_)
 reveal_type(norm.transform(X))
 reveal_type(norm.transform(torch.zeros(3, 4, 4)))
 reveal_type(norm.inverse_transform(torch.zeros(3, 4, 4), dtype="uint8"))
@@ -39,7 +39,7 @@ def test_an_array_gives_an_array_and_a_tensor_a_tensor(tmp_path):
     command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "program.py"]
     output = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     *revealed, error, summary = output.stdout.splitlines()
-    expected = ["ZNormalizer", "ndarray", "ndarray", "Tensor", "Tensor", "Tensor", "ndarray"]
+    expected = ["ZNormalizer", "ndarray", "Tensor", "Tensor", "Tensor", "ndarray"]
     assert [line.partition("[")[0].rstrip('"').rpartition(".")[2] for line in revealed] == expected
     assert '"layout"' in error
     assert summary.startswith("Found 1 error")

@@ -261,13 +261,13 @@ def _as_term(values: Array) -> Array:
 def fixed_formula(
     options: Options,
     *,
-    mean: Any,
-    std: Any,
-    max_value: Any,
-    model_max_value: Any,
+    mean: object,
+    std: object,
+    max_value: object,
+    model_max_value: object,
     model_order: Any,
     input_order: Any = None,
-    clip_range: Any = None,
+    clip_range: object = None,
 ) -> Formula:
     """The formula of given constants, checked."""
     mean = parameters.check_per_channel("mean", mean)

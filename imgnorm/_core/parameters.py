@@ -24,13 +24,13 @@ def check_key(value: Any) -> Key:
     return plain if isinstance(value, list | tuple) else plain[0]
 
 
-def check_flag(name: str, value: Any) -> bool:
+def check_flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise ValueError(f"{name} must be True or False; got {value!r}.")
     return bool(value)
 
 
-def check_choice(name: str, value: Any, choices: Sequence[str | None]) -> Any:
+def check_choice(name: str, value: object, choices: Sequence[str | None]) -> Any:
     if not isinstance(value, str | None) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
     return value
@@ -54,7 +54,7 @@ def check_nodata(value: object) -> float | tuple[float, ...] | None:
     return values if len(values) > 1 else values[0] if values else None
 
 
-def check_positive(name: str, value: Any, *, or_zero: bool = False) -> float:
+def check_positive(name: str, value: object, *, or_zero: bool = False) -> float:
     number = check_number(name, value)
     if not (0 < number < math.inf or (or_zero and number == 0)):
         wanted = "zero or positive" if or_zero else "positive"
@@ -62,13 +62,13 @@ def check_positive(name: str, value: Any, *, or_zero: bool = False) -> float:
     return float(number)
 
 
-def check_count(name: str, value: Any) -> int:
+def check_count(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
         raise ValueError(f"{name} must be a positive integer; got {value!r}.")
     return int(value)
 
 
-def check_max_value(value: Any) -> float | str | None:
+def check_max_value(value: object) -> float | str | None:
     if value is None or (isinstance(value, str) and value == "auto"):
         return value
     try:
@@ -79,7 +79,7 @@ def check_max_value(value: Any) -> float | str | None:
         ) from None
 
 
-def check_numbers(name: str, value: Any) -> np.ndarray:
+def check_numbers(name: str, value: object) -> np.ndarray:
     """An array-like of real numbers, as a float64 array of its own."""
     try:
         array = to_numpy(value)
@@ -90,7 +90,7 @@ def check_numbers(name: str, value: Any) -> np.ndarray:
     return array.astype(np.float64)
 
 
-def check_per_channel(name: str, value: Any, *, positive: bool = False) -> np.ndarray:
+def check_per_channel(name: str, value: object, *, positive: bool = False) -> np.ndarray:
     array = check_numbers(name, value)
     if array.shape[1:] == (1, 1):  # as written for broadcasting over (C, H, W)
         array = array[:, 0, 0]
@@ -114,7 +114,7 @@ def check_same_channels(mean: np.ndarray, std: np.ndarray) -> int | None:
     return len(mean) if mean.ndim else len(std) if std.ndim else None
 
 
-def check_interval(name: str, value: Any, *, finite: bool = True) -> tuple[float, float]:
+def check_interval(name: str, value: object, *, finite: bool = True) -> tuple[float, float]:
     pair = check_numbers(name, value)
     if pair.shape != (2,) or not pair[0] < pair[1] or (finite and np.isinf(pair).any()):
         raise ValueError(
@@ -123,7 +123,7 @@ def check_interval(name: str, value: Any, *, finite: bool = True) -> tuple[float
     return float(pair[0]), float(pair[1])
 
 
-def check_intervals(name: str, value: Any, *, finite: bool = True) -> Interval:
+def check_intervals(name: str, value: object, *, finite: bool = True) -> Interval:
     """One pair, or a pair for each channel, which gives a tuple of lows and one of highs."""
     pairs = check_numbers(name, value)
     if pairs.ndim != 2 or len(pairs) == 0:
@@ -134,7 +134,7 @@ def check_intervals(name: str, value: Any, *, finite: bool = True) -> Interval:
     return low, high
 
 
-def check_percentiles(name: str, value: Any) -> Interval:
+def check_percentiles(name: str, value: object) -> Interval:
     low, high = check_intervals(name, value)
     if np.min(low) < 0 or np.max(high) > 100:
         raise ValueError(f"{name} must be from 0 to 100; got {value!r}.")

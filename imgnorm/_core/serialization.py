@@ -22,7 +22,7 @@ _LONGEST_PLAIN_TABLE = 256
 _PACKED_TYPES = ("<u1", "<u2", "<u4", "<f8")
 
 
-def check_format_version(version: Any, what: str) -> None:
+def check_format_version(version: object, what: str) -> None:
     if type(version) is not int or version < 1:
         raise ValueError(f"{what} has the format version {version!r}; expected a positive integer.")
     if version > FORMAT_VERSION:
@@ -102,7 +102,7 @@ def statistics_from_plain(plain: dict[str, Any]) -> Statistics:
 
 def check_keys(
     name: str,
-    mapping: Any,
+    mapping: object,
     required: Collection[str] = (),
     optional: Collection[str] = (),
     *,
@@ -118,13 +118,13 @@ def check_keys(
         raise ValueError(f"{name} lacks {missing}. Restore what is missing, or fit again.")
 
 
-def read_count(name: str, value: Any, least: int = 0) -> int:
+def read_count(name: str, value: object, least: int = 0) -> int:
     if type(value) is not int or value < least:
         raise ValueError(f"{name} must be an integer of at least {least}; got {value!r:.80}.")
     return value
 
 
-def read_numbers(name: str, value: Any) -> np.ndarray:
+def read_numbers(name: str, value: object) -> np.ndarray:
     """As float64. NumPy alone would take true, null and "1" for numbers."""
     if not isinstance(value, np.ndarray):
         value = np.array(value, dtype=object)
@@ -140,7 +140,7 @@ def _arrays(name: str, fields: Any, keys: Collection[str]) -> list[np.ndarray]:
     return [read_numbers(key, fields[key]) for key in keys]
 
 
-def _moments(fields: Any, n_channels: int) -> Moments:
+def _moments(fields: object, n_channels: int) -> Moments:
     moments = Moments(*_arrays("a set of moments", fields, _MOMENTS))
     _require(
         all(field.shape == (n_channels,) for field in moments),
@@ -154,7 +154,7 @@ def _moments(fields: Any, n_channels: int) -> Moments:
     return moments
 
 
-def _spreads(fields: Any, n_channels: int) -> Moments:
+def _spreads(fields: object, n_channels: int) -> Moments:
     spreads = _moments(fields, n_channels)
     _require(not (spreads.average() < 0).any(), "a variance is never negative")
     return spreads
@@ -203,7 +203,7 @@ def _widened(keys: np.ndarray, weights: np.ndarray, shift: int) -> Counts:
     return Counts.of_sorted_keys(table.keys >> shift, table.weights, shift)
 
 
-def _pixel_sums(fields: Any, n_channels: int) -> PixelSums:
+def _pixel_sums(fields: object, n_channels: int) -> PixelSums:
     sums = PixelSums(*_arrays("pixel_sums", fields, _PIXEL_SUMS))
     _require(
         sums.weight.shape == sums.total.shape and sums.total.shape[:1] == (n_channels,),
@@ -214,7 +214,7 @@ def _pixel_sums(fields: Any, n_channels: int) -> PixelSums:
     return sums
 
 
-def _require(condition: Any, rule: str) -> None:
+def _require(condition: object, rule: str) -> None:
     if not condition:
         raise ValueError(f"the statistics break the rule that {rule}. Restore them, or fit again.")
 

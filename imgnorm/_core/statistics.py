@@ -92,7 +92,7 @@ class Statistics(NamedTuple):
             grey=False,
         )
 
-    def percentiles(self, name: str, value: Any) -> np.ndarray:
+    def percentiles(self, name: str, value: object) -> np.ndarray:
         """The low and the high values that the parameter asks for, as ``(2, C)``."""
         interval = parameters.check_percentiles(name, value)
         parameters.count_pairs(name, interval, self.n_channels)

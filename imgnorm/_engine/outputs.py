@@ -6,7 +6,6 @@ from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
@@ -76,7 +75,7 @@ def is_writable(array: Array) -> bool:
     return True
 
 
-def check_out_kind(out: Any) -> None:
+def check_out_kind(out: object) -> None:
     is_plain = isinstance(out, np.ndarray) and not isinstance(out, np.ma.MaskedArray)
     if not (is_plain or is_tensor(out) or is_store(out)):
         raise TypeError(
@@ -129,7 +128,7 @@ def _bounds(array: np.ndarray) -> tuple[int, int]:
     return start, start + sum(map(abs, spans)) + array.itemsize
 
 
-def _is_same_store(a: Any, b: Any) -> bool:
+def _is_same_store(a: object, b: object) -> bool:
     if hasattr(a, "store_path") and hasattr(b, "store_path"):  # zarr
         return str(a.store_path) == str(b.store_path)
     return a is b or (hasattr(a, "id") and hasattr(b, "id") and a.id == b.id)

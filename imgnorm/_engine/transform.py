@@ -119,7 +119,9 @@ class Plan:
         formula = replace(self.formula, options=self.formula.options._replace(**options))
         return dataclasses.replace(self, formula=formula)
 
-    def __call__(self, batch: Batch, out: Any = None, terms: PerImageTerms | None = None) -> Array:
+    def __call__(
+        self, batch: Batch, out: object = None, terms: PerImageTerms | None = None
+    ) -> Array:
         return self.prepare(batch, out, terms)()
 
     def prepare(
@@ -229,7 +231,7 @@ class Plan:
         return function if values is x else by_way_of_numpy
 
     def _decide(
-        self, batch: Batch, values: Array, out: Any, may_overwrite: bool, measures: bool
+        self, batch: Batch, values: Array, out: object, may_overwrite: bool, measures: bool
     ) -> _Launch:
         x, layout, result = batch.values, self.source_layout, self.describe(batch, out)
         source, keeps_layout = type_name(x), self.formula.options.output_layout is None
@@ -258,7 +260,7 @@ class Plan:
             fuses_z_score=fused and self.backend.fuses_z_score(pixels, result.dtype),
         )
 
-    def describe(self, batch: Batch, out: Any = None) -> Result:
+    def describe(self, batch: Batch, out: object = None) -> Result:
         """Check the batch's form, and that of any ``out``."""
         formula, layout = self.formula, self.source_layout
         n_channels = formula.n_channels if "C" in self.target_layout else formula.n_channels or 1
@@ -340,7 +342,7 @@ class Plan:
         return self._checks[source]
 
     def _prepare_subclass(
-        self, batch: Batch, out: Any, terms: PerImageTerms | None, copy: bool
+        self, batch: Batch, out: object, terms: PerImageTerms | None, copy: bool
     ) -> Callable[[], Array]:
         x, plain = batch.values, without_subclass(batch.values)
         write = self.prepare(batch._replace(values=plain), out, terms, copy=copy)
@@ -352,7 +354,7 @@ class Plan:
         return write_as_subclass
 
     def _prepare_tracked(
-        self, batch: Batch, out: Any, terms: PerImageTerms | None
+        self, batch: Batch, out: object, terms: PerImageTerms | None
     ) -> Callable[[], Array]:
         if out is not None:
             raise ValueError("Gradients cannot flow into out. Leave it out, or detach X.")

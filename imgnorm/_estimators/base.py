@@ -194,7 +194,7 @@ class Transformer(Step):
         """
         return mean_std(self._plan().formula, self._fitted_statistics(), max_value)
 
-    def to_display(self, Y: Any) -> Any:
+    def to_display(self, Y: Images) -> Any:
         """Undo the normalising, and give images for ``imshow``.
 
         Parameters
@@ -315,7 +315,7 @@ def merge_in_order(own: AnyTransformer, parts: list[AnyTransformer]) -> AnyTrans
         raise type(error)(f"The data of the ranks cannot be merged. {error}") from None
 
 
-def _same(a: Any, b: Any) -> bool:
+def _same(a: object, b: object) -> bool:
     a, b = to_numpy(a), to_numpy(b)
     numbers = a.dtype.kind in "biuf" and b.dtype.kind in "biuf"
     return np.array_equal(a, b, equal_nan=True) if numbers else a.tolist() == b.tolist()
@@ -507,6 +507,6 @@ def _check_same(name: str, normalizers: list[Any]) -> None:
         )
 
 
-def _has_features(X: Any) -> bool:
+def _has_features(X: Images) -> bool:
     """The columns of a data frame are channels, unless it is one column of paths."""
     return hasattr(X, "columns") and not is_column_of_files(X)

@@ -10,6 +10,7 @@ from imgnorm._core.arrays import IMAGE_TYPES, is_tensor, to_numpy
 from imgnorm._core.formula import Formula
 from imgnorm._core.layout import Padded, axes_of, canonical_axes, rearrange
 from imgnorm._core.statistics import Statistics
+from imgnorm._core.typing import Images
 from imgnorm._core.units import Units
 from imgnorm._engine.transform import Plan
 from imgnorm._sources import open_source
@@ -32,7 +33,7 @@ def full_brightness(formula: Formula, statistics: Statistics) -> float | None:
     return 1.0 if is_floats and low >= -1e-6 and high <= 1 + 1e-6 else None
 
 
-def mean_std(formula: Formula, statistics: Statistics, max_value: Any) -> Constants:
+def mean_std(formula: Formula, statistics: Statistics, max_value: object) -> Constants:
     obstacles = {
         "uses each image's own statistics": formula.per_image is not None,
         "has a mean for each pixel": formula.mean_image is not None,
@@ -70,7 +71,7 @@ def mean_std(formula: Formula, statistics: Statistics, max_value: Any) -> Consta
     return tuple(mean.tolist()), tuple(std.tolist())
 
 
-def to_display(plan: Plan, statistics: Statistics, Y: Any) -> Any:
+def to_display(plan: Plan, statistics: Statistics, Y: Images) -> Any:
     formula = plan.formula
     low, high = 0.0, full_brightness(formula, statistics)
     if high is None and statistics.n_channels:
@@ -89,7 +90,7 @@ def to_display(plan: Plan, statistics: Statistics, Y: Any) -> Any:
     inverse = Plan(formula, plan.backend, inverse=True, inverse_type="float32")
     layout = options.layout
 
-    def as_bytes(x: Any) -> Any:
+    def as_bytes(x: object) -> Any:
         if x is None or isinstance(x, list):
             return x and [as_bytes(each) for each in x]
         if isinstance(x, dict):

@@ -81,7 +81,7 @@ class FixedNormalizer(Normalizer, saved_as="FixedNormalizer"):
         return cls(**PRESETS[parameters.check_choice("The preset", name, [*PRESETS])] | overrides)
 
     @classmethod
-    def from_config(cls, source: Any, **overrides: Any) -> "FixedNormalizer":
+    def from_config(cls, source: object, **overrides: Any) -> "FixedNormalizer":
         """Normalise as a pretrained model expects. It does not resize or crop.
 
         Parameters

@@ -7,6 +7,7 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import clone
 from sklearn.utils import Tags, check_random_state, get_tags
 
@@ -84,7 +85,11 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
     _private_state = ("_n_draws",)
 
     def fit(
-        self, X: Any, y: Any = None, sample_weight: Any = None, mask: Any = None
+        self,
+        X: Images,
+        y: object = None,
+        sample_weight: ArrayLike | None = None,
+        mask: Images | None = None,
     ) -> "JitterNormalizer":
         """Fit a fresh copy of ``normalizer``. One that learns nothing ignores the last two."""
         self._jitter()
@@ -92,7 +97,11 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
         return self._holding(inner.fit(X, y, **_metadata(inner, sample_weight, mask)))
 
     def partial_fit(
-        self, X: Any, y: Any = None, sample_weight: Any = None, mask: Any = None
+        self,
+        X: Images,
+        y: object = None,
+        sample_weight: ArrayLike | None = None,
+        mask: Images | None = None,
     ) -> "JitterNormalizer":
         """Learn from more data, going on from whatever ``normalizer`` had learned."""
         self._jitter()
@@ -106,7 +115,7 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
         self._check_alike(others)
         return copy.copy(self)._holding(self._inner().merge(*[each._inner() for each in others]))
 
-    def augment(self, X: Any, return_params: bool = False) -> Any:
+    def augment(self, X: Images, return_params: bool = False) -> Any:
         """Normalise images, each with a contrast, an illumination and a mirror of its own.
 
         Parameters
@@ -192,7 +201,7 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
     def _fitted_statistics(self) -> Statistics:
         return self._inner()._statistics
 
-    def _holding(self, inner: Any, n_draws: int = 0) -> "JitterNormalizer":
+    def _holding(self, inner: object, n_draws: int = 0) -> "JitterNormalizer":
         shared = {
             k: v for k, v in vars(inner).items() if k in ("n_features_in_", "feature_names_in_")
         }
@@ -255,7 +264,7 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
         return tags
 
 
-def _check_random_state(state: Any) -> None:
+def _check_random_state(state: object) -> None:
     is_seed = isinstance(state, Integral) and not isinstance(state, bool) and int(state) >= 0
     if not (is_seed or isinstance(state, np.random.RandomState | np.random.Generator | None)):
         raise ValueError(
@@ -264,5 +273,7 @@ def _check_random_state(state: Any) -> None:
         )
 
 
-def _metadata(inner: Any, sample_weight: Any, mask: Any) -> dict[str, Any]:
+def _metadata(
+    inner: object, sample_weight: ArrayLike | None, mask: Images | None
+) -> dict[str, Any]:
     return {"sample_weight": sample_weight, "mask": mask} if isinstance(inner, Learner) else {}

@@ -399,7 +399,7 @@ def pixel_attributes(statistics: Statistics) -> dict[str, Any]:
     return {"data_min_": minimum, "data_max_": maximum, "n_pixels_seen_": n_pixels}
 
 
-def _attribute(name: str, value: Any, derived: np.ndarray) -> np.ndarray:
+def _attribute(name: str, value: object, derived: np.ndarray) -> np.ndarray:
     array = read_numbers(name, decode(value))
     if array.shape != derived.shape:
         raise ValueError(f"{name} must have shape {derived.shape}; got {array.shape}.")

@@ -134,7 +134,7 @@ class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
             "_order_unknown": is_caffe_file(path),
         }
 
-    def _checked(self, given: Any) -> np.ndarray:
+    def _checked(self, given: object) -> np.ndarray:
         image = parameters.check_numbers("mean_image", given)
         if np.ma.is_masked(given) or not np.isfinite(image).all():
             raise ValueError("mean_image must be finite. Fill its NaN, infinite or masked values.")

@@ -1,9 +1,11 @@
 """Normalising each image by its own statistics."""
 
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, overload
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.utils.metadata_routing import UNUSED
 from sklearn.utils.metaestimators import available_if
 
@@ -17,6 +19,7 @@ from imgnorm._core.formula import (
     PerImageScaling,
 )
 from imgnorm._core.messages import report
+from imgnorm._core.typing import Batched, DType, Images
 from imgnorm._core.units import Units
 from imgnorm._engine.per_image import PerImageCollector
 from imgnorm._engine.transform import Plan
@@ -68,7 +71,7 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
 
     method: str = "z"
     _: KW_ONLY
-    percentiles: Any = (0, 100)
+    percentiles: ArrayLike = (0, 100)
     per_channel: bool = True
     clip: bool = False
 
@@ -84,17 +87,23 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
     inverse_transform = available_if(lambda self: False)(Normalizer.inverse_transform)
     to_display = available_if(lambda self: False)(Normalizer.to_display)
 
-    def fit(self, X: Any, y: Any = None, *, mask: Any = None) -> "PerImageNormalizer":
+    def fit(
+        self, X: Images, y: object = None, *, mask: Images | None = None
+    ) -> "PerImageNormalizer":
         """Record the number of channels, and whether ``transform`` is to expect a mask."""
         note = {} if mask is None else {"_fitted_with_mask": True}
         return self._replace_fitted(self._recorded(X, resume=False) | note)
 
-    def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> Any:
+    def fit_transform(self, X: Images, y: object = None, **fit_params: Any) -> Any:
         """Fit to X, then transform it. A ``mask`` goes to both."""
         refuse_stream(X)
         return self.fit(X, y, **fit_params).transform(X, **fit_params)
 
-    def transform(self, X: Any, *, out: Any = None, mask: Any = None) -> Any:
+    @overload
+    def transform(self, X: Batched, *, out: None = None, mask: Images | None = None) -> Batched: ...
+    @overload
+    def transform(self, X: Images, *, out: Any = None, mask: Images | None = None) -> Any: ...
+    def transform(self, X: Images, *, out: Any = None, mask: Images | None = None) -> Any:
         """Normalise each image.
 
         Parameters
@@ -116,7 +125,7 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
         plan, source, measured = self._measure(X, mask)
         return source.apply(plan, out, _Rows(measured).take)
 
-    def statistics(self, X: Any, mask: Any = None) -> ImageStatistics:
+    def statistics(self, X: Images, mask: Images | None = None) -> ImageStatistics:
         """Measure each image, as ``transform`` does.
 
         Parameters
@@ -135,7 +144,7 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
         own = PerImageScaling(*map(to_numpy, measured)).applied_to(plan.formula)
         return ImageStatistics(own.mean - own.offset * own.std, own.std)
 
-    def restore(self, Y: Any, statistics: Any, *, dtype: Any = None) -> Any:
+    def restore(self, Y: Images, statistics: Iterable[ArrayLike], *, dtype: DType = None) -> Any:
         """Undo ``transform``, but for any clipping.
 
         Parameters
@@ -186,10 +195,10 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
                 "metadata routing and call set_transform_request(mask=True).",
             )
 
-    def _recorded(self, X: Any, resume: bool) -> dict[str, Any]:
+    def _recorded(self, X: Images, resume: bool) -> dict[str, Any]:
         return (self._fitted_state() if resume else {}) | super()._recorded(X, resume)
 
-    def _measure(self, X: Any, mask: Any) -> tuple[Plan, Source, PerImageScaling]:
+    def _measure(self, X: Images, mask: Images | None) -> tuple[Plan, Source, PerImageScaling]:
         plan = self._plan()
         source, collector = self._open(X, plan), PerImageCollector(plan)
         source.measure(collector, mask)

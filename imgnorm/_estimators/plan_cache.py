@@ -87,7 +87,7 @@ def _stamp_of(path: str) -> object:
     return object() if is_fresh else (status.st_ino, status.st_size, status.st_mtime_ns)
 
 
-def is_immutable(value: Any) -> bool:
+def is_immutable(value: object) -> bool:
     if type(value) is tuple:
         return all(map(is_immutable, value))
     return type(value) in IMMUTABLE_TYPES or isinstance(value, Statistics)

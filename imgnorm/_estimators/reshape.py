@@ -11,6 +11,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_array, validate_data
 
 from imgnorm._core.arrays import Array, is_tensor
+from imgnorm._core.typing import Images
 from imgnorm._estimators.step import Step
 from imgnorm._sources import open_source
 from imgnorm._sources.base import is_column_of_files, is_dask_array
@@ -35,7 +36,7 @@ class Flatten(Step, gives_rows=True):
     (5, 48)
     """
 
-    def fit(self, X: Any, y: Any = None) -> "Flatten":
+    def fit(self, X: Images, y: object = None) -> "Flatten":
         """Record the shape of one image."""
         shape = tuple(_as_batch(X, fitting=True).shape[1:])
         state = {"image_shape_": shape, "n_features_in_": shape[0]}
@@ -43,7 +44,7 @@ class Flatten(Step, gives_rows=True):
 
     set_output = TransformerMixin.set_output
 
-    def transform(self, X: Any) -> Array:
+    def transform(self, X: Images) -> Array:
         """Make a row of each image in a batch, a list or a folder."""
         given, X = X, _as_batch(X)
         expected = tuple(getattr(self, "image_shape_", X.shape[1:]))
@@ -66,7 +67,7 @@ class Flatten(Step, gives_rows=True):
             X = X[names]
         return _unflattened(_as_batch(X), self.image_shape_, self)
 
-    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+    def get_feature_names_out(self, input_features: object = None) -> np.ndarray:
         """Name each feature by its index in the image, such as ``pixel_2_0_5``."""
         if not hasattr(self, "image_shape_"):
             raise NotFittedError("Flatten needs fit to know the shape.")
@@ -100,19 +101,19 @@ class Unflatten(Step):
 
     shape: tuple[int, ...]
 
-    def fit(self, X: Any, y: Any = None) -> "Unflatten":
+    def fit(self, X: Images, y: object = None) -> "Unflatten":
         """Check that the rows fit ``shape``."""
         rows = _as_batch(X, fitting=True)
         _unflattened(rows, self.shape, self)
         return self._replace_fitted(_columns_of(X, self) | {"n_features_in_": rows.shape[1]})
 
-    def transform(self, X: Any) -> Array:
+    def transform(self, X: Images) -> Array:
         """Make an image of each row."""
         rows = _as_batch(X)
         validate_data(self, X if _is_frame(X) else rows, reset=False, skip_check_array=True)
         return _unflattened(rows, self.shape, self)
 
-    def inverse_transform(self, X: Any) -> Array:
+    def inverse_transform(self, X: Images) -> Array:
         """Flatten each image again."""
         return _flattened(_as_batch(X))
 

@@ -4,7 +4,7 @@ import copy
 import os
 import threading
 from functools import lru_cache
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, overload
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from imgnorm._core.arrays import is_tensor, to_numpy
 from imgnorm._core.serialization import FORMAT_VERSION, check_format_version
+from imgnorm._core.typing import Batched, Images
 from imgnorm._sources import refuse_stream
 
 Self = TypeVar("Self", bound="Step")
@@ -29,7 +30,11 @@ class Step(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type
         keys = ("transform",) if gives_rows else None
         super().__init_subclass__(auto_wrap_output_keys=keys, **kwargs)
 
-    def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> Any:
+    @overload
+    def fit_transform(self, X: Batched, y: object = None, **fit_params: object) -> Batched: ...
+    @overload
+    def fit_transform(self, X: Images, y: object = None, **fit_params: object) -> Any: ...
+    def fit_transform(self, X: Images, y: object = None, **fit_params: object) -> Any:
         """Fit to X with ``fit_params``, then transform it. A stream is refused, unread."""
         refuse_stream(X)
         return self.fit(X, y, **fit_params).transform(X)
@@ -38,7 +43,7 @@ class Step(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type
         """Accept ``Pipeline.set_output`` and change nothing: images never become a data frame."""
         return self
 
-    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+    def get_feature_names_out(self, input_features: object = None) -> np.ndarray:
         """Name the channels, as they were given, so that a Pipeline can name its features."""
         names = (
             getattr(self, "feature_names_in_", None) if input_features is None else input_features
@@ -102,6 +107,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_locks.clear)  # the threads that held them are gone
 
 
-def lock_of(estimator: Any) -> Any:
+def lock_of(estimator: object) -> Any:
     """Held through ``partial_fit``. It is kept outside the estimator, which must still pickle."""
     return _locks.get(estimator) or _locks.setdefault(estimator, threading.RLock())

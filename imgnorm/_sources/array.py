@@ -41,7 +41,7 @@ class ArraySource(Source):
     is_lazy = False
 
     @staticmethod
-    def accepts(X: Any) -> bool:
+    def accepts(X: object) -> bool:
         if isinstance(X, np.ndarray):
             if X.dtype.kind in "OSTU" and is_column_of_files(X):
                 return False
@@ -86,14 +86,14 @@ class ArraySource(Source):
             "with astype, or pass list(X) if its elements are images or paths."
         )
 
-    def measure(self, accumulator: Accumulator, mask: Any) -> None:
+    def measure(self, accumulator: Accumulator, mask: object) -> None:
         batch = self.batch(single=accumulator.takes_one_image)
         if mask is not None:
             accumulator.check(batch)
             batch = masks.applied(masks.checked(mask, batch), batch)
         accumulator.add(batch)
 
-    def apply(self, plan: Plan, out: Any = None, next_terms: NextTerms | None = None) -> Any:
+    def apply(self, plan: Plan, out: object = None, next_terms: NextTerms | None = None) -> Any:
         batch = self.batch()
         terms = None if next_terms is None else next_terms(batch.length("N"))
         if self.is_lazy or (out is not None and is_read_in_tiles(out)):
@@ -103,7 +103,7 @@ class ArraySource(Source):
         )()
 
     def _apply_in_parts(
-        self, plan: Plan, batch: Batch, out: Any, terms: PerImageTerms | None
+        self, plan: Plan, batch: Batch, out: object, terms: PerImageTerms | None
     ) -> Any:
         return apply_in_tiles(plan, batch, out, terms)
 
@@ -126,19 +126,19 @@ class LazyArraySource(ArraySource):
         return ArraySource(np.asanyarray(self.X), self.layout, self.name, self.is_entry)
 
 
-def _checked_table(table: Any) -> np.ndarray:
+def _checked_table(table: object) -> np.ndarray:
     return check_array(table, ensure_all_finite=False, ensure_min_samples=0, input_name="X")
 
 
 class StoreSource(LazyArraySource):
     @staticmethod
-    def accepts(X: Any) -> bool:
+    def accepts(X: object) -> bool:
         return is_read_in_tiles(X)
 
     def _converted(self) -> tuple[Array, np.ndarray | None]:
         return ArraySource._converted(self) if isinstance(self.X, np.ndarray) else (self.X, None)
 
-    def measure(self, accumulator: Accumulator, mask: Any) -> None:
+    def measure(self, accumulator: Accumulator, mask: object) -> None:
         batch = self.batch(single=accumulator.takes_one_image)
         accumulator.check(batch)
         mask = None if mask is None else masks.checked(mask, batch)
@@ -147,7 +147,7 @@ class StoreSource(LazyArraySource):
             accumulator.add_tiles(_read(batch, mask, group), rows.stop - rows.start)
 
 
-def _read(batch: Batch, mask: Any, regions: Iterator[dict[str, slice]]) -> Iterator[Batch]:
+def _read(batch: Batch, mask: object, regions: Iterator[dict[str, slice]]) -> Iterator[Batch]:
     for region in regions:
         yield masks.applied(masks.part_of(mask, region, batch.axes), batch.tile(region))
         release_pages(batch.values)
@@ -243,13 +243,13 @@ def _grain(
     return grain | uncut
 
 
-def chunks_by_letter(array: Any, axes: str, *, writing: bool = False) -> dict[str, int]:
+def chunks_by_letter(array: object, axes: str, *, writing: bool = False) -> dict[str, int]:
     """What a store handles in one piece. zarr reads single chunks, but rewrites whole shards."""
     chunks = (writing and getattr(array, "shards", None)) or getattr(array, "chunks", None)
     return dict(zip(axes, chunks, strict=True)) if chunks else {}
 
 
-def release_pages(array: Any) -> None:
+def release_pages(array: object) -> None:
     """Let go of a memory map's pages. The file and the system's cache keep their contents."""
     mapping = _shared_mapping(array) if isinstance(array, np.ndarray) else None
     if mapping is not None and hasattr(mmap, "MADV_DONTNEED"):
@@ -257,7 +257,7 @@ def release_pages(array: Any) -> None:
             mapping.madvise(mmap.MADV_DONTNEED)
 
 
-def _shared_mapping(array: Any) -> mmap.mmap | None:
+def _shared_mapping(array: object) -> mmap.mmap | None:
     whole = memory_map_under(array)
     # Changes to a copy-on-write map exist only in its pages.
     shared = whole is not None and whole.mode != "c"
@@ -268,7 +268,7 @@ class ForeignArraySource(Source):
     """An array of another library, such as JAX or CuPy, which shares its memory through DLPack."""
 
     @staticmethod
-    def accepts(X: Any) -> bool:
+    def accepts(X: object) -> bool:
         is_foreign = hasattr(X, "__dlpack__") and not isinstance(X, np.ndarray)
         return is_foreign and hasattr(_library_of(X), "from_dlpack")
 
@@ -281,10 +281,10 @@ class ForeignArraySource(Source):
             values = torch.from_dlpack(self.X)
         return ArraySource(values, self.layout, self.name, self.is_entry)
 
-    def measure(self, accumulator: Accumulator, mask: Any) -> None:
+    def measure(self, accumulator: Accumulator, mask: object) -> None:
         self._shared().measure(accumulator, mask)
 
-    def apply(self, plan: Plan, out: Any = None, next_terms: NextTerms | None = None) -> Any:
+    def apply(self, plan: Plan, out: object = None, next_terms: NextTerms | None = None) -> Any:
         plan = plan if plan.copy else replace(plan, copy=True)  # its memory may be immutable
         result = self._shared().apply(plan, out, next_terms)
         return _library_of(self.X).from_dlpack(result) if out is None else out
@@ -299,7 +299,7 @@ class ForeignArraySource(Source):
         return self._shared().count()
 
 
-def _library_of(X: Any) -> Any:
+def _library_of(X: object) -> Any:
     if hasattr(X, "__array_namespace__"):
         return X.__array_namespace__()
     return sys.modules.get(type(X).__module__.partition(".")[0])

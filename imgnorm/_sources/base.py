@@ -31,14 +31,14 @@ class Source:
         self.X, self.layout, self.name, self.is_entry = X, layout, name, is_entry
 
     @staticmethod
-    def accepts(X: Any) -> bool:
+    def accepts(X: object) -> bool:
         raise NotImplementedError
 
-    def measure(self, accumulator: Accumulator, mask: Any) -> None:
+    def measure(self, accumulator: Accumulator, mask: object) -> None:
         """Give every image to the accumulator, once, in bounded memory."""
         raise NotImplementedError
 
-    def apply(self, plan: Plan, out: Any = None, next_terms: NextTerms | None = None) -> Any:
+    def apply(self, plan: Plan, out: object = None, next_terms: NextTerms | None = None) -> Any:
         """The transformed images, as the same kind of thing."""
         raise NotImplementedError
 
@@ -75,7 +75,7 @@ class Source:
             yield
 
 
-def is_pil(X: Any) -> bool:
+def is_pil(X: object) -> bool:
     return is_instance(X, "PIL.Image", "Image")
 
 
@@ -96,11 +96,11 @@ def is_column_of_files(X: Any) -> bool:
     return False
 
 
-def is_dask_array(X: Any) -> bool:
+def is_dask_array(X: object) -> bool:
     return is_instance(X, "dask.array", "Array")
 
 
-def is_xarray(X: Any) -> bool:
+def is_xarray(X: object) -> bool:
     return is_instance(X, "xarray", "DataArray")
 
 

@@ -59,7 +59,7 @@ class ListSource(CompositeSource):
     """A list or tuple that is not one array of numbers."""
 
     @staticmethod
-    def accepts(X: Any) -> bool:
+    def accepts(X: object) -> bool:
         return isinstance(X, list | tuple) and not records.is_array_of_numbers(X)
 
     def entries(self) -> Iterator[Source | None]:
@@ -76,7 +76,7 @@ class ListSource(CompositeSource):
     def _items(self) -> Iterator[Item]:
         return ((f"{self.name}[{number}]", item) for number, item in enumerate(self.X))
 
-    def _open(self, item: Any, name: str, as_record: bool = False) -> Source | None:
+    def _open(self, item: object, name: str, as_record: bool = False) -> Source | None:
         if type(item) is np.ndarray and item.ndim and not as_record:  # the commonest, so first
             return open_source(item, self.layout, name, is_entry=True)
         if (as_record or self.key is not None) and records.is_record(item):
@@ -90,7 +90,7 @@ class ListSource(CompositeSource):
             )
         return _open_entry(records.images_in(item, self.layout, name), self.layout, name)
 
-    def measure(self, accumulator: Accumulator, mask: Any) -> None:
+    def measure(self, accumulator: Accumulator, mask: object) -> None:
         items = self._items()
         if may_be_files(mask):
             paths, items = self._look_for_paths(items, mask)
@@ -108,7 +108,9 @@ class ListSource(CompositeSource):
             else:
                 record.measure(accumulator, mask)
 
-    def _look_for_paths(self, items: Iterator[Item], mask: Any) -> tuple[list[Any], Iterator[Item]]:
+    def _look_for_paths(
+        self, items: Iterator[Item], mask: object
+    ) -> tuple[list[Any], Iterator[Item]]:
         """All the images' paths, or none if an item has pixels or that key; and the items again."""
         paths: list[Any] = []
         seen: list[Item] = []
@@ -128,7 +130,7 @@ class StreamSource(ListSource):
     """A DataLoader, Dataset, generator or the like, which is read once or is too long to hold."""
 
     @staticmethod
-    def accepts(X: Any) -> bool:
+    def accepts(X: object) -> bool:
         if isinstance(X, np.ndarray | list | tuple | Mapping | bytes | ImageFiles):
             return False
         indexable = hasattr(X, "__getitem__") and hasattr(X, "__len__")
@@ -136,7 +138,7 @@ class StreamSource(ListSource):
         return (isinstance(X, Iterable) or indexable) and not is_whole
 
     @staticmethod
-    def cannot_be_held(X: Any) -> TypeError:
+    def cannot_be_held(X: object) -> TypeError:
         return TypeError(
             f"A {type(X).__name__} can be fitted but not transformed, because the result would "
             "have to be held whole. Use map(normalizer.transform, batches), or put "
@@ -147,12 +149,12 @@ class StreamSource(ListSource):
         items = items_of(self.X)
         return ((f"{self.name}[{number}]", item) for number, item in enumerate(items))
 
-    def measure(self, accumulator: Accumulator, mask: Any) -> None:
+    def measure(self, accumulator: Accumulator, mask: object) -> None:
         is_dataset = is_instance(self.X, "torch.utils.data", "Dataset")
         accumulator.items_are_samples = is_dataset and not isinstance(self.X, Iterable)
         super().measure(accumulator, mask)
 
-    def apply(self, plan: Plan, out: Any = None, next_terms: NextTerms | None = None) -> Any:
+    def apply(self, plan: Plan, out: object = None, next_terms: NextTerms | None = None) -> Any:
         raise self.cannot_be_held(self.X)
 
     def stacked(self) -> Array:
@@ -197,7 +199,7 @@ class RecordSource(CompositeSource):
     """An item of a list or a stream; or X itself, as a mapping, an ``.npz`` or a data frame."""
 
     @staticmethod
-    def accepts(X: Any) -> bool:
+    def accepts(X: object) -> bool:
         is_npz = is_path(X) and str(X).lower().endswith(".npz")
         is_mapping = records.is_record(X) and not isinstance(X, list | tuple)
         return is_npz or is_mapping or hasattr(X, "columns")
@@ -217,7 +219,7 @@ class RecordSource(CompositeSource):
             else:
                 yield open_source(value, self.layout, name)
 
-    def _entry(self, key: Any) -> Any:
+    def _entry(self, key: object) -> Any:
         value = records.entry_of(self.X, key, self.name)
         return list(value) if hasattr(self.X, "columns") else value
 
@@ -238,14 +240,14 @@ class RecordSource(CompositeSource):
             dict(zip(self.key, loaded, strict=True)) if isinstance(self.key, tuple) else loaded[0]
         )
 
-    def apply(self, plan: Plan, out: Any = None, next_terms: NextTerms | None = None) -> Any:
+    def apply(self, plan: Plan, out: object = None, next_terms: NextTerms | None = None) -> Any:
         if isinstance(self.key, tuple):
             return super().apply(plan, out, next_terms)
         (entry,) = self.entries()
         return entry and entry.apply(plan, out, next_terms)
 
 
-def names_an_entry(mask: Any) -> bool:
+def names_an_entry(mask: object) -> bool:
     return isinstance(mask, str | int) and not isinstance(mask, bool)
 
 
@@ -268,7 +270,7 @@ def _nonzero(labels: Any) -> Array | list[Any] | None:
 
 class PaddedSource(Source):
     @staticmethod
-    def accepts(X: Any) -> bool:
+    def accepts(X: object) -> bool:
         return isinstance(X, Padded)
 
     def _whole(self) -> Batch:
@@ -285,7 +287,7 @@ class PaddedSource(Source):
                 region = dict(zip(whole.axes, index, strict=True))
                 yield region, whole.tile(region)._replace(axes=whole.axes.replace("N", ""))
 
-    def measure(self, accumulator: Accumulator, mask: Any) -> None:
+    def measure(self, accumulator: Accumulator, mask: object) -> None:
         whole = self._whole()
         if isinstance(mask, list | tuple):
             raise TypeError(
@@ -346,7 +348,7 @@ def _saturated(padding: Array, target: str) -> Array:
 
 class DaskBagSource(ShowsDasksProgress, StreamSource):
     @staticmethod
-    def accepts(X: Any) -> bool:
+    def accepts(X: object) -> bool:
         return is_instance(X, "dask.bag", "Bag")
 
     def measure(self, accumulator: Accumulator, mask: Any) -> None:
@@ -366,7 +368,7 @@ class DaskBagSource(ShowsDasksProgress, StreamSource):
 
 
 def _measure_partition(
-    make_accumulator: Callable[..., Accumulator], mask: Any, partition: Iterable[Any]
+    make_accumulator: Callable[..., Accumulator], mask: object, partition: Iterable[Any]
 ) -> Statistics:
     accumulator = make_accumulator()
     options = accumulator.options
@@ -392,7 +394,7 @@ _KINDS_WITH_KEY: tuple[type[Source], ...] = (RecordSource, *_KINDS)
 
 
 def open_source(
-    X: Any, layout: str, name: str = "X", *, is_entry: bool = False, key: Key = None
+    X: object, layout: str, name: str = "X", *, is_entry: bool = False, key: Key = None
 ) -> Source:
     """X as a source of images. An entry of a list or a stream may be one image, and is no table."""
     for kind in _KINDS if key is None else _KINDS_WITH_KEY:
@@ -408,13 +410,13 @@ def open_source(
     return ArraySource(X, layout, name, is_entry)  # whatever NumPy can convert
 
 
-def refuse_stream(X: Any) -> None:
+def refuse_stream(X: object) -> None:
     """For a call that would fit X and then transform it."""
     if StreamSource.accepts(X):
         raise StreamSource.cannot_be_held(X)
 
 
-def _open_entry(images: Any, layout: str, name: str) -> Source | None:
+def _open_entry(images: object, layout: str, name: str) -> Source | None:
     """For what has been found in an item or a record."""
     if images is None:
         return None

@@ -22,7 +22,7 @@ class CompositeSource(Source):
         """None is an absent image, which keeps its place beside the weights and the labels."""
         return self.X
 
-    def measure(self, accumulator: Accumulator, mask: Any) -> None:
+    def measure(self, accumulator: Accumulator, mask: object) -> None:
         for entry, own_mask in masks.paired(self.entries(), mask, self.layout):
             if entry is None:
                 accumulator.skip()
@@ -32,7 +32,7 @@ class CompositeSource(Source):
     def load(self, n_threads: int | None = None) -> list[Any]:
         return [entry and entry.load(n_threads) for entry in self.entries()]
 
-    def apply(self, plan: Plan, out: Any = None, next_terms: NextTerms | None = None) -> Any:
+    def apply(self, plan: Plan, out: object = None, next_terms: NextTerms | None = None) -> Any:
         """Every entry is checked before any is written, so that an error leaves them all intact."""
         refuse_out(out)
         loaded = self.load(plan.backend.n_threads)
@@ -83,7 +83,7 @@ class CompositeSource(Source):
             yield from entry.peek()
 
 
-def refuse_out(out: Any) -> None:
+def refuse_out(out: object) -> None:
     if out is not None:
         raise ValueError(
             "out takes one array, but X is a collection. Stack its images, or use "

@@ -36,7 +36,7 @@ class DaskArraySource(ShowsDasksProgress, LazyArraySource):
     def load(self, n_threads: int | None = None) -> ArraySource:
         return ArraySource(self.X.compute(), self.layout, self.name, self.is_entry)
 
-    def measure(self, accumulator: Accumulator, mask: Any) -> None:
+    def measure(self, accumulator: Accumulator, mask: object) -> None:
         """A tree reduction. Measuring is blockwise, so Dask fuses it with reading each block."""
         import dask.array
 
@@ -84,7 +84,7 @@ class DaskArraySource(ShowsDasksProgress, LazyArraySource):
         accumulator.add_statistics(total.compute().item())
 
     def _apply_in_parts(
-        self, plan: Plan, batch: Batch, out: Any, terms: PerImageTerms | None
+        self, plan: Plan, batch: Batch, out: object, terms: PerImageTerms | None
     ) -> Any:
         """A lazy array. It holds the plan, so refitting the estimator does not change it."""
         import dask.array
@@ -136,7 +136,7 @@ def _measure_block(
     return _boxed(statistics if is_first else statistics._replace(n_images=0), len(axes))
 
 
-def _merge_boxed(spec: FitSpec, parts: np.ndarray, axis: Any, keepdims: bool) -> np.ndarray:
+def _merge_boxed(spec: FitSpec, parts: np.ndarray, axis: object, keepdims: bool) -> np.ndarray:
     return _boxed(spec.merged(parts.flat), parts.ndim)
 
 

@@ -16,7 +16,7 @@ IMAGE_KEYS = ("image", "images", "pixel_values", "img")
 LABEL_TYPES = ("int64", "int32", "bool")
 
 
-def images_in(item: Any, layout: str, name: str) -> Any:
+def images_in(item: object, layout: str, name: str) -> Any:
     """The image, batch or ``Padded`` that an item holds, or a list of several."""
     if item is None or _is_images(item) or is_array_of_numbers(item):
         return item
@@ -40,7 +40,7 @@ def images_in(item: Any, layout: str, name: str) -> Any:
     raise _not_understood(item, name)
 
 
-def is_record(item: Any) -> bool:
+def is_record(item: object) -> bool:
     if isinstance(item, Mapping):
         return not is_file(item)
     return isinstance(item, list | tuple) and not (_is_images(item) or is_array_of_numbers(item))
@@ -68,29 +68,29 @@ def entry_of(record: Any, key: Any, name: str) -> Any:
     return present if len(present) > 1 else present[0]
 
 
-def holds(value: Any, key: Any) -> bool:
+def holds(value: object, key: object) -> bool:
     return isinstance(value, Mapping) and key in value
 
 
-def holds_anywhere(item: Any, key: Any) -> bool:
+def holds_anywhere(item: object, key: object) -> bool:
     parts = item if isinstance(item, list | tuple) else [item]
     return any(holds(part, key) for part in parts)
 
 
-def read_whole(value: Any, layout: str, name: str) -> Any:
+def read_whole(value: object, layout: str, name: str) -> Any:
     if isinstance(value, list | tuple) and not (_is_images(value) or is_numbers(value)):
         refuse_labels(value, name)
         return [read_whole(element, layout, name) for element in value]
     return images_in(value, layout, name)
 
 
-def _is_images(value: Any) -> bool:
+def _is_images(value: object) -> bool:
     if is_array_like(value):
         return getattr(value, "ndim", None) != 0
     return isinstance(value, Padded | ImageFiles) or is_file(value)
 
 
-def is_array_of_numbers(value: Any) -> bool:
+def is_array_of_numbers(value: object) -> bool:
     """Whether nested lists hold only numbers, in rows of one length."""
     try:
         return is_numbers(value) and np.asarray(value).dtype.kind in "biufc"
@@ -98,7 +98,7 @@ def is_array_of_numbers(value: Any) -> bool:
         return False
 
 
-def _is_image_mapping(value: Any) -> bool:
+def _is_image_mapping(value: object) -> bool:
     return isinstance(value, Mapping) and any(key in value for key in IMAGE_KEYS)
 
 
@@ -115,7 +115,7 @@ def _refuse_if_ambiguous(record: Any, layout: str, name: str) -> None:
         )
 
 
-def _is_picture_or_array(value: Any) -> bool:
+def _is_picture_or_array(value: object) -> bool:
     return is_pil(value) or getattr(value, "ndim", 0) >= 2
 
 
@@ -152,7 +152,7 @@ def refuse_labels(entries: Any, name: str = "X") -> None:
             )
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     """The structure of an item, for a message."""
     if isinstance(value, list | tuple):
         shown = [describe(element) for element in value[:3]] + ["..."] * (len(value) > 3)
@@ -164,7 +164,7 @@ def describe(value: Any) -> str:
     return type(value).__name__
 
 
-def _not_understood(value: Any, name: str) -> TypeError:
+def _not_understood(value: object, name: str) -> TypeError:
     return TypeError(
         f"Expected an image in {name}, but found {describe(value)}. An item must be an array, a "
         f"tensor, a PIL image or a path, or hold one first or under one of {IMAGE_KEYS}. "

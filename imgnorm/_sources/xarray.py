@@ -30,13 +30,13 @@ class DataArraySource(Source):
         kind = next((k for k in (DaskArraySource, StoreSource) if k.accepts(data)), ArraySource)
         return kind(data, self.layout, self.name, self.is_entry)
 
-    def measure(self, accumulator: Accumulator, mask: Any) -> None:
+    def measure(self, accumulator: Accumulator, mask: object) -> None:
         self.X = aligned(self.X, self.layout, accumulator.names, accumulator.options.on_mismatch)
         if not any(accumulator.names):
             accumulator.names = names_of(self.X, self.layout)
         self._data().measure(accumulator, _aligned_mask(mask, self.X))
 
-    def apply(self, plan: Plan, out: Any = None, next_terms: NextTerms | None = None) -> Any:
+    def apply(self, plan: Plan, out: object = None, next_terms: NextTerms | None = None) -> Any:
         data = self._data()
         batch = data.batch()
         terms = None if next_terms is None else next_terms(batch.length("N"))
