@@ -10,11 +10,10 @@ import itertools
 import math
 import os
 import re
-import statistics
 import string
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -25,25 +24,26 @@ from imgnorm._io.bands import images_of_bands
 from imgnorm._io.discovery import excluder, patterns_in
 from imgnorm._io.image_files import ImageFiles
 from imgnorm._io.listing import is_named_as_image
-from imgnorm._io.names import common_folder, extension_of, is_url, without_extension
+from imgnorm._io.names import common_folder, extension_of, folder_of, is_url, without_extension
 from imgnorm._io.pairing import UUID, Listing, pair_masks
 from imgnorm._io.raster import Declared, WindowedImage
 from imgnorm._io.read import decode_file, open_stored
 
-_N_NAMES, _N_PROBES = 256, 10  # Searched for a word, and followed to their twins.
-_MAX_BYTES, _WINDOW_BYTES = 128 << 20, 4 << 20
+_MAX_BYTES, _WINDOW_BYTES = 128 << 20, 4 << 20  # Of a file that is decoded whole, or in part.
 _MAX_LABELS = 24
 
 _LABEL = re.compile(
     r"mask|label|lbl|annot|trimap|matte|segm|manual|contour|semantic|instance|panoptic|predict"
-    r"|(?:seg|pred)(?=s?(?![a-z]))"
+    r"|gtfine|(?:seg|pred)(?=s?(?![a-z]))"
 )
-# These say only which of two unlike twins is the odd one: "gt" is also a clean photograph.
-_DERIVED = re.compile(
-    r"depth|dispar|truth|thumb|gtfine|gtcoarse"
+# The others say only which of two unlike twins is the odd one: "gt" may be a clean photograph.
+_TELLING = re.compile(
+    rf"{_LABEL.pattern}|depth|dispar|truth|thumb"
     r"|(?<![a-z])(?:gt|disp|flow|alpha|edge|map|target|output|result|preview)(?=s?(?![a-z]))"
 )
 _NOT_DIGITS = string.ascii_letters + string.punctuation + " "
+_DROP_DIGITS = str.maketrans("", "", string.digits)
+# Up to the last number that ends a word, or else the last number, or else the first word.
 _SERIAL = re.compile(r".*\d(?![^\W_])|.*\d|[^\W_]*")
 
 _NAMED_BANDS = (
@@ -80,22 +80,54 @@ def mismatch_in(files: ImageFiles) -> Message | None:
     return message if sorts and len(set(map(sorts.get, files.paths))) > 1 else None
 
 
+def _survey(files: ImageFiles) -> tuple[Message, dict[str, str]]:
+    """The message, and the sort of each file that is a band or is odd. No sorts mean no fault."""
+    paths, look = files._listing.paths, functools.cache(functools.partial(_look_at, files))
+    causes, cures, sorts = list[str](), list[str | Cure](), dict[str, str]()
+    if not files._stacks and (bands := _find_bands(files._listing, look)):
+        images = images_of_bands(paths, bands).values()
+        sorts = {path: band for image in images for band, path in image.items()}
+        paths, examples = list(sorts), list(max(images, key=len).values())[:2]
+        causes.append(f"{' and '.join(examples)} are bands of one image, but would be one channel.")
+        cures += [" To stack the bands, ", Cure("bands", bands), ForPython(" to ImageFiles"), "."]
+
+    odd: list[_Sort] = []
+    # Once there is a fault, the search goes on more thoroughly, so that the cure is complete.
+    while sort := _Twins(files, paths, look).odd_sort(effort=8 if odd else 1):
+        odd.append(sort)
+        sorts |= dict.fromkeys(sort.paths, sort.pattern)
+        paths = [path for path in paths if sorts.get(path) != sort.pattern]
+    if odd:
+        _, _, example, twin = odd[0]
+        causes.append(
+            f"{sum(len(sort.paths) for sort in odd):,} file(s) such as {example} ({look(example)}) "
+            f"belong apart from the {len(paths):,} such as {twin} ({look(twin)})."
+        )
+        patterns = patterns_in(files.exclude) + [sort.pattern for sort in odd]
+        exclude = Cure("exclude", patterns if len(patterns) > 1 else patterns[0])
+        cures += [" To leave out the former, ", exclude, ForPython(" to ImageFiles"), "."]
+        if mask := _mask_cure(Listing(paths, files._listing.root), odd, look):
+            cures += [" To measure only the pixels that they mark, also ", mask, "."]
+    return Message(" ".join(causes), *cures), sorts
+
+
 class _Look:
-    """What a few rows show of a file. One that is too large to decode has no channels."""
+    """What a few rows show of a file. One that is unreadable or too large has no channels."""
 
     def __init__(self, pixels: np.ndarray, size: tuple[int, ...], declared: Declared) -> None:
         self.channels, self.dtype, self.size = len(pixels), pixels.dtype, size
+        self.is_large = bool(size) and not self.channels
         self.is_scan = declared.is_physical and len(size) > 2
-        self.is_placed = self.is_scan or bool(declared.geotags) or not self.channels
-        rows = np.ma.getdata(pixels[:3]).reshape(len(pixels[:3]), *_rows_and_width(pixels))
-        self._rows = rows[:, _spread(rows.shape[1], 48)]
+        self.is_scene = bool(declared.geotags) or self.is_large
+        n_rows, colours = math.prod(pixels.shape[1:-1]), np.ma.getdata(pixels[:3])
+        self._rows = colours.reshape(len(colours), n_rows, pixels.shape[-1])[:, _spread(n_rows, 48)]
 
     def __str__(self) -> str:
         return f"{self.channels}-channel {self.dtype}" if self.channels else "very large"
 
     @functools.cached_property
     def values(self) -> np.ndarray:
-        return np.nan_to_num(self._rows.sum(0, dtype=np.float64), posinf=0, neginf=0)
+        return np.nan_to_num(self._rows, posinf=0, neginf=0).sum(0, dtype=np.float64)
 
     @functools.cached_property
     def n_levels(self) -> float:
@@ -105,22 +137,31 @@ class _Look:
     def is_grey(self) -> bool:
         return self.channels == 1 or (self.channels == 3 and (self._rows == self._rows[0]).all())
 
-    @property
+    @functools.cached_property
     def is_flat(self) -> bool:
         """It has few values, or regions of one value, or is black and white with soft edges."""
         if self.n_levels <= _MAX_LABELS or not self.channels:
             return bool(self.channels)
         position = (self.values - self.values.min()) / np.ptp(self.values)
         is_two_tone = self.is_grey and np.mean(abs(position - 0.5) > 0.4) > 0.5
-        return is_two_tone or np.mean(position[:, 1:] == position[:, :-1]) > 0.8
+        return bool(is_two_tone or np.sum(np.diff(position) == 0) > 0.8 * position.size)
+
+    def may_label(self, picture: "_Look") -> bool:
+        if picture.n_levels == 2 < self.n_levels:
+            return False
+        are_drawings = picture.is_flat and 1 < picture.n_levels < 4 * self.n_levels
+        lacks_colour = self.is_grey and picture.channels == 3 and not picture.is_grey
+        return self.is_large or lacks_colour or (self.is_flat and not are_drawings)
+
+    def is_darker_than(self, other: "_Look") -> bool:
+        gap = other.values.mean() - self.values.mean()
+        return bool(self.channels and gap > min(self.values.std(), other.values.std()) / 5)
 
 
-def _rows_and_width(pixels: np.ndarray) -> tuple[int, int]:
-    return math.prod(pixels.shape[1:-1]), pixels.shape[-1]
+LookAt = Callable[[str], _Look]
 
 
-def _look_at(files: ImageFiles, path: str) -> _Look | None:
-    """None if it cannot be read, which is left for the real reading to report."""
+def _look_at(files: ImageFiles, path: str) -> _Look:
     options, storage = files._read_options(), files._storage
 
     def admit(nbytes: int) -> None:
@@ -138,19 +179,17 @@ def _look_at(files: ImageFiles, path: str) -> _Look | None:
                 return _Look(image.colour, image.colour.shape[1:], image.declared)
             admit(image.block_bytes)
             half = int((_WINDOW_BYTES / image.pixel_bytes) ** (1 / len(image.size)) / 2) + 1
-            middle = image.read(
-                *(range(n)[max(n // 2 - half, 0) :][: 2 * half] for n in image.size)
-            )
-            return _Look(middle.colour, image.size, middle.declared)
+            part = image.read(*(range(n)[max(n // 2 - half, 0) :][: 2 * half] for n in image.size))
+            return _Look(part.colour, image.size, part.declared)
     except MemoryError as error:  # Its size in bytes still tells bands of one resolution.
         return _Look(np.empty((0, 1, 1)), (error.__cause__ or error).args, Declared())
-    except OSError:
-        return None
+    except OSError:  # Reading it in earnest will report this.
+        return _Look(np.empty((0, 1, 1)), (), Declared())
 
 
 def _spread(length: int, n: int) -> list[int]:
     """Up to ``n`` indices, in steps of the golden ratio, which fall in with no period."""
-    return list(dict.fromkeys(int(step * 0.6180339887 % 1 * length) for step in range(n)))
+    return list(dict.fromkeys((np.arange(n) * 0.6180339887 % 1 * length).astype(int).tolist()))
 
 
 def _some(paths: list[str], n: int) -> list[str]:
@@ -169,306 +208,238 @@ class _Sort(NamedTuple):
 class _Twins:
     """Finds one sort of odd files among ``paths``."""
 
-    def __init__(
-        self, paths: list[str], name: Callable[[str], str], look: Callable[[str], _Look | None]
-    ) -> None:
-        self._paths, self._name, self._look = paths, name, look
-        # With what comes before its first digit taken off, a name sorts beside its twins.
-        tails = (
-            path.rpartition("/")[2].rpartition(os.sep)[2].lstrip(_NOT_DIGITS) for path in paths
-        )
+    def __init__(self, files: ImageFiles, paths: list[str], look: LookAt) -> None:
+        self._files, self._name, self._look = files, files._listing.within, look
+        # From its first digit on, or that of its folders, a name sorts beside those of its twins.
         self._keys = {
-            path: tail or self._key(path) for path, tail in zip(paths, tails, strict=True)
+            path: path.rpartition("/")[2].rpartition(os.sep)[2].lstrip(_NOT_DIGITS)
+            or self._name(path).lstrip(_NOT_DIGITS)
+            or self._name(path).rpartition("/")[2]
+            for path in paths
         }
-        self._sorted = sorted(self._keys, key=self._keys.__getitem__)
+        self._paths, self._sorted = paths, sorted(self._keys, key=self._keys.__getitem__)
+        self._sample = list({p.translate(_DROP_DIGITS): p for p in _some(paths, 256)}.values())
         arrays = [path for path in paths if path.endswith(".npy")]
         self._arrays = arrays if 2 * len(arrays) < len(paths) else []  # Labels, among pictures.
-        self._sample = _some(paths, _N_NAMES)
 
-    def odd_sort(self, effort: int, fetch: Callable[[list[str]], None]) -> _Sort | None:
-        pairs = self._pairs(effort)
-        fetch([path for pair in pairs for path in pair])
+    def odd_sort(self, effort: int) -> _Sort | None:
+        pairs, storage = self._pairs(effort), self._files._storage
+        if storage.has_stream:  # A compressed tar is then read in one pass.
+            storage.fetch([*itertools.chain(*pairs)], min(self._files.max_bytes, _MAX_BYTES))
         for pair in pairs:
             for path, twin in (pair, pair[::-1]):
                 if self._is_odd(path, twin) and (sort := self._sort_of(path, twin)):
                     return sort
         return None
 
-    def _key(self, path: str) -> str:
-        return (name := self._name(path)).lstrip(_NOT_DIGITS) or name.rpartition("/")[2]
-
     def _twins(self, path: str) -> list[str]:
-        serial = _SERIAL.findall(without_extension(self._keys[path]))[0]
-        ends = ("", "0", ":", "\uffff")  # All that go on from it, but not with a digit.
-        a, b, c, d = (
-            bisect_left(self._sorted, serial + e, key=self._keys.__getitem__) for e in ends
+        """The other files whose keys go on from its serial number, but not with a digit."""
+        serial, key = (
+            _SERIAL.findall(without_extension(self._keys[path]))[0],
+            self._keys.__getitem__,
         )
+        ends = ("", "0", ":", "\uffff")  # The digits sort from "0" to just before ":".
+        a, b, c, d = (bisect_left(self._sorted, serial + end, key=key) for end in ends)
         return [twin for twin in self._sorted[a:b] + self._sorted[c:d] if twin != path]
 
-    def _words(self, path: str, words: re.Pattern[str] = _LABEL) -> set[str]:
-        is_array = bool(self._arrays) and path.endswith(".npy")
-        return {*words.findall(self._name(path).lower()), *[".npy"] * is_array}
-
-    def _n_words(self, path: str) -> int:
-        return len(self._words(path) | self._words(path, _DERIVED))
+    def _words(self, path: str, words: re.Pattern[str] = _TELLING) -> set[str]:
+        found = set(words.findall(self._name(path).lower()))
+        return found | {".npy"} if self._arrays and path.endswith(".npy") else found
 
     def _pairs(self, effort: int) -> list[tuple[str, str]]:
         """A pair of twins for each of a few sorts, starting with those that a word gives away."""
         start = len(common_folder(self._sample))
-        text = "\n".join(path[start:] for path in self._sample).lower()
-        has_words = _LABEL.search(text) or _DERIVED.search(text)
-        named = [path for path in self._sample if self._n_words(path)] if has_words else []
-        pairs: dict[str, tuple[str, str]] = {}
-        for path in _some(self._arrays, effort) + _some(named, 2 * effort):
-            for twin in self._partners(path)[:1]:
-                pairs[path] = path, twin
-        for path in _some(self._paths, _N_PROBES * effort):
+        named = [path for path in self._sample if _TELLING.search(path[start:].lower())]
+        pairs = {
+            path: (path, twin)
+            for path in _some(self._arrays, effort) + _some(named, 2 * effort)
+            for twin in self._partners(path)[:1]
+        }
+        for path in _some(self._paths, 10 * effort):
             twins, stem = self._twins(path), without_extension(path) + "."
-            for twin in [each for each in twins if each.startswith(stem)] + _some(
-                twins, 6 * effort
-            ):
-                if _form_of_name(twin) != _form_of_name(path):
-                    pairs.setdefault(_form_of_name(twin), (path, twin))
-            if len(pairs) >= 8 * effort:
-                break
+            for twin in [t for t in twins if t.startswith(stem)] + _some(twins, 6 * effort):
+                if len(pairs) < 8 * effort and _unnumbered(twin) != _unnumbered(path):
+                    pairs.setdefault(_unnumbered(twin), (path, twin))
         return list(pairs.values())
 
-    def _partners(self, path: str, is_out: Callable[[str], object] = "".__eq__) -> list[str]:
-        """Its likeliest pictures. A file that a word gives away needs no twin."""
-        own = set(re.split(r"[\W_]+", path))
+    def _partners(self, path: str, others: Container[str] = ()) -> list[str]:
+        """Its likeliest pictures, ``others`` aside. One that a word gives away needs no twin."""
+        parts, n_words = set(re.split(r"[\W_]+", path)), len(self._words(path))
 
         def distance(twin: str) -> tuple[int, int]:
-            return self._n_words(twin), len(own.symmetric_difference(re.split(r"[\W_]+", twin)))
+            return len(self._words(twin)), len(parts ^ set(re.split(r"[\W_]+", twin)))
 
-        twins = sorted((t for t in _some(self._twins(path), 500) if not is_out(t)), key=distance)
-        if (n_words := self._n_words(path)) and not (twins and self._n_words(twins[0]) < n_words):
-            plain = (p for p in self._sample if not is_out(p) and self._n_words(p) < n_words)
-            return twins[:3] + list(itertools.islice(plain, 1))
+        twins = sorted((t for t in _some(self._twins(path), 500) if t not in others), key=distance)
+        if n_words and not (twins and distance(twins[0])[0] < n_words):
+            plain = (p for p in self._sample if p not in others and len(self._words(p)) < n_words)
+            return [*itertools.islice(plain, 1), *twins[:3]]
         return twins[:4]
 
     def _is_odd(self, path: str, twin: str) -> bool:
         """Whether the two belong apart, and ``path`` is the one that is no picture."""
         own, other = self._look(path), self._look(twin)
-        if own is None or other is None:
-            return False
-        if self._words(path) - self._words(twin) and not 1 < other.n_levels <= 2 < own.n_levels:
-            are_drawings = other.is_flat and 1 < other.n_levels < 2 * own.n_levels
-            lost_colour = own.is_grey and other.channels == 3 and not other.is_grey
-            if not own.channels or (own.is_flat and not are_drawings) or lost_colour:
-                return True
-        differ = (own.channels, own.dtype) != (other.channels, other.dtype)
-        if not (own.channels and other.channels) or (own.is_scan and own.n_levels > _MAX_LABELS):
-            differ = False  # Scans are in the scanner's units, whatever type stores them.
-        is_copy = _without_format(path) == _without_format(twin)
-        return (differ or is_copy) and self._oddness(path, own) > self._oddness(twin, other)
+        words = self._words(path) - self._words(twin)
+        is_label = any(word == ".npy" or _LABEL.match(word) for word in words)
+        is_label = is_label or ("truth" in words and own.n_levels <= _MAX_LABELS)
+        if is_label and other.size and own.may_label(other):
+            return True
+        # Scans are in the scanner's units, whatever type stores them.
+        is_retyped = own.dtype != other.dtype and not (own.is_scan and own.n_levels > _MAX_LABELS)
+        differ = own.channels != other.channels or is_retyped or _are_copies(path, twin)
+        are_seen = bool(own.channels and other.channels)
+        return are_seen and differ and self._oddness(path) > self._oddness(twin)
 
-    def _oddness(self, path: str, look: _Look) -> tuple[object, ...]:
+    def _oddness(self, path: str) -> tuple[object, ...]:
         """The signs that a file is no picture, from the surest down."""
-        n_label_words, n_words = len(self._words(path) - {".npy"}), self._n_words(path)
-        signs = look.n_levels <= _MAX_LABELS, n_label_words, -look.channels, n_words, look.is_flat
-        is_jpeg = extension_of(path) in ("jpg", "jpeg")
-        return *signs, look.dtype.itemsize, not is_jpeg, extension_of(path)
+        look, extension = self._look(path), extension_of(path)
+        n_labels, n_words = len(self._words(path, _LABEL) - {".npy"}), len(self._words(path))
+        signs = look.n_levels <= _MAX_LABELS, n_labels, -look.channels, n_words, look.is_flat
+        return *signs, look.dtype.itemsize, extension not in ("jpg", "jpeg"), extension
 
     def _sort_of(self, path: str, twin: str) -> _Sort | None:
         """The files that one pattern tells from their twins, if nearly all of them are odd."""
         twin = next((each for each in self._partners(path) if self._is_odd(path, each)), twin)
-        for pattern in _patterns(self._name(path)):
-            is_out = _by_name(excluder([pattern]), self._name)
-            if is_out(twin) or not is_out(path):
-                continue
-            sort = _Sort(pattern, list(filter(is_out, self._paths)), path, twin)
-            if not self._is_many(sort):
-                continue
-            probes, n_odd, n_pictures = _some(sort.paths, 12), 0, 0
-            for probe in probes:
-                partners = self._partners(probe, is_out)
-                if any(self._is_odd(probe, each) for each in partners):
-                    n_odd += 1
-                elif not (partners and (look := self._look(probe)) and look.is_flat):
-                    n_pictures += 1
-                if n_pictures > len(probes) // 6:
-                    break
-            else:
-                if 3 * n_odd >= len(probes):
+        for pattern in _patterns(self._name(path), self._paths):
+            matches = excluder([pattern])
+            if matches(self._name(path)) and not matches(self._name(twin)):
+                sort = _Sort(
+                    pattern, [p for p in self._paths if matches(self._name(p))], path, twin
+                )
+                if self._is_many(sort) and self._is_odd_throughout(sort):
                     return sort
         return None
 
     def _is_many(self, sort: _Sort) -> bool:
-        """Without a word, it takes more: one class of several may well be grey."""
-        if self._n_words(sort.example) > self._n_words(sort.twin):
+        """With a word and a twin, one is enough. With no word, a class may just be grey."""
+        _, paths, path, twin = sort
+        has_word, twins = bool(self._words(path) - self._words(twin)), self._twins(path)
+        if has_word and (twin in twins or path in self._arrays):
             return True
-        own, other = self._look(sort.example), self._look(sort.twin)
-        is_alike = own and other and own.dtype == other.dtype
-        is_alike = is_alike and extension_of(sort.example) == extension_of(sort.twin)
-        share = 0.4 if is_alike and len(self._twins(sort.example)) > 1 else 0.05
-        return len(sort.paths) >= max(3, share * len(self._paths))
+        forms = {(self._look(each).dtype, extension_of(each)) for each in (path, twin)}
+        may_be_class = not has_word and len(forms) == 1 and len(twins) > 1
+        return len(paths) >= max(3, (0.4 if may_be_class else 0.05) * len(self._paths))
+
+    def _is_odd_throughout(self, sort: _Sort) -> bool:
+        """A flat file that no rule finds odd, as a coloured label map may be, is no objection."""
+        probes, members, n_odd, n_pictures = _some(sort.paths, 12), set(sort.paths), 0, 0
+        for probe in probes:
+            partners = self._partners(probe, members)
+            if any(self._is_odd(probe, each) for each in partners):
+                n_odd += 1
+            elif not (partners and self._look(probe).is_flat):
+                n_pictures += 1
+            if n_pictures > len(probes) // 6:
+                return False
+        return 3 * n_odd >= len(probes)
 
 
-def _by_name(test: Callable[[str], object], name: Callable[[str], str]) -> Callable[[str], object]:
-    return lambda path: test(name(path))
+def _are_copies(path: str, twin: str) -> bool:
+    return without_extension(path) == without_extension(twin) and is_named_as_image(path)
 
 
-def _without_format(path: str) -> str:
-    return without_extension(path) if is_named_as_image(path) else path
+def _unnumbered(path: str) -> str:
+    folder = folder_of(path)
+    return folder + path[len(folder) :].translate(_DROP_DIGITS)
 
 
-def _form_of_name(path: str) -> str:
-    """The folder, and the file's name without its numbers."""
-    return re.sub(r"\d+(?=[^/\\]*$)", "", path)
-
-
-def _patterns(name: str) -> list[str]:
+def _patterns(name: str, paths: list[str]) -> list[str]:
     """Values for ``exclude`` that match a file: by a folder, a word, an ending or the extension."""
     *folders, file = map(glob.escape, name.split("/"))
-    stem = UUID.sub("", without_extension(file))
-    patterns = folders
+    stem, extension = UUID.sub("", without_extension(file)), file[len(without_extension(file)) :]
+    patterns = list(folders)
     for before, word, after in re.findall(r"(?=(^|[\W\d_])([^\W\d_]+)(.))", stem + "."):
-        before, after = (re.sub(r"\d", "[0-9]", each) for each in (before, after))
-        is_telling = before and _is_telling(word)
-        patterns.append(f"{before and '*'}{before}{word}{'' if is_telling else after}*")
+        after = "" if before and _TELLING.search(word.lower()) else after
+        patterns.append(re.sub(r"\d", "[0-9]", f"{before and '*'}{before}{word}{after}*"))
     patterns += [f"*{ending}.*" for ending in re.findall(r"[-_][^\W_]+$", stem)]
-    patterns.append("*" + file[len(without_extension(file)) :])
-    return sorted(patterns, key=lambda pattern: not _is_telling(pattern))
+    # Among 1.jpg and 1.png there may be pictures such as 2_colour.png.
+    if any(p.endswith(extension) and not p.removesuffix(extension)[-1:].isdigit() for p in paths):
+        patterns.append(f"*[0-9]{extension}")
+    patterns += [f"*{extension}", *(f"{folder}/*{extension}" for folder in folders[:1])]
+    return sorted(patterns, key=lambda pattern: not _TELLING.search(pattern.lower()))
 
 
-def _is_telling(text: str) -> bool:
-    return bool(_LABEL.search(text.lower()) or _DERIVED.search(text.lower()))
-
-
-def _find_bands(
-    paths: list[str], name: Callable[[str], str], look: Callable[[str], _Look | None]
-) -> list[str]:
-    """The words in which the names of an image's grey files differ, if they are bands."""
-
-    def stem(path: str) -> str:
-        return UUID.sub("", without_extension(name(path)))
-
-    probes = {stem(path): path for path in _some(paths, 12)}
-    for spelling, n_comparisons in _SPELLINGS.items():
-        matches = [found[-1] for each in probes if (found := list(spelling.finditer(each)))]
-        first = look(probes[matches[0].string]) if 4 * len(matches) >= len(probes) else None
-        if first is None or first.channels > 1:
+def _mask_cure(pictures: Listing, odd: list[_Sort], look: LookAt) -> Cure | None:
+    """It has a value only if that gives each picture one mask, of its size."""
+    cure = None
+    for pattern, paths, path, twin in odd:
+        if not (look(path).is_flat or _are_copies(path, twin) or _LABEL.search(pattern.lower())):
             continue
-        scenes = _scenes({stem(path): path for path in paths}, matches, spelling)
-        counts = Counter(word for scene in scenes for word in scene)
-        words = [word for word in counts if counts[word] > 0.8 * len(scenes)]
-        if spelling is not _NAMED:
-            others = {word for word in counts if not any(map(spelling.search, _forms(word)))}
-            if any(re.fullmatch(r"[^\W_]\d+|_00\d\d", word) for word in others):
-                continue  # Other wells, or later times.
-            words = [word for word in words if word not in others]
-        scenes = [scene for scene in scenes if scene.keys() >= set(words)]
+        cure, source = Cure("mask"), common_folder(paths)
+        if any(picture.startswith(source) for picture in pictures.paths):
+            source = f"{pictures.root}**/{pattern}"
+        if look(path).size == look(twin).size and look(path).n_levels > 1 and not is_url(source):
+            with suppress(OSError, ValueError):
+                masks = ImageFiles(source)
+                pair_masks(pictures.paths, pictures, masks.paths, masks._listing)
+                return Cure("mask", source)
+    return cure
+
+
+def _find_bands(listing: Listing, look: LookAt) -> list[str]:
+    """The words in which the names of an image's grey files differ, if they are bands."""
+    probes = {UUID.sub("", listing.name(path)): path for path in _some(listing.paths, 12)}
+    for spelling, n_comparisons in _SPELLINGS.items():
+        matches = [found[-1] for stem in probes if (found := list(spelling.finditer(stem)))]
+        if (
+            4 * len(matches) < len(probes)
+            or (first := look(probes[matches[0].string])).channels > 1
+        ):
+            continue
+        scenes = _scenes(listing, matches, spelling)
         if not scenes or (spelling is _T1_OR_T2 and not first.is_scan):
             continue
-
-        # Only bands of one size and type can be stacked.
-        looks = {w: each for w in words if (each := look(scenes[0][w])) and each.channels < 2}
-        forms = {word: (each.size, each.is_scan or each.dtype) for word, each in looks.items()}
-        bands = [word for word in forms if forms[word] == statistics.mode(forms.values())]
-        in_name = "/" not in matches[0].string[matches[0].end() :]
-        is_named = in_name and sum(bool(_NAMED.fullmatch(word)) for word in bands) > 1
-        is_sure = is_named or (first.is_placed and spelling is not _T1_OR_T2)
-        if len(bands) > 1 and is_sure:
-            return sorted(bands, key=_order_of_band)
+        looks = {word: look(path) for word, path in scenes[0].items()}
+        if len(bands := _stackable(looks)) < 2:
+            continue
+        # Folders that are named after colours may be classes, and T1 and T2 may be times.
+        is_named = sum(bool(_NAMED.fullmatch(band)) for band in bands) > 1
+        is_named = is_named and "/" not in matches[0].string[matches[0].end() :]
+        if is_named or ((first.is_scan or first.is_scene) and spelling is not _T1_OR_T2):
+            return bands
         if len(scenes) * (len(bands) - 1) >= n_comparisons:
-            by_level = sorted(bands, key=lambda word: looks[word].values.mean())
-            darker = [_is_darker(look(s[by_level[0]]), look(s[by_level[-1]])) for s in scenes]
-            if darker.count(False) <= len(scenes) // 8:
-                return sorted(bands, key=_order_of_band)
+            dark, *_, bright = sorted(bands, key=lambda band: looks[band].values.mean())
+            agree = [look(scene[dark]).is_darker_than(look(scene[bright])) for scene in scenes]
+            if agree.count(False) <= len(scenes) // 8:
+                return bands
     return []
 
 
-def _forms(word: str) -> tuple[str, str]:
-    return "0" + word, "_" + word
-
-
 def _scenes(
-    by_stem: dict[str, str], matches: list[re.Match[str]], spelling: re.Pattern[str]
+    listing: Listing, matches: list[re.Match[str]], spelling: re.Pattern[str]
 ) -> list[dict[str, str]]:
-    """For each match, the files whose names have another word in its place, by that word."""
-    text = "\n".join(by_stem)
-    words = {*re.findall(r"[^\W_]+", text), "_0010", *re.findall(spelling.pattern, text, re.M)}
-    words = {word for word in words if not _is_telling(word)}
+    """For each match, the files whose names have another band in its place, by that band."""
+    by_stem = {UUID.sub("", listing.name(path)): path for path in listing.paths}
+    spelt = {word for stem in by_stem for word in spelling.findall(stem)}
+    words = {"_0010", *spelt, *re.findall(r"[^\W_]+", " ".join(by_stem))}
     scenes = {}
     for match in matches:
         stem, scene = match.string, {}
         for word in words:
             twin = stem[: match.start()] + word + stem[match.end() :]
-            if path := by_stem.get(twin) or by_stem.get(stem.replace(match[0], word)):
+            path = by_stem.get(twin) or by_stem.get(stem.replace(match[0], word))
+            if path and not _TELLING.search(word.lower()):
                 scene[word] = path
         if len(scene) > 1:
-            scenes[min(scene.values())] = dict(sorted(scene.items()))
-    return list(scenes.values())
+            scenes[min(scene.values())] = scene
+    counts = Counter(itertools.chain(*scenes.values()))
+    if spelling is _NAMED:  # No list has every stain.
+        spelt = set(counts)
+    if any(re.fullmatch(r".\d+", word) for word in counts.keys() - spelt):
+        return []  # There are other wells, later times or further frames.
+    bands = sorted(word for word in spelt if counts[word] > 0.8 * len(scenes))
+    whole = [scene for scene in scenes.values() if scene.keys() >= set(bands)]
+    return [{band: scene[band] for band in bands} for scene in whole]
 
 
-def _is_darker(one: _Look | None, other: _Look | None) -> bool:
-    if one is None or other is None:
-        return False
-    return other.values.mean() - one.values.mean() > min(one.values.std(), other.values.std()) / 5
+def _stackable(looks: dict[str, _Look]) -> list[str]:
+    """The most bands that are grey and of one size and type, in their usual order."""
+    groups: dict[object, list[str]] = {}
+    for band, look in looks.items():
+        if look.channels == 1 or look.is_large:
+            groups.setdefault((look.size, None if look.is_scan else look.dtype), []).append(band)
 
+    def order(band: str) -> tuple[int, int]:
+        place = [*_NAMED_BANDS.split("|"), band.lower()].index(band.lower())
+        return place, int("0" + re.sub(r"\D", "", band))
 
-def _order_of_band(word: str) -> tuple[int, int, str]:
-    number = int("0" + re.sub(r"\D", "", word))
-    return [*_NAMED_BANDS.split("|"), word.lower()].index(word.lower()), number, word
-
-
-def _survey(files: ImageFiles) -> tuple[Message, dict[str, str]]:
-    """The message, and the sort of each file that is a band or is odd. No sorts mean no fault."""
-    paths, name = list(dict.fromkeys(files._listing.paths)), files._listing.within
-    look = functools.cache(functools.partial(_look_at, files))
-    causes, cures, sorts = list[str](), list[str | Cure](), dict[str, str]()
-    if not files._stacks and (bands := _find_bands(paths, name, look)):
-        images = images_of_bands(paths, bands).values()
-        sorts = {path: band for image in images for band, path in image.items()}
-        paths, (one, other, *_) = list(sorts), max(images, key=len).values()
-        causes.append(f"{one} and {other} are bands of one image, but would be one channel.")
-        cures += [" To stack the bands, ", Cure("bands", bands), ForPython(" to ImageFiles"), "."]
-
-    def fetch(paths: list[str]) -> None:
-        if files._storage.has_stream:
-            files._storage.fetch(paths, min(files.max_bytes, _MAX_BYTES))
-
-    odd: list[_Sort] = []
-    while sort := _Twins(paths, name, look).odd_sort(8 if odd else 1, fetch):
-        odd.append(sort)
-        sorts |= dict.fromkeys(sort.paths, sort.pattern)
-        paths = [path for path in paths if sorts.get(path) != sort.pattern]
-    if odd:
-        _, _, example, twin = odd[0]
-        causes.append(
-            f"{sum(len(sort.paths) for sort in odd):,} file(s) such as {example} ({look(example)}) "
-            f"belong apart from the {len(paths):,} such as {twin} ({look(twin)})."
-        )
-        patterns = patterns_in(files.exclude) + [sort.pattern for sort in odd]
-        exclude = Cure("exclude", patterns if len(patterns) > 1 else patterns[0])
-        cures += [" To leave out the former, ", exclude, ForPython(" to ImageFiles"), "."]
-        cures += _mask_cure(files, paths, odd, look)
-    return Message(" ".join(causes), *cures), sorts
-
-
-def _mask_cure(
-    files: ImageFiles, pictures: list[str], odd: list[_Sort], look: Callable[[str], _Look | None]
-) -> list[str | Cure]:
-    """It has a value only if that gives each picture one mask, of its size."""
-    root, cure = files._listing.root, None
-    for pattern, paths, example, twin in odd:
-        own, other = look(example), look(twin)
-        assert own is not None and other is not None
-        is_copy = _without_format(example) == _without_format(twin)
-        if not (own.is_flat or is_copy or _LABEL.search(pattern.lower())):
-            continue
-        cure = cure or Cure("mask")
-        folder = common_folder(paths)
-        is_shared = any(path.startswith(folder) for path in pictures)
-        source = f"{root}**/{pattern}" if is_shared else folder
-        with suppress(OSError, ValueError):
-            if (
-                own.size == other.size
-                and own.n_levels > 1
-                and cure.value is None
-                and not is_url(root)
-            ):
-                masks = ImageFiles(source)
-                pair_masks(pictures, Listing(pictures, root), masks.paths, masks._listing)
-                cure = Cure("mask", source)
-    return [" To measure only the pixels that they mark, also ", cure, "."] if cure else []
+    return sorted(max(groups.values(), key=len, default=[]), key=order)

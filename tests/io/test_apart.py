@@ -84,6 +84,7 @@ LEGITIMATE = {
     "masks alone": {"masks/train/{n}.png": "mask", "masks/val/{n}.png": "mask"},
     "SIDD": {"{n:04}_S6/GT_SRGB_010.PNG": "colour", "{n:04}_S6/NOISY_SRGB_010.PNG": "colour"},
     "clean documents": {"noisy/{n}.png": "grey", "gt/{n}.png": "mask"},
+    "clean cells": {"noisy/{n}.png": "grey", "ground_truth/{n}.png": "sparse"},
     "DIV2K": {"HR/{n:04}.png": "colour", "LR/X4/{n:04}x4.png": "small"},
     "stereo": {"image_2/{n:06}_10.png": "colour", "image_3/{n:06}_10.png": "colour"},
     "EuroSAT": {f"{c}/{c}_{{n}}.jpg": "colour" for c in ("Forest", "River")},
@@ -103,6 +104,21 @@ def test_a_legitimate_tree_passes_without_a_word(tmp_path, rng, name):
     write(tmp_path, rng, LEGITIMATE[name])
     n_images = 8 * sum(content != "text" for content in LEGITIMATE[name].values())
     assert ZNormalizer().fit(tmp_path).n_samples_seen_ == n_images
+
+
+def test_a_word_in_one_name_is_no_mismatch(tmp_path, rng):
+    write(tmp_path, rng, {"{n}.png": "colour"})
+    write_tree(tmp_path, {"venetian mask.png": photo(rng, 1), "old map.png": blob(rng)})
+    assert ZNormalizer().fit(tmp_path).n_samples_seen_ == 10
+
+
+def test_damaged_twins_are_left_to_on_error(tmp_path, rng):
+    _, others = write(tmp_path, rng, {"a/{n}.png": "colour", "masks/{n}.png": "text"})
+    with pytest.raises(OSError, match="masks/1.png"):
+        ZNormalizer().fit(tmp_path)
+    files = ImageFiles(tmp_path, on_error="skip")
+    with pytest.warns(DataWarning, match="Skipped"):
+        assert ZNormalizer().fit(files).n_samples_seen_ == len(others)
 
 
 # The first form is that of the pictures, and so is any other with the same content.
@@ -129,6 +145,13 @@ MIXED = {
     "cell tracking": {"01/t{n:03}.tif": "deep", "01_GT/SEG/man_seg{n:03}.tif": "instances"},
     "case folders": {"case{n}/a.png": "colour", "case{n}/b.png": "deep"},
     "NYU": {"{w}/rgb_{n:05}.jpg": "colour", "{w}/sync_depth_{n:05}.png": "deep"},
+    "NYU in one folder": {
+        "test/{n:05}_colors.png": "colour",
+        "test/{n:05}_depth.png": "deep",
+        "train/{w}/{n}.jpg": "colour",
+        "train/{w}/{n}.png": "grey",
+    },
+    "ground truth": {"top/{n}.png": "colour", "ground_truth/{n}.png": "painted"},
     "TUM": {"rgb/130.{n}7.png": "colour", "depth/130.{n}2.png": "deep"},
     "predictions": {"frames/{n}.png": "colour", "run3/{n}.png": "deep"},
     "depth arrays": {"{n}.png": "colour", "{n}_d.npy": "array"},
