@@ -65,7 +65,7 @@ def masks_of(files: ImageFiles, source: File | Iterable[File] | ImageFiles) -> I
     try:
         masks.paths = pair_masks(files.paths, files._listing, masks.paths, masks._listing)
     except ValueError as error:  # The images may have their masks among them, or be bands.
-        raise ValueError(mismatch_in(files) or error.args[0]) from None
+        raise ValueError(mismatch_in(files) or error.args[0]) from error
     return masks
 
 
