@@ -402,7 +402,7 @@ def open_source(
             source = kind(X, layout, name, is_entry)
             source.key = key
             return source
-    if isinstance(X, Mapping):
+    if isinstance(X, Mapping) and not is_array_like(X):  # a sparse DOK array is both
         raise TypeError(
             f"{name} is a mapping with the keys {list(X)!r:.200}. Name its images with key, "
             "or pass the images in it, or a list of such mappings."

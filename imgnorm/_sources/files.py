@@ -280,7 +280,9 @@ class _FilesFit:
         if self._order:
             warn_if_sequential(self._files, self._files.paths[self._order[-1]])
         fetch = (lambda index: self._fetch([index])) if self._has_stream else None
-        with closing(map_files(self._read, range(len(self._files)), self._n_threads, fetch)) as each:
+        with closing(
+            map_files(self._read, range(len(self._files)), self._n_threads, fetch)
+        ) as each:
             for index, (read, array) in enumerate(masks.paired(each, self._arrays, self._layout)):
                 self._add(total, index, read, array, lambda nbytes: None, lambda action: action())
         _check_volumes(self._slices, total.options)

@@ -5,6 +5,7 @@ from collections import UserDict
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 import torch
 from numpy.testing import assert_allclose
 from PIL import Image
@@ -253,3 +254,8 @@ def test_ct_constants_and_sparse_floats_are_not_taken_for_photographs(rng, recwa
 def test_a_suspect_layout_stops_where_no_fit_would():
     with pytest.raises(ValueError, match="layout='NHWC'"):
         PerImageNormalizer().transform(np.zeros((2, 32, 32, 3), "uint8"))
+
+
+def test_a_sparse_array_that_is_a_dict_is_refused_as_sparse():
+    with pytest.raises(TypeError, match="Sparse data"):
+        ZNormalizer().fit(scipy.sparse.dok_array(np.eye(3)))
