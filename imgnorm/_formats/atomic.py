@@ -1,4 +1,4 @@
-"""Write a file completely or not at all."""
+"""Files on disk, which are written completely or not at all."""
 
 import os
 import shutil
@@ -7,6 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+from imgnorm._core.messages import Message
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """``Path`` would garble a URL, and errors would then show its secrets."""
+    if "://" in os.fspath(path):
+        raise FileNotFoundError(Message(f"{path} is a URL. Use a copy on disk, by its path."))
+    return Path(path)
 
 
 @contextmanager
@@ -17,7 +26,7 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     symbolic link is written through, a replaced file keeps its permissions, and a new
     one gets them from the umask.
     """
-    path = Path(path)
+    path = local_path(path)
     if path.is_dir():
         raise IsADirectoryError(f"Cannot write {path}: it is a folder. Name a file inside it.")
     if path.exists() and not path.is_file():

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from imgnorm._core.arrays import is_instance, is_tensor, to_numpy
+from imgnorm._formats.atomic import local_path
 
 MAX_BYTES = 1 << 30  # A saved mean image can take hundreds of MB.
 
@@ -19,7 +20,7 @@ _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 def read_json(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> object:
     """Parse a file in UTF-8, UTF-16 or UTF-32, or raise a ``ValueError`` that names it."""
     try:
-        if Path(path).stat().st_size > max_bytes:
+        if local_path(path).stat().st_size > max_bytes:
             raise ValueError(f"it is over the limit of {max_bytes:,} bytes. Is it the right file?")
         return json.loads(
             Path(path).read_bytes(),

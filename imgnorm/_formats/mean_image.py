@@ -1,14 +1,13 @@
 """Mean images in NumPy's, MXNet's and Caffe's files."""
 
 import os
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from imgnorm._core.mismatch import wrong_shape
 from imgnorm._formats import array_codecs as codecs
-from imgnorm._formats.atomic import atomic_write
+from imgnorm._formats.atomic import atomic_write, local_path
 
 _ENCODERS = {
     ".npy": codecs.encode_npy,
@@ -29,8 +28,7 @@ _LOOKALIKES: dict[bytes | tuple[bytes, ...], str] = {
 def read_mean_image(path: str | os.PathLike[str]) -> np.ndarray:
     """Read a mean image from a ``.npy``, MXNet NDArray or Caffe ``.binaryproto`` file.
 
-    The format is told from the contents, not the extension. Neither MXNet nor Caffe is
-    needed, and nothing is unpickled.
+    The format is told from the contents. Nothing is unpickled.
 
     Parameters
     ----------
@@ -63,7 +61,7 @@ def read_mean_image(path: str | os.PathLike[str]) -> np.ndarray:
     ...     read_mean_image(f"{folder}/mean.npy").shape
     (3, 32, 32)
     """
-    content = Path(path).read_bytes()
+    content = local_path(path).read_bytes()
     try:
         image = _as_mean_image(_decode(content))
     except ValueError as error:
@@ -102,7 +100,7 @@ def write_mean_image(path: str | os.PathLike[str], array: ArrayLike) -> None:
     True
     """
     try:
-        encode = _ENCODERS.get(Path(path).suffix.lower())
+        encode = _ENCODERS.get(local_path(path).suffix.lower())
         if encode is None:
             raise ValueError(f"the extension names the format. Use one of {', '.join(_ENCODERS)}")
         if np.ma.is_masked(array):
@@ -117,7 +115,7 @@ def write_mean_image(path: str | os.PathLike[str], array: ArrayLike) -> None:
 
 def is_caffe_file(path: str | os.PathLike[str]) -> bool:
     """Whether `read_mean_image` would parse the file as a BlobProto, which has no magic number."""
-    with Path(path).open("rb") as file:
+    with local_path(path).open("rb") as file:
         return not file.read(len(codecs.MXNET_MAGIC)).startswith(
             (codecs.NPY_MAGIC, codecs.MXNET_MAGIC)
         )

@@ -13,6 +13,7 @@ import numpy as np
 
 from imgnorm._core.arrays import is_instance
 from imgnorm._core.messages import report
+from imgnorm._formats.atomic import local_path
 from imgnorm._formats.json_text import read_json
 
 Config = Mapping[str, object]
@@ -77,7 +78,7 @@ def read_model_config(source: object, on_mismatch: str = "raise") -> dict[str, A
     if isinstance(source, Mapping):
         name, config = "the configuration", source
     elif isinstance(source, str | os.PathLike):
-        path = _find_file(Path(source))
+        path = _find_file(local_path(source))
         name, config = str(path), read_json(path, _MAX_BYTES)
     else:
         name, config = f"this {type(source).__name__}", _config_of(source)
@@ -127,12 +128,10 @@ def _find_file(path: Path) -> Path:
         )
     if not path.is_dir():
         return path
-    # Older saves have this file too, with no image processor in it.
     combined = path / "processor_config.json"
-    if combined.is_file():
-        config = read_json(combined, _MAX_BYTES)
-        if isinstance(config, Mapping) and "image_processor" in config:
-            return combined
+    config = read_json(combined, _MAX_BYTES) if combined.is_file() else None
+    if isinstance(config, Mapping) and "image_processor" in config:  # Older saves have none in it.
+        return combined
     for name in ("preprocessor_config.json", "config.json"):
         if (path / name).is_file():
             return path / name
@@ -165,11 +164,11 @@ def _from_hugging_face(settings: Config) -> dict[str, object]:
     if _switch(settings, "do_normalize"):
         mean, std = _statistics(settings, "image_mean", "image_std")
     if _switch(settings, "include_top"):  # Divides by the std once more.
-        std = std * _positive_numbers(settings, "image_std")
+        std = std * _numbers(settings, "image_std", positive=True)
 
     factor = 1.0
     if _switch(settings, "do_rescale"):
-        factors = _positive_numbers(settings, "rescale_factor")
+        factors = _numbers(settings, "rescale_factor", positive=True)
         if factors.ndim:
             raise ValueError(f"rescale_factor must be one number, got {factors.tolist()}")
         factor = float(factors)
@@ -205,30 +204,27 @@ def _effective_settings(config: Config) -> Config:
 def _arguments(
     mean: np.ndarray, std: np.ndarray, factor: float = 1 / 255, *, to_bgr: bool = False
 ) -> dict[str, object]:
-    max_value, model_max_value = _value_range(factor)
+    # An unusual factor applies to input of any type, as it does in transformers. It either
+    # stretches bytes beyond 0..1, or brings deeper pixels into 0..1.
+    ranges: tuple[str | float | None, float]
+    if math.isclose(factor, 1 / 255, rel_tol=1e-6):  # Some files round it to float32.
+        ranges = "auto", 1
+    elif factor == 1:
+        ranges = None, 1
+    else:
+        ranges = (255, 255 * factor) if factor > 1 / 255 else (1 / factor, 1)
     return {
         "mean": tuple(mean.tolist()) if mean.ndim else float(mean),
         "std": tuple(std.tolist()) if std.ndim else float(std),
-        "max_value": max_value,
-        "model_max_value": model_max_value,
+        "max_value": ranges[0],
+        "model_max_value": ranges[1],
         "model_order": "BGR" if to_bgr else "RGB",
         "input_order": "RGB" if to_bgr else None,
     }
 
 
-def _value_range(factor: float) -> tuple[str | float | None, float]:
-    """Express "multiply by ``factor``" as ``max_value`` and ``model_max_value``."""
-    if math.isclose(factor, 1 / 255, rel_tol=1e-6):  # Some files round it to float32.
-        return "auto", 1
-    if factor == 1:
-        return None, 1
-    # An unusual factor applies to input of any type, as it does in transformers. It either
-    # stretches bytes beyond 0..1, or brings deeper pixels into 0..1.
-    return (255, 255 * factor) if factor > 1 / 255 else (1 / factor, 1)
-
-
 def _statistics(config: Config, mean_key: str, std_key: str) -> tuple[np.ndarray, np.ndarray]:
-    mean, std = _numbers(config, mean_key), _positive_numbers(config, std_key)
+    mean, std = _numbers(config, mean_key), _numbers(config, std_key, positive=True)
     if mean.ndim and std.ndim and len(mean) != len(std):
         raise ValueError(
             f"{mean_key} has {len(mean)} values and {std_key} has {len(std)}. "
@@ -237,7 +233,7 @@ def _statistics(config: Config, mean_key: str, std_key: str) -> tuple[np.ndarray
     return mean, std
 
 
-def _numbers(config: Config, key: str) -> np.ndarray:
+def _numbers(config: Config, key: str, *, positive: bool = False) -> np.ndarray:
     value = config.get(key)
     if value is None:
         raise ValueError(
@@ -252,18 +248,13 @@ def _numbers(config: Config, key: str) -> np.ndarray:
             f"{key} must be a finite number or a list of them, without quotes, "
             f"got {reprlib.repr(value)}"
         )
+    if positive and np.array(items).min() <= 0:
+        raise ValueError(f"{key} must be positive, got {value}")
     return np.array(value, dtype=np.float64)
 
 
 def _is_finite_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
-
-
-def _positive_numbers(config: Config, key: str) -> np.ndarray:
-    values = _numbers(config, key)
-    if (values <= 0).any():
-        raise ValueError(f"{key} must be positive, got {values.tolist()}")
-    return values
 
 
 def _switch(config: Config, key: str) -> bool:

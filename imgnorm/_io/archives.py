@@ -9,7 +9,7 @@ import threading
 import weakref
 import zipfile
 import zlib
-from typing import IO, BinaryIO
+from typing import IO, BinaryIO, cast
 
 from imgnorm._io.errors import BadFile, Damaged, Refusal, read_at_most
 
@@ -109,7 +109,7 @@ class Tar(Archive):
         assert place is not None
         with self._lock:
             self._content.seek(place[0])
-            return read_at_most(self._content, nbytes)
+            return read_at_most(cast("BinaryIO", self._content), nbytes)
 
     def _scan(self) -> Index:
         index: Index = {}

@@ -190,8 +190,6 @@ class Search:
         """None if the archive cannot be read, and is skipped."""
         try:
             members = self._storage.archive(archive).names()
-        except FileNotFoundError:
-            raise
         except OSError as error:
             self._on_error(archive, error)
             return None

@@ -67,5 +67,5 @@ def common_folder(paths: list[str]) -> str:
 
 
 def within(root: str, path: str) -> str:
-    """The part of a path after ``root``, with forward slashes."""
-    return path.removeprefix(root).replace(os.sep, "/")
+    """The part of a path after ``root``, with forward slashes and no secrets."""
+    return shown(path).removeprefix(shown(root)).replace(os.sep, "/")

@@ -116,7 +116,7 @@ def _entries(url: str, max_bytes: float) -> list[str]:
     """The names of what is in a folder, with a slash after those of folders. A file has none."""
     if not (web := _WEB.match(url)):
         system, path = _ask(url, lambda: file_system(url))
-        listed = _ask(url, lambda: [] if system.isfile(path) else system.ls(path, detail=True))
+        listed = [] if is_file_at(url) else _ask(url, lambda: system.ls(path, detail=True))
         return [
             name.rpartition("/")[2] + ("/" if entry["type"] == "directory" else "")
             for entry in listed

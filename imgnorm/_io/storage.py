@@ -13,14 +13,14 @@ from imgnorm._core.messages import Cure, Message
 from imgnorm._io import remote
 from imgnorm._io.archives import Index, Tar, Zip
 from imgnorm._io.decoders import SIGNATURE_BYTES, identify
-from imgnorm._io.errors import Damaged, Refusal, naming_errors, read_whole
+from imgnorm._io.errors import Damaged, Refusal, naming_errors, read_error, read_whole
 from imgnorm._io.names import MEMBER, extension_of, is_url, shown, with_query_closed, without_query
 
 _MAX_OPEN_ARCHIVES = 8
 _START_BYTES = 1 << 20
 _DICOM_BYTES = 64 << 20  # Only its end shows that a file has no pixels.
 
-File = str | os.PathLike[str] | bytes | BinaryIO | Mapping[str, Any]
+File = str | os.PathLike[str] | bytes | BinaryIO | Mapping[str, object]
 
 
 class Storage:
@@ -63,19 +63,21 @@ class Storage:
             if is_absent and not os.path.islink(sidecar):  # noqa: PTH114
                 return None
             cause = getattr(error, "reason", f"{error.strerror}.")
-            if is_url(path) and isinstance(error, PermissionError):
-                cause += " If there is none, end the URL with '?', and none is looked for."
-            raise Refusal(Message(f"the {suffix} file beside it is unreadable: ", cause)) from error
+            is_denied = is_url(path) and isinstance(error, PermissionError)
+            advice = " If there is none, end the URL with '?'." if is_denied else ""
+            reason = Message(f"the {suffix} file beside it is unreadable: ", cause)
+            raise read_error(path, reason, advice) from error
 
     def open_start(self, path: str) -> BinaryIO:
         """Open enough of a file to tell what it is."""
-        if member := self.split(path):
-            archive, name, size = self._find(*member)
+        if not (member := self.split(path)):
+            return self._open(path, self.max_bytes)
+        archive, name, size = self._find(*member)
+        with naming_errors(path):
             start = archive.read(name, min(size, _START_BYTES))
             row = identify(start.getvalue()[:SIGNATURE_BYTES])
-            is_cut = size > _START_BYTES and row is not None and row.name == "DICOM"
-            return archive.read(name, min(size, _DICOM_BYTES)) if is_cut else start
-        return self._open(path, self.max_bytes)
+            is_cut_dicom = size > _START_BYTES and row is not None and row.name == "DICOM"
+            return archive.read(name, min(size, _DICOM_BYTES)) if is_cut_dicom else start
 
     def split(self, path: str) -> tuple[str, str] | None:
         """The archive that a path leads into, and the rest of the path."""

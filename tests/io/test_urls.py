@@ -17,7 +17,16 @@ import pytest
 import tifffile
 from numpy.testing import assert_array_equal
 
-from imgnorm import DataWarning, ImageFiles, ZNormalizer, read_image
+from imgnorm import (
+    DataWarning,
+    FixedNormalizer,
+    ImageFiles,
+    ZNormalizer,
+    load,
+    read_image,
+    read_mean_image,
+    save,
+)
 from imgnorm._core.messages import Message
 from imgnorm._io import remote, shown
 from tests.io.datasets import encode, photo, write_archive, write_tree
@@ -271,6 +280,20 @@ def test_no_error_or_warning_holds_a_secret(server, tmp_path, chain, name, fault
         list(ImageFiles([url], on_error="skip"))
     assert name in str(skips[0].message)
     assert not re.search("SECRET|key=a/b", "".join(str(each.message) for each in skips))
+
+
+@pytest.mark.parametrize(
+    "call", [load, read_mean_image, FixedNormalizer.from_config, partial(save, ZNormalizer())]
+)
+def test_what_takes_only_a_path_keeps_the_secrets_of_a_url(server, call):
+    with pytest.raises(FileNotFoundError, match="a.json is a URL") as caught:
+        call(f"{server.with_password}/a.json{QUERY}")
+    assert "SECRET" not in all_text_of(caught.value)
+
+
+def test_exclude_sees_past_a_query(server, X):
+    files = ImageFiles(f"{server.with_password}/data/{QUERY}", exclude=["a.png", "cats/old"])
+    assert_array_equal(list(files), X[[1, 3]])
 
 
 @pytest.mark.parametrize(
