@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test test-slow test-integrations lint docs bench bench-data bench-gpu
+.PHONY: demo test test-slow test-integrations lint docs pictures bench bench-data bench-gpu
 
 demo: .venv/with-demo
 	$(BIN)/python examples/demo.py
@@ -24,6 +24,11 @@ lint: .venv/with-lint
 
 docs: .venv/with-docs
 	$(BIN)/sphinx-build --fail-on-warning --keep-going --fresh-env docs docs/_build
+
+pictures: .venv/with-test
+	mkdir -p build
+	$(BIN)/pytest tests/test_docs.py -k tutorial.md --basetemp=build/tutorial
+	cp build/tutorial/*0/*.jpg docs/
 
 bench: .venv/with-bench
 	$(BIN)/python -m benchmarks $(ARGS)

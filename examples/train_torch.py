@@ -63,7 +63,7 @@ def main() -> None:
         print(f"Epoch {epoch}: loss {train_one_epoch(model, train_loader, optimizer):.3f}")
     print(f"Test accuracy: {accuracy(model, test_loader):.1%}")
 
-    restored = make_model(Normalize(0, 1, max_value="auto"))  # the checkpoint has mean and std
+    restored = make_model(Normalize())  # a blank becomes whichever normaliser it loads
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.pt")
         torch.save(model.state_dict(), path)
