@@ -8,6 +8,7 @@ import re
 import unicodedata
 from argparse import Namespace
 from collections import Counter
+from collections.abc import Container
 from contextlib import closing
 from functools import cache, partial
 from pathlib import Path
@@ -22,6 +23,7 @@ from imgnorm._cli.messages import counted, progress_bar
 from imgnorm._cli.show import open_normalizer
 from imgnorm._core.arrays import IMAGE_TYPES, INTEGER_RANGES, arithmetic_type
 from imgnorm._core.formula import Formula
+from imgnorm._core.layout import canonical_axes
 from imgnorm._core.messages import Cure, Message, message_of, report
 from imgnorm._engine.groups import Label
 from imgnorm._estimators.base import Transformer, plan_of
@@ -35,10 +37,11 @@ from imgnorm._io.writers import (
     is_nifti_name,
     notes_in,
     positions_outside_tags,
-    write_image,
 )
 from imgnorm._sources.files import PictureSource, colour_of
 from imgnorm._sources.groups import groups_in_paths
+
+Result = tuple[np.ndarray, Note, Declared]  # What is written to a file.
 
 
 class Converter:
@@ -51,55 +54,48 @@ class Converter:
         plain = _described(normalizer, output_layout=None, dtype=None, fill_value=None, copy=True)
         plain.transform([])  # It may insist on a mask, which apply does not have.
         self._described = cache(partial(_described, plain))
-        # input_order is that of arrays, and has no say in what files give.
-        formula = plan_of(self._described(input_order=None)).formula
-        self.fingerprint = _fingerprint(formula)
+        formula = plan_of(self._described(input_order=None)).formula  # Files are always RGB.
+        self.fingerprint = _fingerprint(formula, getattr(normalizer, "normalizer", normalizer))
         saved = self.formula.options
         self._fill_value = saved.fill_value
         in_own_levels = not np.array_equal(formula.std, self.formula.std)
         if saved.fill_value and saved.dtype in IMAGE_TYPES and not in_own_levels:
             self._fill_value = saved.fill_value / INTEGER_RANGES[saved.dtype][1]
 
-    def normalise(
-        self, image: np.ndarray, declared: Declared, path: str
-    ) -> tuple[np.ndarray, float | None, Origin]:
-        """The result, its nodata value, and what it takes to get the image back."""
+    def normalise(self, image: np.ndarray, declared: Declared, path: str) -> Result:
         narrowest = "float64" if self.formula.options.dtype == "float64" else "float32"
         layout, dtype = _layout_of(image), arithmetic_type(image.dtype.name, narrowest)
         # transform would take an array, but not what its file declares.
         picture = PictureSource.of_file(image, declared, layout, path)
         values = picture.apply(plan_of(self._described(layout=layout, dtype=dtype)))
-        origin, missing = Origin.of(image, declared, picture.batch().max_value), np.isnan(values)
+        missing, nodata = np.isnan(values), None
         if self._fill_value is not None:
             values[missing] = self._fill_value
-            return np.ma.MaskedArray(values, missing & bool(declared.geotags)), None, origin
-        # GDAL counts a scene's NaN unless it is declared.
-        is_marked = np.ma.isMaskedArray(image) or bool(declared.geotags and missing.any())
-        return values, math.nan if is_marked else None, origin
+            values = np.ma.MaskedArray(values, missing & bool(declared.geotags))
+        elif np.ma.isMaskedArray(image) or (declared.geotags and missing.any()):
+            nodata = math.nan  # GDAL counts a scene's NaN unless it is declared.
+        note = Note(Origin.of(image, declared), self.fingerprint)
+        return values, note, declared._replace(nodata=nodata, scales=None)
 
-    def restore(
-        self, stored: np.ndarray, declared: Declared, origin: Origin
-    ) -> tuple[np.ndarray, float | None]:
-        """The image and its nodata value. It is masked where no value can say what is missing."""
+    def restore(self, stored: np.ndarray, declared: Declared, origin: Origin) -> Result:
+        """The image is masked where no value of its own can say what is missing."""
         if stored.dtype.kind != "f":
-            raise ValueError(
-                f"It is {stored.dtype.name}, but normalised images are floats. "
-                "Give --inverse the folder that apply wrote."
-            )
+            raise ValueError(f"--inverse takes the floats that apply wrote, not {stored.dtype}.")
         formula, values = self.formula, np.ma.filled(stored, np.nan)
         max_value = formula.units.declaring(origin.max_value).max_value
         inverse = self._described(layout=_layout_of(values), input_order=None, max_value=max_value)
         image = inverse.inverse_transform(values, dtype=origin.dtype)
         holds_nodata = formula.options.nodata_in(image.dtype.name) is not None
         if origin.nodata is not None or not (holds_nodata or image.dtype.kind == "f"):
-            image = np.ma.MaskedArray(
-                image, np.isnan(values[..., ::-1] if formula.mirror else values)
-            )
+            missing = np.isnan(values[..., ::-1] if formula.mirror else values)
+            image = np.ma.MaskedArray(image, missing)
         is_physical = declared.is_physical if origin.physical is None else origin.physical
         if order := formula.units.channel_order(len(image), colour_of(image.shape, is_physical)):
             image = image[np.argsort(order)]
         had_mask = origin.nodata is None and np.ma.isMaskedArray(stored) and np.isnan(image).any()
-        return image[:1] if origin.grey else image, math.nan if had_mask else origin.nodata
+        nodata = math.nan if had_mask else origin.nodata
+        declared = declared._replace(nodata=nodata, scales=origin.scales)
+        return image[:1] if origin.grey else image, Note(None, self.fingerprint), declared
 
 
 def _described(normalizer: Transformer, **settings: object) -> Transformer:
@@ -114,10 +110,11 @@ def _layout_of(image: np.ndarray) -> str:
     return "NCHW" if image.ndim == 3 else "NCDHW"
 
 
-def _fingerprint(formula: Formula) -> str:
+def _fingerprint(formula: Formula, normalizer: Transformer) -> str:
     """The same for normalisers that give the same numbers. Results hold it, so it never changes."""
     units, own = formula.units, formula.per_image
-    words = (units.max_value == "auto", units.model_order, own and own.method, formula.mirror)
+    order = getattr(normalizer, "model_order", units.model_order)
+    words = (units.max_value == "auto", order, own and own.method, formula.mirror)
     numbers = [formula.mean, formula.std, formula.mean_image, formula.offset, formula.scale]
     numbers += [*(formula.clip or ()), units.model_max_value, *(own.percentiles if own else ())]
     numbers.append(None if units.max_value == "auto" else units.max_value)
@@ -130,52 +127,45 @@ def _fingerprint(formula: Formula) -> str:
 def run(options: Namespace) -> str:
     normalizer, output = open_normalizer(options), Path(options.output).expanduser()
     if options.inverse and not hasattr(normalizer, "inverse_transform"):
-        raise ValueError(
-            f"{options.source} is a {type(normalizer).__name__}, which has no inverse."
-        )
-    files = list_files(options)
+        raise ValueError(f"A {type(normalizer).__name__} has no inverse. Leave out --inverse.")
+    of_groups = _converters(normalizer, options)
+    known = {each.fingerprint: each for each in of_groups.values()}
+    settings = next(iter(known.values())).formula.options
+    files, on_mismatch = list_files(options), settings.on_mismatch
     names = _result_names(options.paths, files)
     check_spares_inputs((output / name for name in names.values()), every_file(files))
     files = subset(files, list(names))
     notes = notes_in(files)
-    converters = _converters(normalizer, files, notes, options)
-    on_mismatch = converters[files.paths[0]].formula.options.on_mismatch
-    for path, note in notes.items():
-        if mistake := _mistake(note, converters[path].fingerprint, options.inverse):
-            report(on_mismatch, f"{path} {mistake}")
-            break
+    report(on_mismatch, _mistake(notes, known.keys(), inverse=options.inverse))
+    # A result knows its group by the fingerprint, wherever it has been put.
+    chosen = {path: known[mark] for path, (_, mark) in notes.items() if mark in known}
+    chosen = chosen if options.inverse else {}
+    others = [path for path in files.paths if path not in chosen]
+    if others:
+        chosen |= _by_group(of_groups, others, options.by or getattr(normalizer, "by", None))
     check_files(files, on_mismatch)
     positions, order = positions_outside_tags(files, on_mismatch), stored_order(files)
 
+    n_threads = default_thread_count()
+    images = decode_files(files, n_threads, piecewise=False, order=order, options=settings)
     with (
-        all_or_none(output, list(names.values()), overwrite=options.overwrite) as staged,
-        closing(decode_files(files, default_thread_count(), piecewise=False, order=order)) as each,
+        all_or_none(output, list(names.values()), overwrite=options.overwrite) as write,
+        closing(images),
         progress_bar("Writing", len(files)) as bar,
     ):
-        for path, image, declared in each:
+        for path, image, declared in images:
             assert isinstance(image, np.ndarray)  # Nothing is skipped, or read in pieces.
-            converter, name = converters[path], names[path]
+            converter, origin = chosen[path], notes.get(path, Note()).origin or Origin()
             declared = declared._replace(geotags=positions.get(path) or declared.geotags)
             try:
-                report(on_mismatch, _misfit(converter.formula, image, declared, name))
+                report(on_mismatch, _misfit(converter.formula, image, declared, names[path], path))
                 if options.inverse:
-                    origin = notes.get(path, Note()).origin or Origin()
-                    result, nodata = converter.restore(image, declared, origin)
-                    note, scales = Note(None, converter.fingerprint), origin.scales
+                    write(names[path], *converter.restore(image, declared, origin))
                 else:
-                    result, nodata, origin = converter.normalise(image, declared, path)
-                    note, scales = Note(origin, converter.fingerprint), None
-                write_image(
-                    staged / name, result, note, declared._replace(nodata=nodata, scales=scales)
-                )
+                    write(names[path], *converter.normalise(image, declared, path))
             except ValueError as error:
-                if shown(path) in str(error):
-                    raise
-                raise ValueError(Message(f"{path}: ", message_of(error))) from error
-            except OSError as error:  # It would name a temporary file.
-                raise OSError(
-                    f"Cannot write {output / name}: {error.__cause__ or error}"
-                ) from error
+                subject = "" if shown(path) in str(error) else f"{path}: "
+                raise ValueError(Message(subject, message_of(error))) from error
             bar.update()
     return f"Wrote {counted(len(files), 'image')}"
 
@@ -185,77 +175,68 @@ def list_files(options: Namespace, **more: Any) -> ImageFiles:
     return ImageFiles(options.paths, **{name: getattr(options, name) for name in shared}, **more)
 
 
-def groups_by(by: str, files: ImageFiles) -> list[Label]:
+def groups_by(by: str, paths: list[str]) -> list[Label]:
     try:
-        return groups_in_paths(files.paths, by)
+        return groups_in_paths(list(map(shown, paths)), by)
     except ValueError as error:
         raise ValueError(re.sub(r"\bby=(?=['\"])", "--by ", str(error))) from None
 
 
-def _converters(
-    normalizer: Transformer, files: ImageFiles, notes: dict[str, Note], options: Namespace
+def _converters(normalizer: Transformer, options: Namespace) -> dict[Label | None, Converter]:
+    """By group. That of None is for every other file."""
+    members: dict[Label | None, Transformer] = {None: normalizer}
+    if isinstance(normalizer, GroupedNormalizer):
+        check_is_fitted(normalizer)
+        now = normalizer.normalizer.get_params()
+        members = {str(k): _described(own, **now) for k, own in normalizer.normalizers_.items()}
+        members |= {None: normalizer.pooled_} if normalizer.unknown == "pooled" else {}
+    elif options.by:
+        raise ValueError(f"{options.source} has no groups. Leave out --by, or give it to fit.")
+    return {label: Converter(member, options.on_mismatch) for label, member in members.items()}
+
+
+def _by_group(
+    converters: dict[Label | None, Converter], paths: list[str], by: object
 ) -> dict[str, Converter]:
-    """For each path."""
-    if not isinstance(normalizer, GroupedNormalizer):
-        if options.by:
-            raise ValueError(f"{options.source} has no groups. Leave out --by, or give it to fit.")
-        return dict.fromkeys(files.paths, Converter(normalizer, options.on_mismatch))
-    check_is_fitted(normalizer)
-    members = {str(label): member for label, member in normalizer.normalizers_.items()}
-
-    @cache
-    def converter_of(label: str | None) -> Converter:
-        member = normalizer.pooled_ if label is None else members[label]
-        return Converter(
-            _described(member, **normalizer.normalizer.get_params()), options.on_mismatch
-        )
-
-    converters, takes_unknown = {}, normalizer.unknown == "pooled"
-    if options.inverse:  # A result knows its group by the fingerprint, wherever it has been put.
-        every = map(converter_of, [*members, None] if takes_unknown else members)
-        known: dict[str | None, Converter] = {each.fingerprint: each for each in every}
-        converters = {p: known[n.normalizer] for p, n in notes.items() if n.normalizer in known}
-    others, by = (
-        [path for path in files.paths if path not in converters],
-        options.by or normalizer.by,
-    )
-    if others and not isinstance(by, str):
-        cause = f"{options.source} does not say how to find the group of {others[0]}. To say so, "
+    if list(converters) == [None]:
+        return dict.fromkeys(paths, converters[None])
+    if not isinstance(by, str):
+        cause = f"The normaliser does not say how to find the group of {paths[0]}. To say so, "
         raise ValueError(Message(cause, Cure("by", "folder"), ", or --by with a pattern."))
-    for path, label in zip(others, others and groups_by(by, subset(files, others)), strict=True):
-        if label not in members and not takes_unknown:
-            cause = f"{path} is in group {label!r}, but the groups are {list(members)!r:.200}. "
-            cure = Cure("unknown", "pooled")
-            raise ValueError(Message(cause, "Fit on some of its images too, or ", cure, "."))
-        converters[path] = converter_of(label if label in members else None)
-    return converters
+    chosen = {}
+    for path, label in zip(paths, groups_by(by, paths), strict=True):
+        if label not in converters and None not in converters:
+            cause = f"{path} is in group {label!r}, but the groups are {list(converters)!r:.200}. "
+            raise ValueError(Message(cause, "Fit on it too, or ", Cure("unknown", "pooled"), "."))
+        chosen[path] = converters.get(label) or converters[None]
+    return chosen
 
 
-def _mistake(note: Note, fingerprint: str, inverse: bool) -> str | None:
-    """What is wrong with converting a file that ``apply`` wrote, worded to follow its name."""
-    if not inverse:
-        return note.origin and "is normalised already. To undo that instead, pass --inverse."
-    if note.origin is None:
-        return "is restored already. Give --inverse the normalised files."
-    if note.normalizer not in (None, fingerprint):
-        return "was written with another normaliser. Give the one that wrote it."
+def _mistake(notes: dict[str, Note], fingerprints: Container[str], *, inverse: bool) -> str | None:
+    """What is wrong with converting the files that ``apply`` wrote."""
+    for path, (origin, fingerprint) in notes.items():
+        if origin and not inverse:
+            return f"{path} is normalised already. To undo that instead, pass --inverse."
+        if inverse and not origin:
+            return f"{path} is restored already. Give --inverse the normalised files."
+        if inverse and fingerprint and fingerprint not in fingerprints:
+            return f"{path} was written with another normaliser. Give the one that wrote it."
     return None
 
 
-def _misfit(formula: Formula, image: np.ndarray, declared: Declared, name: Path) -> str | None:
+def _misfit(
+    formula: Formula, image: np.ndarray, declared: Declared, result: Path, path: str
+) -> str | None:
     """What only the decoded file can show to be wrong."""
     is_scan = declared.nifti_header is not None
     if formula.mirror and (is_scan or declared.geotags):
-        return "Mirrored pixels would not fit its position. Use a normaliser that does not mirror."
-    if is_scan and not is_nifti_name(name.name):
+        return f"{path} would no longer fit its position. Use a normaliser that does not mirror."
+    if is_scan and not is_nifti_name(result.name):
+        return f"{path} would lose its affine. Give it a name of its own, ending in .nii(.gz)."
+    if formula.per_image and image.ndim == 3 and len(canonical_axes(formula.options.layout)) > 4:
         return (
-            "A TIFF would lose its affine. Give it a name of its own that ends in .nii or .nii.gz."
-        )
-    is_for_volumes = len(set(formula.options.layout) - set("NC")) > 2
-    if formula.per_image and is_for_volumes and declared.is_physical and image.ndim == 3:
-        return (
-            "It is one slice, and would be normalised alone. For each series as a whole, use the "
-            "GroupedNormalizer that 'imgnorm fit --by folder' saves."
+            f"{path} is one slice, and would be normalised alone. For each series as a whole, use "
+            "the GroupedNormalizer that 'imgnorm fit --by folder' saves."
         )
     return None
 

@@ -74,12 +74,7 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="refuse a file that takes more memory than this to decode (default: 4 GiB)",
     )
-    add(
-        "--mask",
-        type=_text,
-        metavar="PATH",
-        help="measure only the pixels that are nonzero in these files, paired by name",
-    )
+    add("--mask", type=_text, metavar="PATH", help="measure where these files are nonzero")
     add(
         "--sample",
         type=partial(_whole_number, least=1),
@@ -95,19 +90,9 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
         help="report these percentiles, and make the saved normaliser clip to them",
     )
     add("--json", action="store_true", help="print the result as JSON")
+    add("--plot", type=_text, metavar="FILE", help="draw the result, as .png, .pdf or .svg")
     add(
-        "--plot",
-        type=_text,
-        metavar="FILE",
-        help="draw the pixels before and after, or compare the groups, in a .png, .pdf or .svg "
-        "file (needs the plot extra)",
-    )
-    add(
-        "--scheduler",
-        type=_text,
-        metavar="ADDRESS",
-        help="share the files among the workers of a Dask cluster, such as tcp://host:8786 "
-        "(needs the dask extra)",
+        "--scheduler", type=_text, metavar="ADDRESS", help="fit on the Dask cluster at this address"
     )
 
 
@@ -122,13 +107,7 @@ def _add_apply(parser: argparse.ArgumentParser) -> None:
 
 def _add_reading(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "paths",
-        nargs="+",
-        type=_text,
-        metavar="PATH",
-        help="a folder, which is searched recursively, an archive, a quoted glob, a URL or a file",
-    )
+    add("paths", nargs="+", type=_text, metavar="PATH", help="a folder, archive, glob, URL or file")
     add(
         "--exclude",
         action="append",
@@ -147,16 +126,10 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
         "--alpha",
         choices=("drop", "keep", "mask"),
         default="drop",
-        metavar="drop|keep|mask",
         help="leave transparency out (the default), keep it as a channel, or leave out the "
         "transparent pixels",
     )
-    add(
-        "--pages",
-        choices=("channels", "depth"),
-        metavar="channels|depth",
-        help="what the pages of a TIFF are, where it has several and does not say",
-    )
+    add("--pages", choices=("channels", "depth"), help="what a TIFF's pages are, unless it says")
     add("--rescale", action="store_true", help="apply the scale and offset that GeoTIFFs declare")
     add(
         "--by",
@@ -165,12 +138,7 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
         help="group the files by the folder that holds each, or by what this pattern's first "
         "brackets find in its path",
     )
-    add(
-        "--on-mismatch",
-        choices=ON_MISMATCH,
-        metavar="raise|warn|ignore",
-        help="what to do about files that are all but certainly not as described (default: raise)",
-    )
+    add("--on-mismatch", choices=ON_MISMATCH, help="for files that are evidently not as described")
 
 
 def _add_normalizer(parser: argparse.ArgumentParser) -> None:

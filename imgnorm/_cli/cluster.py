@@ -103,9 +103,9 @@ def _fit_share(
     run: str,
 ) -> tuple[Result, list[tuple[str, OSError | str]], str | None]:
     """The result, the files' complaints, and any mismatch that the client is to warn of."""
-    use_storage(files, _storage_for(run, "images"))
+    use_storage(files, _storage_for(run, files.max_bytes))
     if masks is not None:
-        use_storage(masks, _storage_for(run, "masks"))
+        use_storage(masks, _storage_for(run, masks.max_bytes, paired=True))
     # Warnings cannot be caught for one thread alone, so a mismatch is caught as an error.
     warns, mismatch = blank.on_mismatch == "warn", None
     try:
@@ -116,13 +116,17 @@ def _fit_share(
             raise
         mismatch = message_of(error)
         result = learn(clone(blank).set_params(on_mismatch="ignore"), files, masks, groups)
-    return result, complaints_of(files) + (complaints_of(masks) if masks else []), mismatch
+    skipped = [(path, OSError("a worker cannot read this mask.")) for path in files.skipped]
+    return result, complaints_of(files) + skipped, mismatch
 
 
 @functools.lru_cache(maxsize=2)
-def _storage_for(run: str, role: str) -> Storage:
-    """So that a worker reads an archive's index once, and not once for each share."""
-    return Storage()
+def _storage_for(run: str, max_bytes: int, *, paired: bool = False) -> Storage:
+    """So that a worker reads an archive's index once, and not once for each share.
+
+    Masks that are paired already keep their order, as they do beside any encoded image.
+    """
+    return Storage({"": b""} if paired else None, max_bytes)
 
 
 def _connect(address: str) -> "Client":

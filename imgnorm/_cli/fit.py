@@ -126,7 +126,8 @@ def _fit(
         clip_percentiles=options.percentiles and tuple(options.percentiles),
         on_mismatch=options.on_mismatch or "raise",
     )
-    groups = groups_by(options.by, files) if options.by else options.sample and files.paths
+    groups = options.sample and files.paths
+    groups = groups_by(options.by, files.paths) if options.by else groups
     with progress_bar("Fitting", len(files)) as bar:
         learn = partial(_learn, by=options.by)
         if options.scheduler:

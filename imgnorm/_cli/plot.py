@@ -1,8 +1,8 @@
 """The picture that ``fit --plot`` draws. Importing this needs matplotlib."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -17,11 +17,11 @@ from matplotlib.font_manager import FontProperties, findfont, get_font
 from imgnorm import GroupedNormalizer, ImageFiles, ZNormalizer
 from imgnorm._cli.messages import counted, printable
 from imgnorm._core.arrays import as_held_by
+from imgnorm._core.formula import Options
 from imgnorm._core.units import Units
 from imgnorm._formats.atomic import atomic_write
-from imgnorm._io import ImagePieces, decode_files
+from imgnorm._io import Decoded, decode_files, oriented_like
 from imgnorm._io.names import shown
-from imgnorm._sources.files import PictureSource
 
 Item = TypeVar("Item")
 
@@ -186,29 +186,32 @@ def _samples(
     skipped = set(files.skipped)
     readable = [index for index, path in enumerate(files.paths) if path not in skipped]
     chosen = _spread_out(readable, _MAX_IMAGES)
-    with closing(decode_files(files, 1, piecewise=masks is None, order=chosen)) as decoded:
-        for index, (path, image, declared) in zip(chosen, decoded, strict=True):
-            valid = True if masks is None else masks[index]
-            if image is None or valid is None:
-                continue
-            if isinstance(image, np.ndarray) and isinstance(valid, np.ndarray):
-                image = np.ma.masked_where(np.broadcast_to(~valid, image.shape), image)
-            n_axes = len(image.shape) - 1
-            step = math.ceil((math.prod(image.shape) / _VALUES_PER_IMAGE) ** (1 / n_axes))
-            pieces: Iterable[np.ndarray] = image if isinstance(image, ImagePieces) else [image]
-            planes = [plane[:, ::step, ::step].copy() for p in pieces for plane in _planes(p, step)]
-            depth = PictureSource.of_file(planes[0], declared, "NCHW", path).batch().max_value
-            divisor = Units(normalizer.max_value).declaring(depth).divisor(image.dtype.name)
-            floats = [_as_floats(normalizer, plane) / divisor for plane in planes]
-            yield Sample(path, floats, step**n_axes, divisor)
+    quiet = Options(on_mismatch="ignore")  # The fit has said it all.
+    read = partial(decode_files, n_threads=1, piecewise=masks is None, order=chosen, options=quiet)
+    own_masks = read(masks) if masks else [("", True, None)] * len(chosen)
+    for (path, image, declared), (name, valid, own) in zip(read(files), own_masks, strict=True):
+        if image is None or valid is None:
+            continue
+        valid = valid if own is None else oriented_like(valid, own, declared, name)
+        n_axes, planes = len(image.shape) - 1, []
+        step = math.ceil((math.prod(image.shape) / _VALUES_PER_IMAGE) ** (1 / n_axes))
+        divisor = (
+            Units(normalizer.max_value).declaring(declared.max_value).divisor(image.dtype.name)
+        )
+        is_whole = isinstance(image, np.ndarray)
+        pieces = [Decoded(image, declared)] if is_whole else image.decoded(lambda action: None)
+        for pixels, said, _ in pieces:
+            unused = np.logical_not(valid if said.valid is None else valid & said.valid)
+            pixels = np.ma.masked_where(np.broadcast_to(unused, pixels.shape), pixels, copy=False)
+            planes += [_as_floats(normalizer, each) / divisor for each in _planes(pixels, step)]
+        yield Sample(path, planes, step**n_axes, divisor)
 
 
 def _planes(image: np.ndarray, step: int) -> list[np.ndarray]:
     """A volume's slices start from the middle, which makes the best thumbnail."""
-    if image.ndim == 3:
-        return [image]
-    depth = image.shape[1]
-    return [image[:, (depth // 2 + offset) % depth] for offset in range(0, depth, step)]
+    volume = image if image.ndim == 4 else image[:, None]
+    depth = volume.shape[1]
+    return [volume[:, (depth // 2 + n) % depth, ::step, ::step] for n in range(0, depth, step)]
 
 
 def _spread_out(items: Sequence[Item], limit: int) -> list[Item]:

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -24,6 +24,8 @@ from imgnorm._io.image_files import ImageFiles, storage_of
 from imgnorm._io.names import extension_of, folder_of, is_url, without_query
 from imgnorm._io.raster import Declared
 from imgnorm._io.streaming import stored_order
+
+Write = Callable[[Path, np.ndarray, "Note", Declared], None]
 
 SOFTWARE = "imgnorm"
 
@@ -73,8 +75,8 @@ def _identity(path: str | Path) -> tuple[int, int] | None:
 
 
 @contextmanager
-def all_or_none(output: Path, names: list[Path], *, overwrite: bool) -> Iterator[Path]:
-    """Yield a hidden folder, whose files of these names go to ``output`` if all goes well."""
+def all_or_none(output: Path, names: list[Path], *, overwrite: bool) -> Iterator[Write]:
+    """Yield a function that writes images under these names. They appear once all is well."""
     for path in (output / name for name in names):
         if path.is_dir() or (os.path.lexists(path) and not overwrite):
             cure = "Move it away" if path.is_dir() else "To replace it, pass --overwrite"
@@ -85,7 +87,17 @@ def all_or_none(output: Path, names: list[Path], *, overwrite: bool) -> Iterator
                 f"Cannot write into {folder}: it is a file, or read-only. Choose another."
             )
     with TemporaryDirectory(prefix=".imgnorm-", dir=_nearest(output)) as staged:
-        yield Path(staged)
+
+        def write(name: Path, image: np.ndarray, note: Note, declared: Declared) -> None:
+            is_nifti = declared.nifti_header is not None and is_nifti_name(name.name)
+            try:
+                Path(staged, name.parent).mkdir(parents=True, exist_ok=True)
+                (_write_nifti if is_nifti else _write_tiff)(staged / name, image, note, declared)
+            except OSError as error:  # It would name the hidden file.
+                cause = error.strerror or error.__cause__
+                raise OSError(f"Cannot write {output / name}: {cause}") from error
+
+        yield write
         for name in names:
             (output / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.move(Path(staged, name), output / name)
@@ -106,10 +118,9 @@ class Origin(NamedTuple):
     scales: tuple[tuple[float, float], ...] | None = None
 
     @classmethod
-    def of(cls, image: np.ndarray, declared: Declared, max_value: float | None) -> "Origin":
-        nodata, is_grey = _nodata_of(image, declared.nodata), len(image) == 1
-        scales = None if set(declared.scales or ()) <= {(1, 0)} else declared.scales
-        return cls(image.dtype.name, is_grey, nodata, declared.is_physical, max_value, scales)
+    def of(cls, image: np.ndarray, declared: Declared) -> "Origin":
+        kept = (declared.is_physical, declared.max_value, declared.scales)
+        return cls(image.dtype.name, len(image) == 1, _nodata_of(image, declared.nodata), *kept)
 
 
 class Note(NamedTuple):
@@ -146,17 +157,10 @@ def is_nifti_name(name: str) -> bool:
     return name.lower().endswith((".nii", ".nii.gz"))
 
 
-def write_image(path: Path, image: np.ndarray, note: Note, declared: Declared) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if declared.nifti_header is not None and is_nifti_name(path.name):
-        _write_nifti(path, image, note, declared.nifti_header)
-    else:
-        _write_tiff(path, image, note, declared)
-
-
-def _write_nifti(path: Path, image: np.ndarray, note: Note, source_header: Any) -> None:
+def _write_nifti(path: Path, image: np.ndarray, note: Note, declared: Declared) -> None:
     import nibabel
 
+    source_header = declared.nifti_header
     is_version_2 = isinstance(source_header, nibabel.Nifti2Header)
     kind = nibabel.Nifti2Image if is_version_2 else nibabel.Nifti1Image
     header = kind.header_class()
@@ -188,7 +192,7 @@ def _write_tiff(path: Path, image: np.ndarray, note: Note, declared: Declared) -
         extra.append((NODATA_TAG, "s", 0, repr(declared.nodata)))
     elif missing.any() and values.ndim == 3:
         valid = ~np.ma.getmaskarray(image)
-    if declared.scales:
+    if any(tuple(pair) != (1, 0) for pair in declared.scales or ()):
         items = "".join(
             f'<Item name="{role.upper()}" sample="{band}" role="{role}">{float(value)}</Item>'
             for band, pair in enumerate(declared.scales)

@@ -66,3 +66,14 @@ def photos(tmp_path, rng):
         images[name] = (rng.random(shape) * [[[255]], [[160]], [[90]]]).astype(np.uint8)
         write_png(tmp_path / "photos" / f"{name}.png", images[name])
     return images
+
+
+@pytest.fixture
+def figures(monkeypatch):
+    """Those that have been saved."""
+    kind = pytest.importorskip("matplotlib.figure").Figure
+    drawn, save = [], kind.savefig
+    monkeypatch.setattr(
+        kind, "savefig", lambda self, *a, **k: (drawn.append(self), save(self, *a, **k))
+    )
+    return drawn

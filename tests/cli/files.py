@@ -36,3 +36,7 @@ def pixels_of(images):
 
 def files_in(folder):
     return sorted(p.relative_to(folder).as_posix() for p in Path(folder).rglob("*") if p.is_file())
+
+
+def z(image, mean, std=1.0):
+    return (image - np.reshape(mean, (-1, 1, 1))) / np.reshape(std, (-1, 1, 1))

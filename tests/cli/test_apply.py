@@ -9,14 +9,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import imgnorm
-from tests.cli.files import files_in, pixels_of, read_tiff, write_png, write_tiff
+from tests.cli.files import files_in, pixels_of, read_tiff, write_png, write_tiff, z
 
 MEAN, STD = np.array([10.0, 50.0, 90.0]), np.array([2.0, 4.0, 8.0])
 CAFFE_MEAN = np.array([103.939, 116.779, 123.68])
-
-
-def z(image, mean, std=1.0):
-    return (image - np.reshape(mean, (-1, 1, 1))) / np.reshape(std, (-1, 1, 1))
 
 
 def round_trip(cli, normalizer, source, *flags):
@@ -193,3 +189,48 @@ def test_an_interrupted_write_leaves_no_file(cli, photos, monkeypatch):
     monkeypatch.setattr(tifffile.TiffWriter, "write", interrupt)
     assert cli("apply", "clip", "photos", "-o", "out") == (130, "", "imgnorm: interrupted\n")
     assert files_in("out") == []
+
+
+@pytest.mark.parametrize("kind", [imgnorm.RobustNormalizer, imgnorm.PerImageNormalizer])
+def test_robust_normalisers_that_were_fitted_on_bgr_arrays(cli, photos, kind):
+    image, has_inverse = photos["a"], kind is imgnorm.RobustNormalizer
+    normalizer = kind(input_order="BGR") if has_inverse else kind("robust", input_order="BGR")
+    imgnorm.save(normalizer.fit(image[None, ::-1]), "n.json")
+    assert cli("apply", "n.json", "photos/a.png", "-o", "out").err == ""
+    low, median, high = np.percentile(image, [25, 50, 75], axis=(1, 2))
+    assert_allclose(read_tiff("out/a.tif"), z(image, median, high - low), atol=1e-5)
+    if has_inverse:
+        assert cli("apply", "n.json", "out", "-o", "back", "--inverse").err == ""
+        assert_array_equal(read_tiff("back/a.tif"), image, strict=True)
+
+
+def test_a_normaliser_that_expects_a_mask_stops(cli, photos):
+    X = photos["a"][None]
+    imgnorm.save(imgnorm.PerImageNormalizer().fit(X, mask=X > 9), "n.json")
+    assert "with a mask" in cli("apply", "n.json", "photos", "-o", "out").error
+    assert cli("apply", "n.json", "photos", "-o", "out", "--on-mismatch", "ignore").err == ""
+
+
+@pytest.mark.parametrize(("top", "filled"), [(1, 0.2), (255, 51)])
+def test_a_fill_value_keeps_its_place_in_the_range(cli, top, filled):
+    write_tiff("a.tif", np.int16([[[-1, 10, 20]]]))
+    settings = {"dtype": "uint8", "nodata": -1, "fill_value": 51}
+    imgnorm.save(imgnorm.MinMaxNormalizer((0, top), **settings).fit("a.tif"), "n.json")
+    assert cli("apply", "n.json", "a.tif", "-o", "out").err == ""
+    assert_allclose(read_tiff("out/a.tif"), [[[filled, 0, top]]], rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("full", [1023, 4095])
+def test_a_declared_depth_comes_back(cli, rng, full):
+    image = rng.integers(0, full + 1, (3, 4, 5), np.uint16)
+    header = b"P6 5 4 %d\n" % full
+    Path("a.ppm").write_bytes(header + np.moveaxis(image, 0, -1).astype(">u2").tobytes())
+    round_trip(cli, "inception", "a.ppm")
+    assert_allclose(read_tiff("out/a.tif"), z(image / full, 0.5, 0.5), atol=1e-6)
+    assert_array_equal(read_tiff("back/a.tif"), image, strict=True)
+
+    outcome = cli("fit", "a.ppm", "--max-value", "auto", "-o", "n.json")
+    assert_allclose(outcome.table["mean 0..1"], image.mean((1, 2)) / full, rtol=1e-5)
+    assert "mean" not in outcome.table and "divided by 65535" not in outcome.text
+    round_trip(cli, "n.json", "a.ppm", "--overwrite")
+    assert_array_equal(read_tiff("back/a.tif"), image, strict=True)

@@ -1,6 +1,7 @@
 """The commands on datasets as people have them."""
 
 import json
+import re
 import shlex
 from pathlib import Path
 
@@ -14,25 +15,31 @@ from tests.cli.files import files_in, pixels_of, read_tiff
 from tests.io.datasets import blob, photo, serving, write_archive, write_tree
 
 
+def pasted(flag, message):
+    return shlex.split(re.search(rf"{flag} ('[^']*'|\S+(?=[.,;] ))", message)[0])
+
+
 def test_the_cure_for_pooled_masks_works_as_typed(cli, rng):
     X, labels = [photo(rng) for _ in range(4)], [blob(rng) for _ in range(4)]
     write_tree("d", {f"{n}_sat.png": X[n] for n in range(4)})
     write_tree("d", {f"{n}_mask.png": labels[n] for n in range(4)})
-    cure = "--exclude '*mask*'"
-    (warning,) = cli("fit", "d").err.splitlines()
-    assert f"pass {cure}." in warning
-    assert "pass --mask" in warning
-    outcome = cli("fit", "d", "--json", *shlex.split(cure))
+    error = cli("fit", "d").error
+    exclude, mask = pasted("--exclude", error), pasted("--mask", error)
+    outcome = cli("fit", "d", "--json", *exclude)
     assert outcome.err == ""
     assert_allclose(outcome.json["mean"], pixels_of(X).mean(1))
-    record = cli("fit", "d", "--json", *shlex.split(cure), "--mask", "d/*_mask.png").json
+    record = cli("fit", "d", "--json", *exclude, *mask).json
     assert_allclose(record["std"], pixels_of(X)[:, pixels_of(labels)[0] > 0].std(1))
+
+    assert pasted("--exclude", cli("apply", "clip", "d", "-o", "out").error) == exclude
+    assert not Path("out").exists()
+    assert cli("apply", "clip", "d", "-o", "out", *exclude).text == "Wrote 4 images\n"
 
 
 def test_the_cure_for_pooled_bands_works_as_typed(cli, rng):
-    image = photo(rng)
+    image = photo(rng) // np.uint8([[[1]], [[2]], [[4]]])
     write_tree("d", {f"scene_B0{band + 2}.png": image[[band]] for band in range(3)})
-    assert "pass --bands B02,B03,B04." in cli("fit", "d").err
+    assert "pass --bands B02,B03,B04." in cli("fit", "d").error
     assert_allclose(cli("fit", "d", "--bands", "B02,B03,B04").table["min"], image.min((1, 2)))
     imgnorm.save(imgnorm.FixedNormalizer(0, 1), "n.json")
     assert cli("apply", "n.json", "d", "--bands", "B04,B02", "-o", "out").err == ""
@@ -64,6 +71,7 @@ def test_percentiles_are_reported_and_clipped_to(cli, photos):
     assert_allclose(cli("fit", "photos", "--percentiles", 2, 97.5).table["low"], low, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_truth_is_within_two_standard_errors_19_times_in_20(cli, rng):
     def image():
         size = rng.integers(2, 7, 2)
@@ -150,3 +158,33 @@ def test_a_file_that_records_no_normaliser_is_inverted_in_silence(cli):
     imgnorm.save(imgnorm.FixedNormalizer(250, 5), "n.json")
     assert cli("apply", "n.json", "a.tif", "-o", "back", "--inverse").err == ""
     assert_array_equal(read_tiff("back/a.tif"), np.full((1, 2, 2), 255, np.uint8), strict=True)
+
+
+def test_no_secret_of_a_url_is_printed_or_stored(cli, photos, figures):
+    write_archive("a.zip", {"x/a.png": photos["a"], "y/cut.png": b"", "film.mp4": b"\0"})
+    with serving(Path.cwd()) as url:
+        url, query = url.replace("://", "://me:SECRET@"), "?key=a/b&sig=SECRET"
+        archive, picture = f"{url}/a.zip{query}", f"{url}/photos/a.png{query}"
+        fit = ("fit", archive, picture, "--skip-errors")
+        outcomes = [
+            cli(*fit),
+            cli(*fit, "--json", "-o", "n.json", "--plot", "p.svg"),
+            cli(*fit, "--json", "-o", "groups.json", "--by", "^(.*)/"),
+            cli(*fit, "--json", "-o", "sample.joblib", "--sample", 3),
+            cli("apply", "n.json", archive, picture, "-o", "out", "--exclude", "y"),
+            cli("fit", archive),
+            cli("apply", "n.json", archive, "-o", "other"),
+            cli("show", picture),
+            cli("show", "clip", picture),
+        ]
+    assert [outcome.status for outcome in outcomes] == [0] * 5 + [1] * 3 + [2]
+    assert "SECRET" not in str(outcomes)
+    assert files_in("out") == ["a.zip/x/a.tif", "photos/a.tif"]
+    assert not any(b"SECRET" in Path(name).read_bytes() for name in files_in("."))
+
+
+def test_a_sampled_image_may_have_no_valid_pixel(cli):
+    for number, values in enumerate([(7, 7), (1, 3), (5, 7), (7, 7)]):
+        write_tree("d", {f"{number}.png": np.uint8([[values]])})
+    record = cli("fit", "d", "--sample", 4, "--nodata", 7, "--json").json
+    assert (record["images"], record["mean"], record["mean_error"]) == (4, [3], [0])

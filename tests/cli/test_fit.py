@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import imgnorm
-from tests.cli.files import files_in, pixels_of, write_png, write_tiff
+from tests.cli.files import files_in, pixels_of, read_tiff, write_png, write_tiff
 
 
 def pasted(text):
@@ -165,12 +165,7 @@ def test_a_missing_extra_is_named_first(cli, monkeypatch, module, flags, extra):
     assert f'pip install ".[{extra}]"' in cli("fit", "missing", *flags).error
 
 
-def test_histograms_show_the_pixels(cli, rng, monkeypatch):
-    figures = pytest.importorskip("matplotlib.figure")
-    drawn, save = [], figures.Figure.savefig
-    monkeypatch.setattr(
-        figures.Figure, "savefig", lambda self, *a, **k: (drawn.append(self), save(self, *a, **k))
-    )
+def test_histograms_show_the_pixels(cli, rng, figures):
     image = rng.integers(1000, 1100, (5, 30, 30)).astype(np.uint16)
     image[:, :9] = image[4] = 0
     write_tiff("$a^$.tif", image, nodata=0, tile=(16, 16))
@@ -179,7 +174,7 @@ def test_histograms_show_the_pixels(cli, rng, monkeypatch):
     with Image.open("p.png") as picture:
         assert picture.format == "PNG"
 
-    before, after = drawn[0].subfigs[0].axes
+    before, after = figures[0].subfigs[0].axes
     assert len(before.patches) == len(after.patches) == 4
     for band, old, new in zip(image[:4, 9:], before.patches, after.patches, strict=True):
         density, edges, _ = old.get_data()
@@ -191,3 +186,44 @@ def test_real_photographs(cli, reference_data):
     folder = reference_data / "images" / "ijg"
     images = [np.moveaxis(np.array(Image.open(path)), -1, 0) for path in folder.glob("*.jpg")]
     assert_allclose(cli("fit", folder, "--json").json["std"], pixels_of(images).std(1), rtol=1e-3)
+
+
+@pytest.mark.parametrize("flags", ["--nodata -9999,0", "--nodata -9999 --nodata 0"])
+def test_several_nodata_values(cli, figures, flags):
+    write_tiff("a.tif", np.int16([[[-9999, 0, 3, 5]]]))
+    record = cli("fit", "a.tif", "--json", "-o", "n.json", "--plot", "p.png", *flags.split()).json
+    assert (record["mean"], record["valid_pixels"]) == ([4], [2])
+    assert figures[0].subfigs[0].axes[0].patches[0].get_data().edges[0] == 2.5
+    assert "nodata=(-9999, 0)" in cli("show", "n.json").text
+    cli("apply", "n.json", "a.tif", "-o", "out")
+    cli("apply", "n.json", "out", "-o", "back", "--inverse")
+    assert_array_equal(read_tiff("out/a.tif"), [[[np.nan, np.nan, -1, 1]]])
+    assert_array_equal(read_tiff("back/a.tif"), [[[-9999, -9999, 3, 5]]])
+
+
+def test_on_mismatch_overrules_for_these_files_only(cli):
+    write_tiff("a.tif", np.int16([[[-9999, 3, 5, 1]]]))
+    error = cli("fit", "a.tif").error
+    assert "pass --nodata -9999." in error and error.endswith("pass --on-mismatch ignore.")
+    assert cli("fit", "a.tif", "--on-mismatch", "warn").err.startswith("imgnorm: warning: ")
+    outcome = cli("fit", "a.tif", "--on-mismatch", "ignore", "--json", "-o", "n.json")
+    assert (outcome.json["mean"], outcome.err) == ([-9990 / 4], "")
+    assert imgnorm.load("n.json").on_mismatch == "raise"
+
+
+def test_percentiles_that_tie_are_reported_but_not_saved(cli):
+    write_tiff("a.tif", np.uint8([[[0] * 99 + [9]]]))
+    assert cli("fit", "a.tif", "--percentiles", 5, 95).table["high"] == [0]
+    assert "wider" in cli("fit", "a.tif", "--percentiles", 5, 95, "-o", "n.json").error
+    assert not Path("n.json").exists()
+
+
+def test_a_few_subfolders_get_a_line_each(cli, photos):
+    assert cli("fit", "photos").text.splitlines()[2:4] == [
+        "  2 in photos/cats",
+        "  1 in photos/dogs",
+    ]
+    assert cli("fit", "photos", "--json").json["subfolders"] == {"photos/cats": 2, "photos/dogs": 1}
+    for number in range(9):
+        write_png(f"photos/class{number}/a.png", photos["a"])
+    assert " in photos/" not in cli("fit", "photos").text

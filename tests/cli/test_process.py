@@ -34,6 +34,8 @@ def test_help_warns_of_joblib(cli, command):
         ("fit", "x", "--seed", "1"),
         ("fit", "x", "--percentiles", "99", "1"),
         ("fit", "x", "--bands", "1,,2"),
+        ("fit", "x", "--nodata", "1,"),
+        ("fit", "x", "--on-mismatch", "skip"),
         ("apply", "imagenet", "x"),
     ],
 )

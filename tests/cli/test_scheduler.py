@@ -1,10 +1,11 @@
 import socket
 from pathlib import Path
 
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from tests.cli.files import pixels_of, write_png
+from tests.cli.files import pixels_of, write_png, write_tiff
 from tests.io.datasets import blob, photo, serving, write_archive
 
 distributed = pytest.importorskip("distributed")
@@ -56,7 +57,8 @@ def test_an_unreachable_scheduler(cli, photos, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["zip", "tar", "tar.gz"])
 def test_archives_urls_bands_masks_and_samples(cli, rng, address, kind):
-    X, labels = [photo(rng, 2) for _ in range(6)], [blob(rng) for _ in range(6)]
+    X = [photo(rng, 2) // np.uint8([[[1]], [[4]]]) for _ in range(6)]
+    labels = [blob(rng) for _ in range(6)]
     write_archive(f"x.{kind}", {f"{n}_B{c}.png": X[n][[c]] for n in range(6) for c in (0, 1)})
     write_archive("y.zip", {f"{n}_mask.png": labels[n] for n in range(6)})
     pixels = pixels_of(X)[:, pixels_of(labels)[0] > 0]
@@ -65,5 +67,34 @@ def test_archives_urls_bands_masks_and_samples(cli, rng, address, kind):
             fit = ("fit", f"{root}x.{kind}", "--bands", "B0,B1", "--mask", f"{root}y.zip", "--json")
             assert_allclose(cli(*fit, "--scheduler", address).json["std"], pixels.std(1))
     fit = ("fit", f"x.{kind}", "--sample", 5, "--percentiles", 1, 99)
-    assert "--bands" in cli(*fit).err
+    assert "--bands" in cli(*fit[:2], "--scheduler", address).error
+    fit += ("--bands", "B0,B1")
+    assert cli(*fit).text
     assert cli(*fit, "--scheduler", address) == cli(*fit)
+
+
+def test_groups_on_a_cluster(cli, photos, address):
+    groups = cli("fit", "photos", "--by", "(cats|dogs|/a)", "--json", "--scheduler", address).json
+    cats = pixels_of([photos["cats/b"], photos["cats/old/c [1]"]])
+    assert [group["group"] for group in groups["groups"]] == ["/a", "cats", "dogs"]
+    assert_allclose(groups["groups"][1]["std"], cats.std(1))
+
+
+def test_a_mismatch_on_a_worker_reaches_the_client(cli, address):
+    write_tiff("a.tif", np.int16([[[-9999, 3]]]))
+    fit = ("fit", "a.tif", "--json", "--scheduler", address)
+    assert "pass --nodata -9999." in cli(*fit).error
+    outcome = cli(*fit, "--on-mismatch", "warn")
+    assert outcome.json["mean"] == [-4998] and "pass --nodata -9999." in outcome.err
+
+
+def test_masks_are_paired_and_skipped_as_in_a_local_fit(cli, rng, address):
+    for number in range(3):
+        write_png(f"x/s2_{number}.png", photo(rng))
+        write_png(f"y/lbl_{number}.png", blob(rng))
+    Path("y/lbl_1.png").write_bytes(b"")
+    fit = ("fit", "x", "--mask", "y", "--json", "--skip-errors")
+    remote, local = cli(*fit, "--scheduler", address), cli(*fit)
+    assert remote.json["skipped_paths"] == ["y/lbl_1.png"] and remote.json["images"] == 2
+    assert "Skipped y/lbl_1.png" in remote.err
+    assert_allclose(remote.json["std"], local.json["std"])

@@ -13,6 +13,7 @@ import tifffile
 
 import imgnorm
 from tests.cli.files import files_in, write_tiff
+from tests.io.datasets import serving
 from tests.io.samples import assert_same, noise
 from tests.io.scenes import POSITION, by_gdal, write_scene
 from tests.io.test_dicom import SHIPPED
@@ -248,3 +249,78 @@ def test_jpeg_2000_in_an_archive_keeps_its_position(cli):
         archive.write(write_scene("a.jp2", noise(3, 20, 30), driver="JP2OpenJPEG"))
     assert cli("apply", "imagenet", "scene.zip", "-o", "out").err == ""
     assert_in_position("out/a.tif")
+
+
+@pytest.mark.parametrize("name", ["t1.nii", "t1.tif"])
+def test_no_path_reaches_a_result(cli, name):
+    Path("anon").mkdir()
+    (write_nifti if name == "t1.nii" else write_tiff)(f"DOE_JOHN/{name}", noise(1, 5, 4))
+    Path(f"anon/sub-001{name[2:]}").symlink_to(Path("DOE_JOHN", name).resolve())
+    cli("fit", "anon", "-o", "n.json")
+    assert cli("apply", "n.json", "anon", "-o", "out").err == ""
+    assert cli("apply", "n.json", "out", "-o", "back", "--inverse").err == ""
+    for folder in ("out", "back"):
+        content = Path(folder, f"sub-001{name[2:]}").read_bytes()
+        assert not any(word in content for word in (b"DOE", b"anon", b"sub-001", b"source"))
+
+
+def test_a_scale_and_an_offset_come_back(cli):
+    stored = noise(2, 20, 30, dtype="u2") % 5000
+    write_scene("a.tif", stored, scale=2.75e-5, offset=-0.2)
+    cli("fit", "a.tif", "-o", "n.json")
+    assert cli("apply", "n.json", "a.tif", "-o", "out").err == ""
+    assert cli("apply", "n.json", "out", "-o", "back", "--inverse").err == ""
+    with rasterio.open("out/a.tif") as result, rasterio.open("back/a.tif") as restored:
+        assert (result.scales, result.offsets) == ((1, 1), (0, 0))
+        assert (restored.scales, restored.offsets) == ((2.75e-5,) * 2, (-0.2,) * 2)
+        assert_same(restored.read(), stored)
+
+
+@pytest.mark.parametrize("source", ["d.zip", "{url}/d/a.png"])
+def test_a_sidecars_position_is_kept_from_an_archive_or_a_server(cli, source):
+    Path("d").mkdir()
+    write_scene("d/a.png", noise(3, 20, 30), driver="PNG")
+    shutil.make_archive("d", "zip", "d")
+    with serving(Path.cwd()) as url:
+        assert cli("apply", "imagenet", source.format(url=url), "-o", "out").err == ""
+    assert_in_position("out/a.tif")
+
+
+def test_a_position_that_would_be_wrong_or_lost_stops(cli):
+    write_scene("a.tif", noise(3, 20, 30))
+    mirror = imgnorm.JitterNormalizer(imgnorm.ImageNetNormalizer(), mirror=True)
+    imgnorm.save(mirror, "n.json")
+    assert "does not mirror" in cli("apply", "n.json", "a.tif", "-o", "out").error
+    write_nifti("b.nii", noise(6, 5, 4))
+    shutil.move("b.nii", "b.img")
+    assert "affine" in cli("apply", "inception", "b.img", "-o", "out").error
+    assert not Path("out").exists()
+
+
+def test_a_slice_is_not_normalised_alone_for_its_volume(cli):
+    Path("ct").mkdir()
+    for name in ("1.dcm", "2.dcm"):
+        shutil.copy(SHIPPED / "CT_small.dcm", f"ct/{name}")
+    imgnorm.save(imgnorm.PerImageNormalizer(layout="NCDHW"), "n.json")
+    assert "fit --by folder" in cli("apply", "n.json", "ct", "-o", "out").error
+    assert cli("fit", "ct", "--by", "folder", "-o", "n.json").err == ""
+    assert cli("apply", "n.json", "ct", "-o", "out").err == ""
+    assert tifffile.imread("out/1.tif").std() == pytest.approx(1)
+
+
+def test_scenes_of_different_scales_stop_apply(cli):
+    stored = noise(1, 20, 30, dtype="u2") % 5000
+    write_scene("a.tif", stored, scale=1e-4)
+    write_scene("b.tif", stored + 1000, scale=1e-4, offset=-0.1)
+    imgnorm.save(imgnorm.FixedNormalizer(0, 1), "n.json")
+    assert "pass --rescale." in cli("apply", "n.json", "*.tif", "-o", "out").error
+    assert cli("apply", "n.json", "*.tif", "-o", "out", "--rescale").err == ""
+    np.testing.assert_allclose(tifffile.imread("out/b.tif"), stored[0] * 1e-4, atol=1e-6)
+
+
+def test_the_plot_leaves_out_what_the_fit_does(cli, figures):
+    rgba = noise(4, 20, 30) | 128
+    rgba[3], rgba[:, :9] = 255, 0
+    write_scene("a.tif", rgba, photometric="rgb", alpha="yes")
+    assert cli("fit", "a.tif", "--plot", "p.png").table["min"].min() >= 128
+    assert figures[0].subfigs[0].axes[0].patches[0].get_data().edges[0] > 127

@@ -38,6 +38,8 @@ def test_presets(cli, name):
         (imgnorm.MinMaxNormalizer(), True),
         (imgnorm.MeanImageSubtractor(), False),
         (imgnorm.PerImageNormalizer(), False),
+        (imgnorm.PerImageNormalizer("robust"), False),
+        (imgnorm.RobustNormalizer(), True),
         (imgnorm.VGG16MeanSubtractor(), True),
         (imgnorm.JitterNormalizer(imgnorm.ZNormalizer(), scale=2), False),
     ],
@@ -60,3 +62,26 @@ def test_what_is_not_a_normaliser(cli):
 def test_a_pickle_under_another_name_is_not_loaded(cli):
     joblib.dump(imgnorm.ZNormalizer(), "n.json")
     assert "n.json" in cli("show", "n.json").error
+
+
+@pytest.mark.parametrize("command", [("show",), ("apply", "-o", "out")])
+def test_a_pickle_runs_only_if_it_is_trusted(cli, photos, command):
+    class MakesAFolder:
+        def __reduce__(self):
+            return Path.mkdir, (Path("ran"),)
+
+    joblib.dump(MakesAFolder(), "n.JOBLIB")
+    arguments = (*command, "n.JOBLIB", *["photos"] * (command[0] == "apply"))
+    assert cli(*arguments).error.endswith("pass --trust-pickle.")
+    assert not Path("ran").exists()
+    assert "not a normaliser" in cli(*arguments, "--trust-pickle").error
+    assert Path("ran").exists()
+
+
+def test_robust_statistics_are_in_rgb_order(cli, photos):
+    image = photos["a"]
+    imgnorm.save(imgnorm.RobustNormalizer(input_order="BGR").fit(image[None, ::-1]), "n.json")
+    outcome = cli("show", "n.json")
+    assert outcome.text.startswith("RobustNormalizer(input_order='BGR')")
+    low, median, high = np.percentile(image, [25, 50, 75], axis=(1, 2))
+    assert_allclose([outcome.table["center"], outcome.table["scale"]], [median, high - low])

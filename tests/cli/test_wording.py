@@ -1,6 +1,7 @@
 """Each cure is worded as something that the user can type, and that works."""
 
 import pickle
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +9,9 @@ import pytest
 import tifffile
 
 import imgnorm
+from imgnorm._cli.arguments import parse
 from imgnorm._cli.messages import for_command_line
-from imgnorm._core.messages import message_of
+from imgnorm._core.messages import Cure, Message, message_of
 from tests.cli.files import write_png, write_tiff
 
 RAMP = np.arange(48).reshape(3, 4, 4)
@@ -59,10 +61,14 @@ def test_apply_suggests_no_flag(cli, awkward, path, cure):
     assert cli("apply", "imagenet", path, "-o", "out").error.endswith(cure)
 
 
-def test_a_warning_names_its_flag(cli, awkward):
-    assert "pass --alpha keep. Other" in cli("fit", "infrared.tif").err
+def test_a_band_that_would_be_lost_stops_both_commands(cli, awkward):
+    assert "pass --alpha keep" in cli("fit", "infrared.tif").error
     outcome = cli("fit", "infrared.tif", "--alpha", "keep", "--json")
     assert (len(outcome.json["mean"]), outcome.err) == (4, "")
+    assert cli("fit", "infrared.tif", "--on-mismatch", "ignore", "--plot", "p.png").err == ""
+    apply = ("apply", "clip", "infrared.tif", "-o", "out")
+    assert "pass --bands 0,1,2" in cli(*apply).error
+    assert cli(*apply, "--on-mismatch", "ignore").err == ""
 
 
 def test_a_skipped_file_gets_no_advice_to_skip_it(cli, awkward):
@@ -74,3 +80,19 @@ def test_a_cure_survives_pickling(cli, awkward):
         imgnorm.read_image(Path("bad/empty.png"))
     error = pickle.loads(pickle.dumps(caught.value))
     assert for_command_line(message_of(error), "fit").endswith("pass --skip-errors.")
+
+
+@pytest.mark.parametrize(
+    ("cure", "name", "value"),
+    [
+        (Cure("exclude", ["it's a $mask*", "-old"]), "exclude", ["it's a $mask*", "-old"]),
+        (Cure("bands", ["-ch1", "-ch2"]), "bands", ["-ch1", "-ch2"]),
+        (Cure("bands", [0, 1, 2]), "bands", [0, 1, 2]),
+        (Cure("nodata", (-3.4e38, 0)), "nodata", [-3.4e38, 0]),
+        (Cure("mask", "my masks/*.png"), "mask", "my masks/*.png"),
+        (Cure("on_mismatch", "ignore"), "on_mismatch", "ignore"),
+    ],
+)
+def test_a_cure_can_be_pasted_into_a_shell(cure, name, value):
+    flags = for_command_line(Message(cure), "fit").removeprefix("pass ")
+    assert getattr(parse(["fit", "x", *shlex.split(flags)]), name) == value
