@@ -76,8 +76,10 @@ class Storage:
         with naming_errors(path):
             start = archive.read(name, min(size, _START_BYTES))
             row = identify(start.getvalue()[:SIGNATURE_BYTES])
-            is_cut_dicom = size > _START_BYTES and row is not None and row.name == "DICOM"
-            return archive.read(name, min(size, _DICOM_BYTES)) if is_cut_dicom else start
+            if size <= _START_BYTES or row is None or row.name != "DICOM":
+                return start
+            _check_unpacked_size(size, self.max_bytes)
+            return archive.read(name, min(size, _DICOM_BYTES))
 
     def split(self, path: str) -> tuple[str, str] | None:
         """The archive that a path leads into, and the rest of the path."""
@@ -133,9 +135,7 @@ class Storage:
     def _unpack(self, path: str, member: tuple[str, str], max_bytes: float) -> BinaryIO:
         archive, name, size = self._find(*member)
         with naming_errors(path):
-            if size > max_bytes:
-                cause = f"it unpacks to {size:,} bytes, over the limit of {int(max_bytes):,}. "
-                raise Refusal(Message(cause, "If you trust it, ", Cure("max_bytes", size), "."))
+            _check_unpacked_size(size, max_bytes)
             content = archive.read(name, size)
             if len(content.getvalue()) < size:
                 raise Damaged("the archive ends before it does")
@@ -160,6 +160,12 @@ class Storage:
             archive = Tar(file, self._indexes.setdefault((path, version), {}))
         self.has_stream |= archive.is_stream
         return archive
+
+
+def _check_unpacked_size(size: int, max_bytes: float) -> None:
+    if size > max_bytes:
+        cause = f"it unpacks to {size:,} bytes, over the limit of {int(max_bytes):,}. "
+        raise Refusal(Message(cause, "If you trust it, ", Cure("max_bytes", size), "."))
 
 
 def is_file(value: object) -> bool:

@@ -225,6 +225,14 @@ def test_a_zip_bomb_is_not_unpacked_to_list_or_read_it(tmp_path, X, method, requ
         ImageFiles(tmp_path / "liar.zip", max_bytes=10**7)[0]
 
 
+@pytest.mark.parametrize("name", ["IM0001", "a.dcm"])
+def test_a_dicom_past_max_bytes_is_not_searched_for_its_pixels(tmp_path, name, request):
+    archive = write_archive(tmp_path / "a.zip", {name: bytes(128) + b"DICM" + bytes(32 << 20)})
+    request.getfixturevalue("little_memory")
+    with pytest.raises(OSError, match=f"{name}.*max_bytes"):
+        ImageFiles(archive, max_bytes=10**7)[0]
+
+
 @pytest.mark.parametrize("kind", [tarfile.GNUTYPE_LONGNAME, tarfile.XHDTYPE, tarfile.XGLTYPE])
 @pytest.mark.parametrize(("size", "repeats"), [(32 << 20, 1), (1 << 19, 64)])
 def test_a_tar_with_a_huge_name_is_refused_unread(tmp_path, kind, size, repeats, request):
