@@ -138,7 +138,7 @@ class PadCollate:
     def _pad_records(self, samples: Sequence[Any]) -> dict[object, object] | tuple[object, ...]:
         first, is_mapping = samples[0], isinstance(samples[0], Mapping)
 
-        def columns(keys: object) -> dict[object, list[object]]:
+        def columns(keys: Any) -> dict[object, list[object]]:
             found = {}
             for key in keys if isinstance(keys, list | tuple) else [keys]:
                 if not (is_mapping or isinstance(key, Integral)):

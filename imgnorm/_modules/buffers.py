@@ -1,7 +1,8 @@
 """Buffers that are never rounded, and plans that never outlive the values in them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,7 +18,7 @@ from imgnorm._core.serialization import FORMAT_VERSION, check_format_version
 from imgnorm._engine.transform import Plan
 
 Self = TypeVar("Self", bound="ExactModule")
-Buffers = Sequence[torch.Tensor | None]  # mean, std, low, high and mean image
+_Stamp = tuple[str, torch.Tensor, int, torch.Size, Callable[[], object], bytearray]
 
 
 class _Original:
@@ -59,6 +60,12 @@ class ExactModule(torch.nn.Module):
         if tensor is not None and tensor.dtype == self._buffer_type and not tensor.is_meta:
             # In a new dict, since DataParallel's replicas share the old one.
             self._originals = self._originals | {name: _Original(tensor)}
+
+    def _register(self, name: str, tensor: torch.Tensor | None) -> None:
+        if tensor is None:  # a buffer that is None confuses torch.export
+            setattr(self, name, None)
+        else:
+            self.register_buffer(name, tensor)
 
     def _hold_originals(self) -> None:
         """Those of meta buffers stay, so that ``to_empty`` can bring the values back."""
@@ -128,28 +135,37 @@ class PlanCache:
     """
 
     def __init__(self) -> None:
-        # The buffers are held too, so that no id in the stamps is used again.
-        self._kept: tuple[list[object], Buffers, dict[object, Plan]] = [], (), {}
+        self._kept: tuple[list[_Stamp], dict[object, Plan]] = [], {}
 
-    def find(self, buffers: Buffers, key: object) -> Plan | None:
-        """A plan that was made with these buffers as they are now."""
-        stamps, _, plans = self._kept
-        is_current = stamps == [_stamp(each, memoryview) for each in buffers if each is not None]
-        return plans.get(key) if is_current else None
+    def find(self, buffers: Mapping[str, torch.Tensor | None], key: object) -> Plan | None:
+        """A plan that was made with these buffers as they are now, if they need no gradients."""
+        stamps, plans = self._kept
+        for name, buffer, address, shape, read, content in stamps:
+            if (
+                buffers.get(name) is not buffer
+                or buffer.data_ptr() != address
+                or buffer.shape != shape
+                or (buffer.requires_grad and torch.is_grad_enabled())
+                or content != read()
+            ):
+                self._kept = [], {}
+                return None
+        return plans.get(key)
 
-    def keep(self, buffers: Buffers, key: object, plan: Plan) -> None:
-        old_stamps, _, plans = self._kept
-        stamps = [_stamp(each, bytearray) for each in buffers if each is not None]
-        self._kept = stamps, buffers, (plans if stamps == old_stamps else {}) | {key: plan}
+    def keep(self, buffers: Mapping[str, torch.Tensor], key: object, plan: Plan) -> None:
+        """Call it after ``find``, which has dropped any plans that are out of date."""
+        stamps: list[_Stamp] = []
+        for name, buffer in buffers.items():
+            values = view_as_array(buffer) if buffer.is_cpu else np.empty(0)
+            # A mean image is compared with a view, which spares a copy.
+            is_image = values.ndim > 1 and values.flags.c_contiguous
+            read = partial(_view_of, values) if is_image else values.tobytes
+            stamps.append((name, buffer, buffer.data_ptr(), buffer.shape, read, bytearray(read())))
+        self._kept = stamps, self._kept[1] | {key: plan}
 
 
-def _stamp(buffer: torch.Tensor, content: Callable[[Any], object]) -> object:
-    """What a plan depends on. ``content`` copies a mean image, or views it to compare it."""
-    if not buffer.is_cpu:
-        return id(buffer), buffer.shape, buffer.stride(), buffer.data_ptr()
-    if buffer.ndim <= 1:
-        return id(buffer), buffer.tolist()
-    return id(buffer), buffer.shape, content(view_as_array(buffer.contiguous()))
+def _view_of(values: np.ndarray) -> memoryview:
+    return values.data
 
 
 @dataclass(eq=False, kw_only=True)
@@ -157,7 +173,7 @@ class DevicePlan(Plan):
     """Its terms are made for each call: by one kernel where it can, and else by the formula."""
 
     read_formula: Callable[[], Formula]
-    buffers: Buffers
+    buffers: Sequence[torch.Tensor | None]  # mean, std, low, high and mean image
 
     def __post_init__(self) -> None:
         super().__post_init__()

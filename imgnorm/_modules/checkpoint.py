@@ -9,8 +9,6 @@ so may differ between the checkpoints that are averaged.
 import json
 import math
 import zlib
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +20,7 @@ from imgnorm._core.formula import PER_IMAGE_METHODS, Formula, Jitter, Options, P
 from imgnorm._core.messages import report
 from imgnorm._core.serialization import FORMAT_VERSION, check_format_version
 from imgnorm._core.units import Expected, Units, is_whole
-from imgnorm._modules.buffers import ExactModule, PlanCache, Self
+from imgnorm._modules.buffers import ExactModule, PlanCache
 
 Plain = dict[str, Any]  # as JSON and pickles hold it
 Tensors = dict[str, torch.Tensor]
@@ -53,9 +51,13 @@ class StatefulModule(ExactModule):
 
     def _adopt(self, formula: Formula, jitter: Jitter | None, seed: int | None) -> None:
         # In the input's units, so that they still hold if the mean or std is changed.
-        bounds = [b * formula.std + formula.mean for b in formula.clip or ()] or [None, None]
-        arrays = (formula.mean, formula.std, *bounds, formula.mean_image)
-        self._set_buffers([None if a is None else torch.from_numpy(np.array(a)) for a in arrays])
+        low, high = [b * formula.std + formula.mean for b in formula.clip or ()] or (None, None)
+        arrays = zip(
+            BUFFERS, (formula.mean, formula.std, low, high, formula.mean_image), strict=True
+        )
+        self._set_buffers(
+            {k: torch.from_numpy(np.array(a, order="C")) for k, a in arrays if a is not None}
+        )
         self._settings = _settings_of(formula)
         self._jitter, self._seed = jitter and jitter._asdict(), seed
         self._refresh()
@@ -72,14 +74,11 @@ class StatefulModule(ExactModule):
             clip = ((self.low - mean) / std, (self.high - mean) / std)
         return _formula_from(self._settings, mean, std, clip, self.mean_image, dtype)
 
-    def _set_buffers(self, tensors: list[torch.Tensor | None]) -> None:
-        for name, tensor in zip(BUFFERS, tensors, strict=True):
+    def _set_buffers(self, arrays: Tensors) -> None:
+        for name in BUFFERS:
             if hasattr(self, name):
                 delattr(self, name)
-            if tensor is None:  # a buffer that is None confuses torch.export
-                setattr(self, name, None)
-            else:
-                self.register_buffer(name, tensor)
+            self._register(name, arrays.get(name))
 
     def _arrays(self) -> Tensors:
         return {name: array for name in BUFFERS if (array := getattr(self, name)) is not None}
@@ -105,24 +104,18 @@ class StatefulModule(ExactModule):
             self._buffers.update(self._records())
         self._hold_originals()
 
-    def _apply(
-        self: Self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
-    ) -> Self:
-        self._plans = PlanCache()  # share_memory moves what a plan may have a view of
-        return super()._apply(fn, recurse)
-
     def register_buffer(
         self, name: str, tensor: torch.Tensor | None, persistent: bool = True
     ) -> None:
         """Loaders such as ``from_pretrained`` assign to meta buffers, without load_state_dict."""
-        if name == "settings" and tensor is not None and self.settings.is_meta > tensor.is_meta:
+        if name == "settings" and self.settings.is_meta and not (tensor is None or tensor.is_meta):
             if self._blank is not None:
                 raise ValueError(
                     "This loader cannot fill a blank Normalize. Build one with the checkpoint's "
                     "settings and any mean and std of the right length, such as "
                     "Normalize([0, 0, 0], [1, 1, 1], max_value='auto')."
                 )
-            self._expect(self._arrays(), _decode(tensor, {}))
+            self._settings = self._settings_for(self._arrays(), _decode(tensor, {}))
         super().register_buffer(name, tensor, persistent)
 
     def _save_to_state_dict(self, destination: Tensors, prefix: str, keep_vars: bool) -> None:
@@ -131,7 +124,7 @@ class StatefulModule(ExactModule):
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         """Everything is checked before anything changes."""
-        given, prefix, metadata, *_, errors = arguments
+        given, prefix, metadata, *_ = arguments
         check_format_version(metadata.get("version", FORMAT_VERSION), "This state_dict")
         self._undo_cast()
         state = dict(given)
@@ -141,13 +134,12 @@ class StatefulModule(ExactModule):
         n_draws = round(parameters.check_positive("n_draws", float(n_draws), or_zero=True))
         if content and (absent := sorted({*content["buffers"]} - arrays.keys())):
             raise ValueError(f"This state_dict lacks the normaliser's {absent}. Save it again.")
-        if self._blank is not None:
+        if self._blank is None:
+            arrays = self._arrays() | arrays
+            self._settings = self._settings_for(arrays, content)
+        elif arrays:
             self._become(arrays, content)
-        elif misfits := self._misfits(arrays):
-            errors += [f"size mismatch for {prefix}{misfit}" for misfit in misfits]
-            return
-        else:
-            self._expect(self._arrays() | arrays, content)
+        self._make_room(arrays or self._arrays())
         for name in self._buffers.keys() & _RECORDS:  # so that none counts as missing
             state[prefix + name] = self._buffers[name]
         super()._load_from_state_dict(state, *arguments[1:])
@@ -155,40 +147,27 @@ class StatefulModule(ExactModule):
             self._n_draws = n_draws
         self._refresh()
 
-    def _misfits(self, arrays: Tensors) -> list[str]:
-        return [
-            f"{name}: it is {list(arrays[name].shape)} there and {list(own.shape)} here. "
-            "Normalize() takes any shape."
-            for name, own in self._arrays().items()
-            if name in BUFFERS[2:] and name in arrays and own.shape != arrays[name].shape
-        ]
-
-    def _expect(self, arrays: Tensors, content: Plain | None) -> None:
-        """Check incoming statistics, and take their shapes and their range. The settings stay."""
+    def _settings_for(self, arrays: Tensors, content: Plain | None) -> Plain:
+        """The module's own, with the range and the channels of these statistics, if they suit."""
         ours = self._content()
         theirs = content or ours | {"buffers": [name for name in BUFFERS if name in arrays]}
+        has_values = not any(array.is_meta for array in arrays.values())
+        n_channels = _check_arrays(arrays) if has_values else None
         _check_meaning(ours, theirs)
+        _check_max_value(self._settings, theirs["settings"], arrays)
         settings = self._settings | {"expected": theirs["settings"]["expected"]}
-        if any(array.is_meta for array in arrays.values()):
-            self._settings = settings
-            return
-        n_channels = _check_arrays(arrays)
-        _check_max_value(settings, theirs["settings"], arrays)
+        if not has_values:
+            return settings
         mean, std = to_numpy(arrays["mean"]), to_numpy(arrays["std"])
         if not content and (self.mean.is_meta or not np.array_equal(mean, to_numpy(self.mean))):
             settings["expected"] = Expected.of_constants(mean, std, _units_from(settings))[:2]
-        if (mean.shape, std.shape) != (self.mean.shape, self.std.shape):
+        if any(arrays[name].shape != own.shape for name, own in self._arrays().items()):
             settings["n_channels"] = n_channels
-            copy = partial(torch.tensor, dtype=torch.float64, device=self.std.device)
-            self.mean, self.std = copy(mean), copy(std)
-        self._settings = settings
+        return settings
 
     def _become(self, arrays: Tensors, content: Plain | None) -> None:
-        """Take the settings, and make room for the buffers."""
         assert self._blank is not None
-        if not arrays:
-            return
-        n_channels = _check_arrays(arrays)
+        n_channels, settings = _check_arrays(arrays), content and content["settings"]
         if content is None:
             report(
                 self._blank.get("on_mismatch", "raise"),
@@ -196,37 +175,38 @@ class StatefulModule(ExactModule):
                 "Normalize would use the defaults. Load it into a module with its max_value, "
                 "channel order and so on, such as Normalize(0, 1, max_value='auto').",
             )
-        settings = content and content["settings"]
         if not settings:
             mean, std, units = (
                 to_numpy(arrays["mean"]),
                 to_numpy(arrays["std"]),
                 Units(None, 1, "RGB"),
             )
-            expected = Expected.of_constants(mean, std, units)
-            settings = _settings_of(
-                Formula(mean, std, Options(), units, n_channels, expected=expected)
-            )
+            settings = _settings_of(Formula(mean, std, Options(), units, n_channels))
+            settings["expected"] = Expected.of_constants(mean, std, units)[:2]
             settings["owner"] = "Normalize" if content is None else None
         if n_channels not in (None, settings["n_channels"]):
-            raise ValueError(
-                "The buffers of this state_dict do not fit its settings. Save it again."
-            )
-        settings["form"] |= {k: value for k, value in self._blank.items() if value is not None}
-        device = arrays["std"].device if self.std.is_meta else self.std.device
-        shapes = [arrays[name].shape if name in arrays else None for name in BUFFERS]
-        own = [getattr(getattr(self, name), "shape", None) for name in BUFFERS]
-        if shapes != own or self.std.is_meta:  # or they stay, since a captured graph reads them
-            empty = partial(torch.empty, dtype=torch.float64, device=device)
-            self._set_buffers([None if shape is None else empty(shape) for shape in shapes])
-        self._settings = settings
+            raise ValueError("This state_dict's buffers do not fit its settings. Save it again.")
+        self._settings = settings | {"form": settings["form"] | self._blank}
         self._jitter, self._seed = (content["jitter"], content["seed"]) if content else (None, None)
+
+    def _make_room(self, arrays: Tensors) -> None:
+        """Buffers of the right shapes stay, since a captured graph reads them."""
+        shapes = [
+            {k: array.shape for k, array in each.items()} for each in (arrays, self._arrays())
+        ]
+        if shapes[0] != shapes[1] or (self.std.is_meta and self._blank is not None):
+            device = arrays["std"].device if self.std.is_meta else self.std.device
+            self._set_buffers(
+                {k: a.detach().to(device, torch.float64, copy=True) for k, a in arrays.items()}
+            )
 
     def __getstate__(self) -> dict[str, object]:
         return super().__getstate__() | {"_plans": {}}
 
     def __setstate__(self, state: Plain) -> None:
         super().__setstate__(state | {"_plans": PlanCache()})
+        if self._blank == {"key": None}:  # as in version 2
+            self._blank = {}
         if "brightest" in self._settings:  # as in versions 1 and 2
             settings = dict(self._settings)
             self._settings = _migrated(settings, settings.pop("brightest"), self._arrays())
@@ -424,7 +404,8 @@ def _check_max_value(ours: Plain, theirs: Plain, arrays: Tensors) -> None:
     units = _units_from(ours)
     if units.max_value is None or _units_from(theirs).max_value is not None:
         return
-    peak = theirs["expected"][0] or max(abs(to_numpy(arrays[k])).max() for k in ("mean", "std"))
+    known = [a for name, a in arrays.items() if name in ("mean", "std") and not a.is_meta]
+    peak = theirs["expected"][0] or max([abs(to_numpy(a)).max() for a in known], default=0)
     if peak > 1.25 * units.model_max_value:
         raise ValueError(
             f"The checkpoint's statistics were learned without a max_value, and are not in "

@@ -1,12 +1,13 @@
 """A normaliser as a torch module."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from numpy.typing import ArrayLike
+from torch.compiler import is_compiling
 from torch.utils._pytree import tree_leaves
 
 from imgnorm._backends.backend import Backend
@@ -110,16 +111,19 @@ class Normalize(StatefulModule):
                     "A blank Normalize takes its settings from the checkpoint, so it has only key, "
                     "on_mismatch and n_threads. Leave the others out, or give it a mean and a std."
                 )
-            self._blank = {"key": options.key}
-            if on_mismatch != "raise":  # or the checkpoint's holds
-                self._blank["on_mismatch"] = on_mismatch
+            given = {"key": options.key, "on_mismatch": on_mismatch}
+            self._blank = {k: v for k, v in given.items() if v != getattr(Options(), k)}
             self._settings = self._settings | {"owner": None}
             self._refresh()
 
     def forward(self, x: Any, *others: object) -> Any:
         """Normalise a batch, one image, a PIL image, or the images in a sample."""
-        if type(x) is torch.Tensor and not others and (result := self._repeat(x)) is not None:
-            return result
+        if type(x) is torch.Tensor and not (
+            others or is_compiling() or (self._jitter and self.training)
+        ):
+            plan = self._plans.find(self._buffers, (False, self._result_type(x)))
+            if plan is not None and (result := plan.repeat(x)) is not None:
+                return result
         has_others = type(others) is tuple and others  # torch.fx may put a proxy in its place
         return self._map((x, *others) if has_others else x, inverse=False)
 
@@ -142,16 +146,6 @@ class Normalize(StatefulModule):
             expected = Expected(has_max_value=expected.has_max_value)
         mean, std = to_numpy(formula.mean), to_numpy(formula.std)
         return mean_std(replace(formula, mean=mean, std=std, expected=expected), NOTHING, max_value)
-
-    def _repeat(self, x: torch.Tensor) -> torch.Tensor | None:
-        """The result by the function that was kept for this form of input, if there is one."""
-        if self._parameters or (self._jitter is not None and self.training):
-            return None
-        buffers = [*map(self._buffers.get, BUFFERS)]
-        if is_tracked(buffers[0], buffers[1]):
-            return None
-        plan = self._plans.find(buffers, (False, self._result_type(x)))
-        return None if plan is None else plan.repeat(x)
 
     def _result_type(self, x: object) -> str | None:
         """What ``.half()`` and the like have made of integer tensors, if not float32."""
@@ -246,15 +240,15 @@ class Normalize(StatefulModule):
         )
 
     def _plan(self, inverse: bool, dtype: str | None) -> Plan:
-        buffers = [getattr(self, name) for name in BUFFERS]  # also where one is a Parameter
-        if (plan := self._plans.find(buffers, (inverse, dtype))) is None:
+        arrays = self._arrays()  # also where a user has made one a Parameter
+        if (plan := self._plans.find(arrays, (inverse, dtype))) is None:
             read = partial(self._formula, None if inverse else dtype)
-            make: Any = Plan
-            if not all(buffer is None or buffer.is_cpu for buffer in buffers):
-                make = partial(DevicePlan, read_formula=read, buffers=buffers)
+            make: Callable[..., Plan] = Plan
+            if not all(array.is_cpu for array in arrays.values()):
+                make = partial(DevicePlan, read_formula=read, buffers=[*map(arrays.get, BUFFERS)])
             backend = Backend(n_threads=self._n_threads)
             plan = make(read(), backend, inverse=inverse, inverse_type=dtype)
-            self._plans.keep(buffers, (inverse, dtype), plan)
+            self._plans.keep(arrays, (inverse, dtype), plan)
         return plan
 
     def __prepare_scriptable__(self) -> NoReturn:

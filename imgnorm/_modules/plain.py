@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -29,6 +30,10 @@ class PlainNormalize(ExactModule):
 
     centre: torch.Tensor
     gain: torch.Tensor
+    if TYPE_CHECKING:  # a script must find for itself which of these are None
+        bias: torch.Tensor | None
+        low: torch.Tensor | None
+        high: torch.Tensor | None
 
     def __init__(self, formulas: Sequence[Formula], *, n_groups: int = 0) -> None:
         """One formula, or one for each group and perhaps a last for any other."""
@@ -76,10 +81,7 @@ class PlainNormalize(ExactModule):
         terms = {"centre": centre, "gain": gain, "bias": bias if needs_bias else None}
         terms |= {"low": low, "high": high} if every[0].clip else {"low": None, "high": None}
         for name, term in terms.items():
-            if term is None:  # a buffer that is None confuses torch.export
-                setattr(self, name, None)
-            else:
-                self.register_buffer(name, torch.from_numpy(np.array(term)))
+            self._register(name, None if term is None else torch.from_numpy(np.array(term)))
 
     def forward(self, x: torch.Tensor, index: torch.Tensor | None = None) -> torch.Tensor:
         """Normalise a batch or one image."""
@@ -101,7 +103,7 @@ class PlainNormalize(ExactModule):
         y = (y - self._pick(self.centre, x, index)).mul_(self._pick(self.gain, x, index))
         if self.bias is not None:
             y = y.add_(self._pick(self.bias, x, index))
-        if self.low is not None:
+        if self.low is not None and self.high is not None:
             y = y.clamp(self._pick(self.low, x, index), self._pick(self.high, x, index))
         if self._nodata is not None:
             y = y.masked_fill(_is_missing(pixels, self._nodata), self._fill)

@@ -127,3 +127,29 @@ def test_the_recipes_for_monais_transforms():
     ]
     for theirs, ours in pairs:
         assert_close(ours.transform(ct).numpy(), theirs(ct).numpy())
+
+
+def pretrained(make_normalize):
+    class Model(transformers.PreTrainedModel):
+        config_class = transformers.PretrainedConfig
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.normalize, self.head = make_normalize(), torch.nn.Conv2d(3, 1, 1)
+            self.post_init()
+
+    return Model
+
+
+def test_from_pretrained_loads_a_normaliser_or_says_how(tmp_path):
+    fitted = pretrained(ZNormalizer(max_value="auto").fit(X).to_torch)
+    fitted(transformers.PretrainedConfig()).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"blank.*Normalize\(\[0, 0, 0\], \[1, 1, 1\]"):
+        pretrained(Normalize).from_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="model_order"):
+        pretrained(lambda: Normalize([0] * 3, [1] * 3, model_order="BGR")).from_pretrained(tmp_path)
+    cured = pretrained(lambda: Normalize([0, 0, 0], [1, 1, 1], max_value="auto"))
+    for dtype, tolerance in (torch.float32, 2e-6), (torch.bfloat16, 8e-3):
+        y = cured.from_pretrained(tmp_path, dtype=dtype).normalize(torch.from_numpy(X))
+        assert y.dtype == dtype
+        assert_close(y.float().numpy(), standardised(X), tolerance)

@@ -299,8 +299,12 @@ def test_a_missing_or_misshapen_buffer_changes_nothing():
     with pytest.raises(ValueError, match="lacks.*mean_image"):
         blank.load_state_dict({key: state[key] for key in state.keys() - {"mean_image"}})
     module = RECIPES["mean_image"].make().fit(FITTED).to_torch()
-    with pytest.raises(RuntimeError, match="size mismatch for mean_image"):
-        module.load_state_dict(
-            state | {"std": torch.tensor(9.0), "mean_image": torch.ones(3, 2, 2)}
-        )
+    with pytest.raises(ValueError, match="differ in their channels"):
+        module.load_state_dict(state | {"std": torch.ones(2)})
+    assert_close(module(x).numpy(), expected("mean_image"), 2e-5)
+
+
+def test_a_mean_image_of_another_size_loads():
+    module = RECIPES["mean_image"].make().fit(FITTED[:, :1, :2]).to_torch()
+    module.load_state_dict(state_of("mean_image"))
     assert_close(module(x).numpy(), expected("mean_image"), 2e-5)
