@@ -71,7 +71,7 @@ class Raster(NamedTuple):
     def of_depth(self, full: int) -> "Raster":
         """With ``full`` as full brightness, which fewer than 8 bits have been stretched from."""
         dtype = self.colour.dtype
-        if dtype.kind not in "iu" or not 255 < full < np.iinfo(dtype).max:
+        if dtype.kind not in "iu" or not 255 <= full < np.iinfo(dtype).max:
             return self
         return self._replace(declared=self.declared._replace(max_value=full))
 

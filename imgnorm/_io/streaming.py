@@ -15,11 +15,11 @@ import numpy as np
 from imgnorm._core.formula import Options
 from imgnorm._core.messages import Cure, Message, report
 from imgnorm._core.pixels import split
-from imgnorm._io.errors import Refusal, SkippedFile
+from imgnorm._io.errors import Refusal, SkippedFile, naming_errors
 from imgnorm._io.image_files import ImageFiles
 from imgnorm._io.names import MEMBER
-from imgnorm._io.raster import Declared, Decoded, WindowedImage
-from imgnorm._io.read import open_stored, whole_raster
+from imgnorm._io.raster import Admit, Declared, Decoded, WindowedImage
+from imgnorm._io.read import ReadOptions, open_stored, whole_raster
 
 _BYTES_AHEAD_PER_THREAD = 80 << 20  # One 24-megapixel photograph.
 _REUSED_BYTES = 8 << 20
@@ -50,31 +50,41 @@ class FileReader:
     ) -> None:
         self.files, self.n_threads, self._nodata = files, n_threads, options and options.nodata
         self.options = replace(files._read_options(), on_mismatch=options and options.on_mismatch)
-        self._piecewise = piecewise and files.reader is None and not files._stacks
+        piecewise = piecewise and files.reader is None and not files._stacks
+        self._decode = self._decode_unless_large if piecewise else files._decode
 
     def read(self, path: str, reserve: Reserve, later: Later) -> "Decoded | ImagePieces | None":
         """Return None if the file is skipped."""
-        options, storage = self.options, self.files._storage
+        options = self.options
 
         def admit(nbytes: int) -> None:
             options.check_size(nbytes)
             reserve(nbytes)
 
         try:
-            if self._piecewise:
-                with storage.open(path, options.max_bytes) as file:
-                    image = open_stored(file, storage, path, options, admit)
-                    if isinstance(image, WindowedImage) and _is_large(image, options.max_bytes):
-                        reserve(image.block_bytes)
-                        return ImagePieces(self, path, image)
-                    decoded = options.render(whole_raster(image, admit))
-            else:
-                decoded = self.files._decode(path, options, admit)
+            image = self._decode(path, options, admit)
         except OSError as error:
             self.report_error(path, error, later)
             return None
-        self.check(path, decoded, later)
-        return decoded
+        if isinstance(image, Decoded):
+            self.check(path, image, later)
+        return image
+
+    def _decode_unless_large(
+        self, path: str, options: ReadOptions, admit: Admit
+    ) -> "Decoded | ImagePieces":
+        storage = self.files._storage
+        # Storage.open's two context managers would take a tenth of a small file's time.
+        with storage._open(path, options.max_bytes) as file:
+            try:
+                image = open_stored(file, storage, path, options, admit)
+                if isinstance(image, WindowedImage) and _is_large(image, options.max_bytes):
+                    admit(image.block_bytes)
+                    return ImagePieces(self, path, image)
+                return options.render(whole_raster(image, admit))
+            except Exception:
+                with naming_errors(path):
+                    raise
 
     def report_error(self, path: str, error: OSError, later: Later) -> None:
         if self.files.on_error == "skip":
@@ -106,7 +116,7 @@ def _moved_nodata(decoded: Decoded, nodata: float | tuple[float, ...] | None) ->
     scales = np.array(decoded.declared.applied_scales)
     with np.errstate(over="ignore"):
         for value in filter(float.is_integer, map(float, values)):
-            moved = np.setdiff1d(np.float32(scales @ (value, 1)), np.float32(values))
+            moved = np.setdiff1d(np.float32(scales @ (value, 1)), np.array(values, np.float32))
             if any(np.ma.filled(decoded.pixels == each, False).any() for each in moved):
                 cure = [float(str(each)) for each in moved]
                 cause = (

@@ -38,6 +38,7 @@ from imgnorm._io import (
     oriented_like,
     pil_to_array,
     read_named,
+    shown,
     stored_order,
     warn_if_sequential,
 )
@@ -72,7 +73,7 @@ class PictureSource(ArraySource):
     def of_file(
         cls, image: np.ndarray, declared: Declared, layout: str, name: str
     ) -> "PictureSource":
-        source = cls(image, layout, name)
+        source = cls(image, layout, shown(name))
         source.declared = declared
         return source
 

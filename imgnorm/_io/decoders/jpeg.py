@@ -84,7 +84,8 @@ def decode_whole_jpeg(data: bytes, admit: Admit, **options: Any) -> tuple[np.nda
 def read_jpeg_header(data: bytes) -> _Header:
     """The files of a dataset often start with the same bytes, which need parsing only once."""
     # A thumbnail has a scan of its own, and then this much does not reach the picture's.
-    if 0 < (scan := data.find(b"\xff\xda", 0, 2048)) and (header := _remembered(data[: scan + 11])):
+    scan = data.find(b"\xff\xda", 0, 2048)
+    if scan > 0 and (header := _remembered(data[: scan + 11])):
         return header
     if header := _walk_header(data):
         return header
