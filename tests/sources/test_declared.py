@@ -203,10 +203,12 @@ def test_a_pngs_compressed_notes_are_not_unpacked(monkeypatch):
     assert given == [data]
 
 
-@pytest.mark.parametrize("codec", ["jpeg", "jpeg2000"])
+@pytest.mark.parametrize("codec", ["jpeg", "jpeg2000", "png", "webp", "jpegxl"])
 def test_a_tile_may_not_be_larger_than_its_tiff_declares(tmp_path, codec):
-    encode = imagecodecs.jpeg8_encode if codec == "jpeg" else imagecodecs.jpeg2k_encode
-    tiles, path = iter([encode(np.zeros((512, 512), "u1"))]), tmp_path / "a.tif"
-    tifffile.imwrite(path, tiles, shape=(16, 16), dtype="u1", tile=(16, 16), compression=codec)
+    encode, path = getattr(imagecodecs, f"{codec.replace('000', 'k')}_encode"), tmp_path / "a.tif"
+    form = {"shape": (16, 16, 3), "dtype": "u1", "tile": (16, 16), "compression": codec}
+    tifffile.imwrite(path, np.zeros((16, 16, 3), "u1"), **form)
+    assert read_image(path).shape == (3, 16, 16)
+    tifffile.imwrite(path, iter([encode(np.zeros((512, 512, 3), "u1"))]), **form)
     with pytest.raises(ValueError, match="a.tif.*larger than the TIFF declares"):
         read_image(path)

@@ -165,12 +165,12 @@ def decode_jpegxl(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
     import imagecodecs
 
     data = head + file.read()
-    shape, itemsize = _declared_array(data, index=0)
+    shape, itemsize = read_jpegxl_header(data, index=0)
     admit(math.prod(shape) * itemsize)
     pixels = imagecodecs.jpegxl_decode(data, index=0)
     has_bands_first = pixels.ndim == 3 and pixels.shape[2] > 4  # Grey with extra channels.
     raster = Raster(pixels) if has_bands_first else with_alpha_last(pixels)
-    is_animated = _declared_array(data, index=None)[0] != shape
+    is_animated = read_jpegxl_header(data, index=None)[0] != shape
     if pixels.dtype == np.uint16:
         raster = raster.of_depth(2 ** _jpegxl_bits(data) - 1)
     return raster._replace(caveat=ANIMATED if is_animated else None)
@@ -208,7 +208,7 @@ def _jpegxl_bits(data: bytes) -> int:
     return (8, 10, 12, 0)[take(2)] or take(6) + 1
 
 
-def _declared_array(data: bytes, index: int | None) -> tuple[list[int], int]:
+def read_jpegxl_header(data: bytes, index: int | None) -> tuple[list[int], int]:
     """Return the shape and the item size of one frame or of all, without decoding them.
 
     imagecodecs has no call for the header, but it names the shape when ``out`` has another.

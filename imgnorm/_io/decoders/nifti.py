@@ -1,6 +1,7 @@
 """NIfTI-1 and NIfTI-2 in one file, gzipped or not, through nibabel."""
 
 import gzip
+import io
 import math
 import re
 import zlib
@@ -13,6 +14,7 @@ from imgnorm._io.errors import Damaged, Refusal
 from imgnorm._io.raster import Admit, Declared, Raster, rescaled
 
 _GZIP = b"\x1f\x8b\x08"
+_MAX_BYTES_AFTER = 64 << 20
 _VERSION_1 = re.compile(rb".{344}n\+1\0", re.DOTALL)
 _VERSION_2 = re.compile(rb".{4}n\+2\0\r\n\x1a\n", re.DOTALL)
 _HEADER_SIZES = {size.to_bytes(4, order) for size in (348, 540) for order in ("little", "big")}
@@ -52,9 +54,9 @@ def decode_nifti(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
         unread = unread[count:]
     if unread.size:
         raise Damaged(f"it lacks {unread.size:,} of its {values.nbytes:,} bytes of voxels")
-    n_after = 0
-    while stream is not file and (more := stream.read(1 << 20)):  # gzip's checksum comes last.
-        admit(values.nbytes + (n_after := n_after + len(more)))
+    # gzip compares the checksum at the end of its stream, and no seek goes beyond that.
+    if stream is not file and stream.seek(_MAX_BYTES_AFTER, io.SEEK_CUR) and stream.read(1):
+        raise Damaged("it holds far more than its header declares")
 
     declared = Declared(is_physical=not dtype.names, nifti_header=header)
     if dtype.names:  # RGB or RGBA.

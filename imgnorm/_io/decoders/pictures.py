@@ -100,7 +100,7 @@ def decode_webp(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
     """Through libwebp: Pillow would apply its own global pixel limit."""
     import imagecodecs
 
-    height, width, has_alpha = _read_header(head)
+    height, width, has_alpha = read_webp_header(head)
     admit(height * width * (3 + has_alpha))
 
     data = head + file.read()
@@ -118,7 +118,7 @@ def decode_webp(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
     )
 
 
-def _read_header(head: bytes) -> tuple[int, int, bool]:
+def read_webp_header(head: bytes) -> tuple[int, int, bool]:
     """Return the height, the width, and whether there is alpha."""
     kind = head[12:16]
     if kind == b"VP8X":  # Extended

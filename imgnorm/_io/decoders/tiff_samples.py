@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 import re
+import struct
 from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from imgnorm._io.decoders.jpeg import read_jpeg2000_header, read_jpeg_header
+from imgnorm._io.decoders.jpeg import read_jpeg2000_header, read_jpeg_header, read_jpegxl_header
+from imgnorm._io.decoders.pictures import read_webp_header
 from imgnorm._io.errors import Damaged, Refusal
 from imgnorm._io.raster import (
     Raster,
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
 
     from tifffile import TiffPage
 
-_JPEG, _LERC = 7, 34887
+_JPEG, _LERC, _PNG, _WEBP, _JPEG_XL = 7, 34887, 34933, 50001, 50002
 _JPEG_2000_COMPRESSIONS = (33003, 33004, 33005, 34712)
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _INKS, _YCBCR = 0, 1, 2, 3, 5, 6
 _N_COLOUR_SAMPLES = {
@@ -161,6 +163,12 @@ class TiffSamples:
 def _encoded_size(compression: int, data: bytes) -> int:
     if compression in _JPEG_2000_COMPRESSIONS:
         return read_jpeg2000_header(data)[2]
+    if compression == _PNG:
+        return math.prod(struct.unpack_from(">II", data, 16))
+    if compression == _WEBP:
+        return math.prod(read_webp_header(data)[:2])
+    if compression == _JPEG_XL:
+        return math.prod(read_jpegxl_header(data, index=None)[0])
     return read_jpeg_header(data).nbytes if compression == _JPEG and data[:2] == b"\xff\xd8" else 0
 
 
