@@ -43,6 +43,7 @@ class Search:
         self._patterns = patterns_in(exclude)
         self._is_excluded: Callable[[str], object] | None = None
         self._unknown: list[str] = []
+        self._has_skipped = False
         self._real_path = functools.cache(os.path.realpath)
         self.root = ""
         self.left_out: list[str] = []
@@ -55,7 +56,7 @@ class Search:
         listings: list[list[str] | None] = []
         for source in sources:
             try:
-                listings.append(self._files_in(source))
+                listings.append(self._unpacked(source, self._files_in(source)))
             except OSError as error:
                 if not is_list:
                     raise
@@ -123,15 +124,16 @@ class Search:
             return source.rstrip("/") + "/"
         return names.folder_of(source)
 
+    def _unpacked(self, source: str, files: list[str] | None) -> list[str] | None:
+        """Their members, if the files are all archives and were not just found in a folder."""
+        if not files or not all(map(is_archive, files)) or os.path.isdir(source):
+            return files
+        archives = self._kept(sorted(files))  # If all are excluded, that shows in the next step.
+        return [file for each in archives for file in self._members(each)] if archives else files
+
     def _images_in(self, source: str, files: list[str]) -> list[str]:
-        if files and all(map(is_archive, files)) and not os.path.isdir(source):
-            archives = self._kept(sorted(files))
-            intact = [found for each in archives if (found := self._members(each)) is not None]
-            if not intact:
-                return []
-            files = [file for found in intact for file in found]
         kept = self._kept(files)
-        if files and not kept:
+        if not kept and (files or self._has_skipped):
             return []
 
         by_role: dict[Role, list[str]] = {role: [] for role in Role}
@@ -186,20 +188,20 @@ class Search:
     def _list_url(self, url: str) -> list[str]:
         return _outside_bins(remote.list_url(url, self._storage.max_bytes, self._report), url)
 
-    def _members(self, archive: str) -> list[str] | None:
-        """None if the archive cannot be read, and is skipped."""
+    def _members(self, archive: str) -> list[str]:
         try:
             members = self._storage.archive(archive).names()
         except OSError as error:
             self._on_error(archive, error)
-            return None
+            self._has_skipped = True
+            return []
         visible = [f"{archive}/{name}" for name in members if not names.is_hidden(name)]
         return _outside_bins(visible, archive)
 
     def _part_of_archive(self, source: str, archive: str, part: str) -> list[str] | None:
         if self._storage.archive(archive).place(part):
             return None
-        members, part = self._members(archive) or [], part.strip("/")
+        members, part = self._members(archive), part.strip("/")
         folder = f"{archive}/{part}".rstrip("/") + "/"
         if found := [path for path in members if path.startswith(folder)]:
             return found
@@ -219,7 +221,7 @@ class Search:
         return [
             path
             for archive in self._kept(sorted(found))
-            for path in _matching(self._members(archive) or [], archive, part)
+            for path in _matching(self._members(archive), archive, part)
         ]
 
 

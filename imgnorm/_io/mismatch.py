@@ -51,13 +51,14 @@ _NAMED_BANDS = (
     "|adc|dwi|dapi|hoechst|dna|gfp|fitc|yfp|rfp|tritc|mcherry|cy3|cy5|actin|tubulin|mito|nuclei"
 )
 _NAMED = re.compile(rf"(?i)(?<![a-z])(?:{_NAMED_BANDS})(?![a-z0-9])")
+_BAND_OR_WELL = re.compile(r"(?i)(?<![a-z0-9])(?<!well.)b\d\d?a?(?![a-z0-9]|.[sf]\d)")
 _T1_OR_T2 = re.compile(r"(?i)(?<![a-z0-9])t[12](?![a-z0-9])")
 # Ways to spell a band, with the comparisons of levels that it takes to tell it from a class, a
 # well or a frame.
 _SPELLINGS = {
     _NAMED: 2,
     re.compile(r"(?i)(?<![a-z])(?:ch|channel|band|wave|w)[_-]?\d{1,3}(?!\d)"): 1,
-    re.compile(r"(?i)(?<![a-z0-9])(?<!well.)b\d\d?a?(?![a-z0-9]|.[sf]\d)"): 2,
+    _BAND_OR_WELL: 2,
     re.compile(r"(?i)(?<=\d)[cd]\d\d?$|(?<=[_-])c\d\d?$"): 3,
     re.compile(r"(?<=\d)_000\d$"): 12,  # nnU-Net's, after the number of the case.
     _T1_OR_T2: 1,
@@ -153,9 +154,10 @@ class _Look:
         lacks_colour = self.is_grey and picture.channels == 3 and not picture.is_grey
         return self.is_large or lacks_colour or (self.is_flat and not are_drawings)
 
-    def is_darker_than(self, other: "_Look") -> bool:
+    def gap_to(self, other: "_Look") -> float:
+        """How much brighter the other is, or 0 if that is little beside their spreads."""
         gap = other.values.mean() - self.values.mean()
-        return bool(self.channels and gap > min(self.values.std(), other.values.std()) / 5)
+        return gap if self.channels and gap > min(self.values.std(), other.values.std()) / 5 else 0
 
 
 LookAt = Callable[[str], _Look]
@@ -317,7 +319,8 @@ class _Twins:
             return True
         forms = {(self._look(each).dtype, extension_of(each)) for each in (path, twin)}
         may_be_class = not has_word and len(forms) == 1 and len(twins) > 1
-        return len(paths) >= max(3, (0.4 if may_be_class else 0.05) * len(self._paths))
+        fewest = 2 if self._look(path).is_flat else 3
+        return len(paths) >= max(fewest, (0.4 if may_be_class else 0.05) * len(self._paths))
 
     def _is_odd_throughout(self, sort: _Sort) -> bool:
         """A flat file that no rule finds odd, as a coloured label map may be, is no objection."""
@@ -328,7 +331,7 @@ class _Twins:
                 n_odd += 1
             elif not (partners and self._look(probe).is_flat):
                 n_pictures += 1
-            if n_pictures > len(probes) // 6:
+            if n_pictures > len(probes) // (4 if _TELLING.search(sort.pattern.lower()) else 6):
                 return False
         return 3 * n_odd >= len(probes)
 
@@ -398,8 +401,9 @@ def _find_bands(listing: Listing, look: LookAt) -> list[str]:
             return bands
         if len(scenes) * (len(bands) - 1) >= n_comparisons:
             dark, *_, bright = sorted(bands, key=lambda band: looks[band].values.mean())
-            agree = [look(scene[dark]).is_darker_than(look(scene[bright])) for scene in scenes]
-            if agree.count(False) <= len(scenes) // 8:
+            gaps = [look(scene[dark]).gap_to(look(scene[bright])) for scene in scenes]
+            is_chance = spelling is _BAND_OR_WELL and len(gaps) < 5 and max(gaps) > 2 * min(gaps)
+            if gaps.count(0) <= len(gaps) // 8 and not is_chance:
                 return bands
     return []
 
@@ -442,4 +446,5 @@ def _stackable(looks: dict[str, _Look]) -> list[str]:
         place = [*_NAMED_BANDS.split("|"), band.lower()].index(band.lower())
         return place, int("0" + re.sub(r"\D", "", band))
 
-    return sorted(max(groups.values(), key=len, default=[]), key=order)
+    most: list[str] = max(groups.values(), key=len, default=[])
+    return sorted(most, key=order)
