@@ -1,1 +1,1 @@
-"""Readers and writers of files: images, mean images and model configurations."""
+"""Files other than images: mean images, model configurations and JSON."""

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,7 @@ def read_json(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> objec
         if local_path(path).stat().st_size > max_bytes:
             raise ValueError(f"it is over the limit of {max_bytes:,} bytes. Is it the right file?")
         return json.loads(
-            Path(path).read_bytes(),
+            local_path(path).read_bytes(),
             object_pairs_hook=_without_repeats,
             parse_constant=_finite,
             parse_float=_finite,

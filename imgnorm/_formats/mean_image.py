@@ -127,7 +127,6 @@ def _decode(content: bytes) -> np.ndarray:
     for start, description in _LOOKALIKES.items():
         if content.startswith(start):
             raise ValueError(f"{description}. Pass a .npy, MXNet NDArray or .binaryproto file")
-
     if content.startswith(codecs.NPY_MAGIC):
         decode, verdict = codecs.decode_npy, "it is a .npy file, but"
     elif content.startswith(codecs.MXNET_MAGIC):
@@ -140,9 +139,7 @@ def _decode(content: bytes) -> np.ndarray:
     try:
         return decode(content)
     except ValueError as error:
-        raise ValueError(
-            f"{verdict} {error}. Check that it is the right file, and save or download it again"
-        ) from None
+        raise ValueError(f"{verdict} {error}. If it is the right file, get it again") from None
 
 
 def _as_mean_image(array: np.ndarray) -> np.ndarray:
@@ -172,8 +169,5 @@ def _as_exact_floats(image: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         floats = image.astype(np.float32 if np.can_cast(image.dtype, np.float32) else np.float64)
         if not np.array_equal(floats.astype(image.dtype), image):
-            raise ValueError(
-                f"this format cannot hold these {image.dtype} values exactly. "
-                'Write a .npy file, or round them with array.astype("float64")'
-            )
+            raise ValueError(f"it cannot hold these {image.dtype} values exactly. Use a .npy file")
     return floats

@@ -240,21 +240,17 @@ def _numbers(config: Config, key: str, *, positive: bool = False) -> np.ndarray:
             f"it has no {key}. Pass the model's preprocessor_config.json or timm's config.json, "
             f"or {_BY_HAND}"
         )
-    if isinstance(value, np.ndarray):
-        value = value.tolist()
+    value = value.tolist() if isinstance(value, np.ndarray) else value
     items = value if isinstance(value, list | tuple) else [value]
-    if not items or not all(map(_is_finite_number, items)):
+    are_numbers = all(isinstance(x, numbers.Real) and not isinstance(x, bool) for x in items)
+    if not (items and are_numbers and np.isfinite(array := np.array(value, np.float64)).all()):
         raise ValueError(
             f"{key} must be a finite number or a list of them, without quotes, "
             f"got {reprlib.repr(value)}"
         )
-    if positive and np.array(items).min() <= 0:
+    if positive and array.min() <= 0:
         raise ValueError(f"{key} must be positive, got {value}")
-    return np.array(value, dtype=np.float64)
-
-
-def _is_finite_number(value: object) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+    return array
 
 
 def _switch(config: Config, key: str) -> bool:
