@@ -55,7 +55,8 @@ class Converter:
         plain.transform([])  # It may insist on a mask, which apply does not have.
         self._described = cache(partial(_described, plain))
         formula = plan_of(self._described(input_order=None)).formula  # Files are always RGB.
-        self.fingerprint = _fingerprint(formula, getattr(normalizer, "normalizer", normalizer))
+        self.fingerprint = _fingerprint(formula, normalizer)
+        self._scales: dict[str, str] = {}  # The first file of each.
         saved = self.formula.options
         self._fill_value = saved.fill_value
         in_own_levels = not np.array_equal(formula.std, self.formula.std)
@@ -68,6 +69,7 @@ class Converter:
         # transform would take an array, but not what its file declares.
         picture = PictureSource.of_file(image, declared, layout, path)
         values = picture.apply(plan_of(self._described(layout=layout, dtype=dtype)))
+        self._compare_scales(picture.batch().scales, path)
         missing, nodata = np.isnan(values), None
         if self._fill_value is not None:
             values[missing] = self._fill_value
@@ -76,6 +78,16 @@ class Converter:
             nodata = math.nan  # GDAL counts a scene's NaN unless it is declared.
         note = Note(Origin.of(image, declared), self.fingerprint)
         return values, note, declared._replace(nodata=nodata, scales=None)
+
+    def _compare_scales(self, scales: str | None, path: str) -> None:
+        if scales and not self.formula.per_image and scales not in self._scales:
+            self._scales[scales] = path
+            if len(self._scales) == 2:
+                cause = (
+                    f"{' and '.join(self._scales.values())} declare different scales or offsets."
+                )
+                message = Message(cause, " To apply those, ", Cure("rescale", True), ".")
+                report(self.formula.options.on_mismatch, message)
 
     def restore(self, stored: np.ndarray, declared: Declared, origin: Origin) -> Result:
         """The image is masked where no value of its own can say what is missing."""
@@ -113,7 +125,8 @@ def _layout_of(image: np.ndarray) -> str:
 def _fingerprint(formula: Formula, normalizer: Transformer) -> str:
     """The same for normalisers that give the same numbers. Results hold it, so it never changes."""
     units, own = formula.units, formula.per_image
-    order = getattr(normalizer, "model_order", units.model_order)
+    inner = normalizer.normalizer if isinstance(normalizer, JitterNormalizer) else normalizer
+    order = getattr(inner, "model_order", units.model_order)
     words = (units.max_value == "auto", order, own and own.method, formula.mirror)
     numbers = [formula.mean, formula.std, formula.mean_image, formula.offset, formula.scale]
     numbers += [*(formula.clip or ()), units.model_max_value, *(own.percentiles if own else ())]

@@ -1,4 +1,4 @@
-"""Fitting files on a Dask cluster.
+"""Fitting files on a Dask cluster. Importing this needs distributed.
 
 Each share of the files is a task of its own, not a partition of a bag, so that its end moves the
 progress bar and brings back what was skipped, which would otherwise stay in a worker's log.
@@ -10,8 +10,9 @@ import math
 import os
 import uuid
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
+from distributed import Client
 from sklearn.base import clone
 
 from imgnorm import ImageFiles, ZNormalizer
@@ -30,9 +31,6 @@ from imgnorm._io import (
 from imgnorm._io.errors import ImageReadError, read_error
 from imgnorm._io.names import is_url
 from imgnorm._io.storage import Storage
-
-if TYPE_CHECKING:
-    from distributed import Client
 
 Result = TypeVar("Result")
 Learn = Callable[[ZNormalizer, ImageFiles, ImageFiles | None, list[Label] | None], Result]
@@ -129,9 +127,7 @@ def _storage_for(run: str, max_bytes: int, *, paired: bool = False) -> Storage:
     return Storage({"": b""} if paired else None, max_bytes)
 
 
-def _connect(address: str) -> "Client":
-    from distributed import Client
-
+def _connect(address: str) -> Client:
     try:
         client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:

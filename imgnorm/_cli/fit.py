@@ -15,7 +15,7 @@ import numpy as np
 from sklearn.base import clone
 
 from imgnorm import GroupedNormalizer, ImageFiles, ZNormalizer, save
-from imgnorm._cli import cluster, show
+from imgnorm._cli import show
 from imgnorm._cli.apply import groups_by, list_files
 from imgnorm._cli.messages import counted, printable, progress_bar
 from imgnorm._core.messages import Message, message_of
@@ -63,7 +63,7 @@ def run(options: Namespace) -> str:
         _check_usable(member, label, options)
     # --on-mismatch speaks of these files, and not of those that the normaliser will meet.
     layout = "NCDHW" if any(form.is_volume for form in forms) else "NCHW"
-    for member in (getattr(normalizer, "normalizer", normalizer), *members.values()):
+    for member in (*members.values(), *([normalizer.normalizer] if is_grouped else [])):
         member.set_params(layout=layout, on_mismatch="raise")
 
     if picture:
@@ -126,11 +126,13 @@ def _fit(
         clip_percentiles=options.percentiles and tuple(options.percentiles),
         on_mismatch=options.on_mismatch or "raise",
     )
-    groups = options.sample and files.paths
+    groups: list[Label] | None = [*files.paths] if options.sample else None
     groups = groups_by(options.by, files.paths) if options.by else groups
     with progress_bar("Fitting", len(files)) as bar:
         learn = partial(_learn, by=options.by)
         if options.scheduler:
+            from imgnorm._cli import cluster
+
             shares = cluster.fit(options.scheduler, learn, blank, files, masks, groups, bar.update)
         else:
             shares = {"": learn(blank, files, masks, groups, bar.update)}

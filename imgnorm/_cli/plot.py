@@ -1,7 +1,7 @@
 """The picture that ``fit --plot`` draws. Importing this needs matplotlib."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -20,16 +20,17 @@ from imgnorm._core.arrays import as_held_by
 from imgnorm._core.formula import Options
 from imgnorm._core.units import Units
 from imgnorm._formats.atomic import atomic_write
-from imgnorm._io import Decoded, decode_files, oriented_like
+from imgnorm._io import Declared, Decoded, decode_files, oriented_like
 from imgnorm._io.names import shown
 
+Fitted = ZNormalizer | GroupedNormalizer
 Item = TypeVar("Item")
 
 _N_THUMBNAILS = 6
 _N_BINS = 128
 _MAX_LEGEND_ENTRIES = 10
 _SHOWN_STDS = 2.5
-_MAX_PANELS, _MAX_LABELS, _MAX_LETTERS = 8, 60, 24
+_MAX_PANELS, _MAX_LABELS = 8, 60
 _UNITS = {False: "in the files' units", True: "in 0..1"}
 
 _MAX_IMAGES = 48
@@ -45,12 +46,7 @@ class Sample(NamedTuple):
     divisor: float  # What its values have been divided by.
 
 
-def draw(
-    normalizer: ZNormalizer | GroupedNormalizer,
-    files: ImageFiles,
-    masks: ImageFiles | None,
-    path: Path,
-) -> None:
+def draw(normalizer: Fitted, files: ImageFiles, masks: ImageFiles | None, path: Path) -> None:
     figure = Figure(figsize=(12, 8.5), layout="constrained")  # pyplot would look for a display.
     if isinstance(normalizer, GroupedNormalizer):
         _draw_groups(figure, normalizer)
@@ -84,16 +80,15 @@ def _draw_groups(figure: Figure, normalizer: GroupedNormalizer) -> None:
 
 
 def _drawable(text: str) -> str:
-    """The end of it, with escapes for the letters that the font lacks."""
+    """The ends of it, with escapes for the letters that the font lacks."""
     font = get_font(findfont(FontProperties()))
     text = "".join(c if font.get_char_index(ord(c)) else ascii(c)[1:-1] for c in printable(text))
-    return text if len(text) <= _MAX_LETTERS else "…" + text[1 - _MAX_LETTERS :]
+    return text if len(text) <= 25 else f"{text[:12]}…{text[-12:]}"
 
 
 def _draw_pixels(figure: Figure, normalizer: ZNormalizer, samples: list[Sample]) -> None:
-    figure.suptitle(
-        f"Pixels sampled from {len(samples)} of {counted(normalizer.n_samples_seen_, 'image')}"
-    )
+    images = counted(normalizer.n_samples_seen_, "image")
+    figure.suptitle(f"Pixels sampled from {len(samples)} of {images}")
     halves = figure.add_gridspec(2, 1)
     top, bottom = figure.add_subfigure(halves[0]), figure.add_subfigure(halves[1])
     _draw_histograms(top.add_subplot(121), top.add_subplot(122), normalizer, samples)
@@ -188,20 +183,22 @@ def _samples(
     chosen = _spread_out(readable, _MAX_IMAGES)
     quiet = Options(on_mismatch="ignore")  # The fit has said it all.
     read = partial(decode_files, n_threads=1, piecewise=masks is None, order=chosen, options=quiet)
-    own_masks = read(masks) if masks else [("", True, None)] * len(chosen)
-    for (path, image, declared), (name, valid, own) in zip(read(files), own_masks, strict=True):
-        if image is None or valid is None:
+    own_masks = read(masks) if masks else [("", np.array(True), Declared())] * len(chosen)
+    for (path, image, declared), (name, mask, own) in zip(read(files), own_masks, strict=True):
+        if image is None or not isinstance(mask, np.ndarray):
             continue
-        valid = valid if own is None else oriented_like(valid, own, declared, name)
+        valid = oriented_like(mask, own, declared, name)
         n_axes, planes = len(image.shape) - 1, []
         step = math.ceil((math.prod(image.shape) / _VALUES_PER_IMAGE) ** (1 / n_axes))
         divisor = (
             Units(normalizer.max_value).declaring(declared.max_value).divisor(image.dtype.name)
         )
-        is_whole = isinstance(image, np.ndarray)
-        pieces = [Decoded(image, declared)] if is_whole else image.decoded(lambda action: None)
+        if isinstance(image, np.ndarray):
+            pieces: Iterable[Decoded] = [Decoded(image, declared)]
+        else:
+            pieces = image.decoded(lambda action: None)
         for pixels, said, _ in pieces:
-            unused = np.logical_not(valid if said.valid is None else valid & said.valid)
+            unused = ~valid if said.valid is None else ~(valid & said.valid)
             pixels = np.ma.masked_where(np.broadcast_to(unused, pixels.shape), pixels, copy=False)
             planes += [_as_floats(normalizer, each) / divisor for each in _planes(pixels, step)]
         yield Sample(path, planes, step**n_axes, divisor)
@@ -221,7 +218,7 @@ def _spread_out(items: Sequence[Item], limit: int) -> list[Item]:
 
 def _as_floats(normalizer: ZNormalizer, piece: np.ndarray) -> np.ndarray:
     values, nodata = np.ma.filled(piece.astype(np.float64), np.nan), normalizer.nodata
-    for marker in nodata if isinstance(nodata, list) else [nodata]:
+    for marker in nodata if isinstance(nodata, Sequence) else [nodata]:
         values[np.ma.getdata(piece) == as_held_by(piece.dtype.name, marker)] = np.nan
     # A grey file among colour ones counts as RGB.
     return np.broadcast_to(values, (normalizer.n_features_in_, *values.shape[1:]))

@@ -3,6 +3,7 @@
 import math
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import joblib
@@ -21,7 +22,7 @@ from imgnorm._estimators.persistence import describe
 Figures = Mapping[str, np.ndarray]  # By name, with a value for each channel.
 
 _DIGITS = 6
-_UNIT_RANGE = " 0..1"
+_UNIT_RANGE, _OWN_UNITS = " 0..1", "their own units, not rescaled"
 _CODE_HEADING = "# torchvision"
 _FULL_BRIGHTNESS = {"uint8": 255, "uint16": 65535}
 
@@ -75,9 +76,9 @@ def _paragraphs(normalizer: Transformer) -> Iterator[str]:
 
 def _evident_pixel_type(normalizer: Transformer) -> str | None:
     """The type that was fitted, where its depth and its range leave no real doubt."""
-    depths, figures = list(describe(normalizer)["internal"]["depths"]), figures_of(normalizer)
-    if (figures["min"] < 0).any():
-        return None
+    depths, figures = [], figures_of(normalizer)
+    with suppress(TypeError):  # A subclass has no JSON.
+        depths = [] if (figures["min"] < 0).any() else [*describe(normalizer)["internal"]["depths"]]
     if depths == ["16-bit"] and (figures["max"] > 32767).any():
         return "uint16"
     return "uint8" if depths == ["8-bit"] else None
@@ -94,8 +95,7 @@ def _constants(formula: Formula) -> Iterator[str]:
     mean, std = np.broadcast_arrays(mean, formula.std)
     yield _channels_table({"mean": _numbers(mean, std), "std": _numbers(std, std)})
     units = formula.units
-    own_units = units.max_value is None
-    pixels = "their own units, not rescaled" if own_units else f"0..{units.model_max_value:g}"
+    pixels = _OWN_UNITS if units.max_value is None else f"0..{units.model_max_value:g}"
     yield from _torchvision_line(formula, 1, f"pixels in {pixels}")
 
 
@@ -128,17 +128,18 @@ def statistics(normalizer: Transformer, pixel_type: str | None, errors: Figures)
     """
     max_value, figures = getattr(normalizer, "max_value", None), figures_of(normalizer)
     factors, columns = _factors(max_value, pixel_type), {}
+
+    def add(names: tuple[str, ...], suffix: str) -> None:
+        for name in filter(figures.__contains__, names):
+            values, spreads = factors[suffix] * np.array([figures[name], _spread(figures, name)])
+            columns[name + suffix] = _numbers(values, spreads)
+
     for suffix, factor in factors.items():
-        for name in filter(figures.__contains__, ("mean", "std", "center", "scale")):
-            columns[name + suffix] = _numbers(
-                figures[name] * factor, _spread(figures, name) * factor
-            )
+        add(("mean", "std", "center", "scale"), suffix)
         for name, error in errors.items():
             texts = ["-" if math.isnan(value) else f"{value:.3g}" for value in error * factor]
             columns[f"{name} error{suffix}"] = texts
-    suffix, factor = next(iter(factors.items()))
-    for name in filter(figures.__contains__, ("low", "high", "min", "max")):
-        columns[name + suffix] = _numbers(figures[name] * factor, _spread(figures, name) * factor)
+    add(("low", "high", "min", "max"), next(iter(factors)))
     counts = [f"{count:,}" for count in normalizer.n_pixels_seen_]
     yield _channels_table(columns | {"valid pixels": counts})
     if "mean" in figures and (notes := list(_notes(figures, factors.get(_UNIT_RANGE)))):
@@ -149,9 +150,7 @@ def statistics(normalizer: Transformer, pixel_type: str | None, errors: Figures)
     except ValueError as error:
         yield f"It cannot be applied as it is. {for_command_line(message_of(error), 'apply')}"
         return
-    pixels = (
-        "pixels in 0..1" if _UNIT_RANGE in factors else "pixels in their own units, not rescaled"
-    )
+    pixels = f"pixels in {'0..1' if _UNIT_RANGE in factors else _OWN_UNITS}"
     if len(factors) == 2:
         pixels = f"pixels divided by {factors[''] / factors[_UNIT_RANGE]:.12g}"
     if pixel_type == "uint16" and max_value in (None, "auto") and hasattr(normalizer, "max_value"):

@@ -195,7 +195,7 @@ def _write_tiff(path: Path, image: np.ndarray, note: Note, declared: Declared) -
     if any(tuple(pair) != (1, 0) for pair in declared.scales or ()):
         items = "".join(
             f'<Item name="{role.upper()}" sample="{band}" role="{role}">{float(value)}</Item>'
-            for band, pair in enumerate(declared.scales)
+            for band, pair in enumerate(declared.scales or ())
             for role, value in zip(("scale", "offset"), pair, strict=True)
         )
         extra.append((_GDAL_METADATA_TAG, "s", 0, f"<GDALMetadata>{items}</GDALMetadata>"))

@@ -85,3 +85,13 @@ def test_robust_statistics_are_in_rgb_order(cli, photos):
     assert outcome.text.startswith("RobustNormalizer(input_order='BGR')")
     low, median, high = np.percentile(image, [25, 50, 75], axis=(1, 2))
     assert_allclose([outcome.table["center"], outcome.table["scale"]], [median, high - low])
+
+
+class Subclass(imgnorm.ZNormalizer):
+    pass
+
+
+def test_a_subclass(cli, photos):
+    joblib.dump(Subclass().fit(photos["a"][None]), "n.joblib")
+    table = cli("show", "n.joblib", "--trust-pickle").table
+    assert_allclose(table["mean"], photos["a"].mean((1, 2)), rtol=1e-5)
