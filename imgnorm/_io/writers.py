@@ -293,6 +293,8 @@ def _is_in_boxes(files: ImageFiles, path: str) -> bool:
 
 def _position_sidecars(files: ImageFiles, path: str) -> dict[str, bytes]:
     """By their endings. For GDAL, all but a world file override a TIFF's own tags."""
+    if without_query(path) != path:  # A signature is for one file.
+        return {}
     storage, kind = storage_of(files), extension_of(path)
     stem = path[: -len(kind) - 1] if kind else path
     world = (f".{kind[:1]}{kind[-1:]}w", f".{kind}w", ".wld", ".tab")
@@ -300,8 +302,8 @@ def _position_sidecars(files: ImageFiles, path: str) -> dict[str, bytes]:
         ending: content
         for lower in (*world, ".rpb", "_rpc.txt")
         for ending in (lower, lower.upper())
-        if without_query(path) == path
-        and (content := storage.read_sidecar(stem, files.max_bytes, ending))
+        if (content := storage.read_sidecar(stem, files.max_bytes, ending))
+        and (lower != ".tab" or content.startswith(b"!table"))  # MapInfo's, and no other table.
     }
     if found and _has_own_transform(files, path):
         found = {ending: text for ending, text in found.items() if ending.lower() not in world}

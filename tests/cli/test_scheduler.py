@@ -55,6 +55,7 @@ def test_an_unreachable_scheduler(cli, photos, monkeypatch):
     assert f"Cannot reach a Dask scheduler at {address}" in error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["zip", "tar", "tar.gz"])
 def test_archives_urls_bands_masks_and_samples(cli, rng, address, kind):
     X = [photo(rng, 2) // np.uint8([[[1]], [[4]]]) for _ in range(6)]

@@ -242,6 +242,11 @@ def test_world_file_that_gdal_would_not_use_needs_nothing(cli, monkeypatch):
     assert cli("apply", "imagenet", "b.npy", "-o", "out").err == ""
     monkeypatch.setitem(sys.modules, "rasterio", None)
     assert cli("apply", "imagenet", "a.tif", "-o", "out").err == ""
+    write_tiff("c.tif", noise(3, 20, 30))
+    Path("c.tab").write_text("x\ty\n1\t2\n")
+    assert cli("apply", "imagenet", "c.tif", "-o", "out").err == ""
+    Path("c.tfw").symlink_to("unmounted")
+    assert "the .tfw file beside it" in cli("apply", "imagenet", "c.tif", "-o", "new").error
 
 
 def test_jpeg_2000_in_an_archive_keeps_its_position(cli):
