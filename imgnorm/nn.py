@@ -1,6 +1,6 @@
 """Normalising inside torch models and loaders."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
 from typing import Any
@@ -15,7 +15,7 @@ from imgnorm._estimators.base import Transformer
 from imgnorm._estimators.padding import batch_size, check_pad_value
 from imgnorm._modules.normalize import Normalize
 from imgnorm._modules.plain import PlainNormalize
-from imgnorm._modules.samples import names_a_target
+from imgnorm._modules.samples import is_label_map
 from imgnorm._public import ImageNetNormalizer, Padded, ZNormalizer, pad_images
 from imgnorm._sources import records
 from imgnorm._sources.base import is_pil
@@ -152,32 +152,27 @@ class PadCollate:
         masks = {} if self.mask_key is None else columns(self.mask_key)
         usual = next((k for k in records.IMAGE_KEYS if k in names), "image") if is_mapping else 0
         images = columns(usual if self.key is None else self.key)
-        padded = [
-            self._pad(images[key], key, len(images) > 1) for key in images if key not in masks
-        ]
-        if not padded:
+        images = {key: column for key, column in images.items() if key not in masks}
+        if not images:
             raise ValueError("key and mask_key name the same entries. Name the images with key.")
-        batch |= zip([key for key in images if key not in masks], padded, strict=True)
-        batch |= {key: self._pad_masks(masks[key], key, padded[0]) for key in masks}
+        labels = [key for key, column in images.items() if is_label_map(key, _first(column))]
+        labels = labels if len(labels) < len(images) else []  # for some must be images
+        padded = {key: self._pad(images[key], normalizes=key not in labels) for key in images}
+        batch |= padded
+        batch |= {key: self._pad_masks(masks[key], key, _first(padded.values())) for key in masks}
         return batch if is_mapping else tuple(batch.values())
 
-    def _pad(
-        self, images: Sequence[Any], key: object = None, is_one_of_several: bool = False
-    ) -> Padded:
-        first = next((image for image in images if image is not None), None)
-        is_label_map = is_instance(first, "torchvision.tv_tensors", "Mask")
-        if is_one_of_several:
-            has_labels = hasattr(first, "dtype") and type_name(first) in records.LABEL_TYPES
-            is_label_map |= has_labels or names_a_target(key) or getattr(first, "mode", 0) == "P"
-        normalizer = None if is_label_map else self.normalizer
+    def _pad(self, images: Sequence[object], *, normalizes: bool = True) -> Padded:
+        is_mask = is_instance(_first(images), "torchvision.tv_tensors", "Mask")
+        normalizer = self.normalizer if normalizes and not is_mask else None
         return _as_tensors(
             pad_images(images, self.pad_value, self.snap_size_to, normalizer=normalizer)
         )
 
     def _pad_masks(self, masks: Sequence[Any], key: object, images: Padded) -> Padded:
         masks = [np.array(mask) if is_pil(mask) else mask for mask in masks]  # indices, not colours
-        if first := [mask for mask in masks if hasattr(mask, "dtype")][:1]:
-            check_pad_value(self.mask_pad_value, type_name(first[0]), "mask_pad_value")
+        if hasattr(first := _first(masks), "dtype"):
+            check_pad_value(self.mask_pad_value, type_name(first), "mask_pad_value")
         size = batch_size(images.sizes.numpy(), None, self.snap_size_to, [None] * len(masks))
         for n, (mask, wanted) in enumerate(zip(masks, images.sizes.tolist(), strict=True)):
             if mask is not None and list(np.shape(mask)[-2:]) != wanted:
@@ -186,6 +181,10 @@ class PadCollate:
                     f"image's size, {tuple(wanted)}. Resize it, or put its channels first."
                 )
         return _as_tensors(pad_images(masks, self.mask_pad_value, size=size))
+
+
+def _first(values: Iterable[object]) -> Any:
+    return next((value for value in values if value is not None), None)
 
 
 def _as_tensors(padded: Padded) -> Padded:

@@ -118,9 +118,8 @@ class Normalize(StatefulModule):
 
     def forward(self, x: Any, *others: object) -> Any:
         """Normalise a batch, one image, a PIL image, or the images in a sample."""
-        if type(x) is torch.Tensor and not (
-            others or is_compiling() or (self._jitter and self.training)
-        ):
+        varies = self._parameters or (self._jitter and self.training)
+        if type(x) is torch.Tensor and not (others or varies or is_compiling()):
             plan = self._plans.find(self._buffers, (False, self._result_type(x)))
             if plan is not None and (result := plan.repeat(x)) is not None:
                 return result

@@ -16,25 +16,21 @@ from imgnorm._sources import records
 from imgnorm._sources.base import is_pil
 
 _TV = "torchvision.tv_tensors"
-_TARGET_NAME = re.compile(
-    r"(^|[^a-z])(mask|seg|segmentation|b?box|keypoint|landmark)(e?s|_?maps?)?$", re.IGNORECASE
-)
+_LABEL_MAP = re.compile(r"(^|[^a-z])(mask|label|seg|segmentation)(s|_?maps?)?$", re.IGNORECASE)
+# Not "attention_mask" or "label", which may have nothing to do with a place in the image.
+_PLACES = re.compile(r"^masks?$|(^|[^a-z])(b?box|keypoint|landmark)(e?s)?$", re.IGNORECASE)
 
 
 class _Leaf(NamedTuple):
     keys: list[object]  # from the sample down to it
     value: Any
 
-    @property
-    def is_target(self) -> bool:
-        """Whether it says that it is a mask, boxes or points, by its class or by its name."""
-        return _is_declared_target(self.value) or (
-            self.value is not None and any(map(names_a_target, self.keys))
-        )
 
-
-def names_a_target(key: object) -> bool:
-    return isinstance(key, str) and _TARGET_NAME.search(key) is not None
+def is_label_map(key: object, value: Any) -> bool:
+    """By its name or its type, if there are images beside it."""
+    has_labels = hasattr(value, "dtype") and type_name(value) in records.LABEL_TYPES
+    is_named = _LABEL_MAP.search(str(key)) is not None
+    return is_named or has_labels or (is_pil(value) and value.mode in ("P", "1"))
 
 
 def map_images(
@@ -108,7 +104,7 @@ def _without_keys(
         if found and leaves[n].value is found[0]:
             chosen.append(n)
             del found[0]
-    others = [leaves[n] for n in candidates if n not in chosen and not leaves[n].is_target]
+    others = [leaves[n] for n in candidates if n not in chosen]
     images = [leaves[n] for n in chosen]
     report(
         options.on_mismatch, _left_raw(images, others, options.layout, _has_no_usual_key(sample))
@@ -165,7 +161,10 @@ def _left_raw(images: list[_Leaf], others: list[_Leaf], layout: str, is_guess: b
         len(layout.replace("N", "")),
     )
     for keys, x in reversed(others if images else []):
-        if _has_pixels(x, rank) and (is_guess or records.signature(x, layout) in signatures):
+        has_pixels = getattr(x, "ndim", rank) >= rank and not any(
+            is_label_map(key, x) for key in keys
+        )
+        if has_pixels and (is_guess or records.signature(x, layout) in signatures):
             first, other = images[0].keys[0], keys[0]
             return (
                 f"The sample's entry {first!r} would be taken for its image, but {other!r} could "
@@ -174,19 +173,13 @@ def _left_raw(images: list[_Leaf], others: list[_Leaf], layout: str, is_guess: b
     return None
 
 
-def _has_pixels(value: Any, rank: int) -> bool:
-    """Label maps and tables do not."""
-    if is_pil(value):
-        return value.mode not in ("P", "1")
-    is_padded = isinstance(value, Padded)
-    return is_padded or (value.ndim >= rank and type_name(value) not in records.LABEL_TYPES)
-
-
 def _left_unmirrored(leaves: list[_Leaf], chosen: list[int], layout: str) -> str | None:
     """A target, or anything else of an image's height and width."""
     sizes = {_size(leaves[n].value, channels_last=layout.endswith("C")) for n in chosen}
     for n, leaf in enumerate(leaves):
-        if n not in chosen and (leaf.is_target or _size(leaf.value) in sizes):
+        is_named = leaf.value is not None and any(_PLACES.search(str(key)) for key in leaf.keys)
+        is_target = is_named or _is_declared_target(leaf.value)
+        if n not in chosen and (is_target or _size(leaf.value) in sizes):
             return (
                 f"The images may be mirrored, but the sample's entry {leaf.keys[0]!r} would not "
                 "be. Leave mirror off, and use torchvision's RandomHorizontalFlip."

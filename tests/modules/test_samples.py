@@ -78,8 +78,8 @@ def test_a_mask_is_never_taken_for_the_image_or_for_its_twin():
         (Normalize(0, 2), "photo", mask),
         (Normalize(0, 2, key=["photo", "mask"]), "photo", tv_tensors.Mask(mask)),
     ]:
-        result = module({name: grey, "mask": target})
-        assert result["mask"] is target
+        result = module({name: grey, "mask": target, "label": mask})
+        assert result["mask"] is target and result["label"] is mask
         assert_close(result[name].numpy(), X[:, :1] / 2)
 
 
@@ -103,7 +103,7 @@ def test_a_mirror_would_leave_masks_and_boxes_behind(target, key):
 
 def test_a_mirror_passes_labels():
     module = JitterNormalizer(ImageNetNormalizer(), mirror=True).to_torch()
-    y, _, _ = module(x, torch.eye(3, 4), "name")
+    y, _ = module(x, {"labels": torch.eye(3, 4), "attention_mask": torch.ones(3, 9), "id": "a"})
     assert_close(y.numpy(), imagenet(X)[..., ::-1])
 
 

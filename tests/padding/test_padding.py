@@ -404,3 +404,9 @@ def test_collate_refuses_label_maps_that_it_cannot_pad():
         PadCollate(mask_key=1)([(image, mask)])
     _, masks = PadCollate(0, 4, mask_key=1, mask_pad_value=False)([(image, mask), (image, None)])
     assert masks.images.shape == (2, 4, 4) and masks.images.sum() == 6
+
+
+def test_collate_normalises_images_that_only_have_the_type_of_labels():
+    image = torch.arange(6).reshape(1, 2, 3)
+    for padded in PadCollate(key=[0, 1], normalizer=Normalize(1, 2))([(image, image)]):
+        assert_close(padded.images[0].numpy(), (image.numpy() - 1.0) / 2)
