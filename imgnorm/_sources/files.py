@@ -52,6 +52,7 @@ _COLOURS = {1: "L", 3: "RGB", 4: "RGBA"}
 # A run must be long enough to repay merging it, and there must be enough to share out evenly.
 _FEWEST_RUNS = 32
 _LONGEST_RUN = 256
+_GROUP_BYTES = 4 << 20
 _LONGEST_FETCHED_RUN = 16  # whose files are all held, as a compressed tar is read in one order
 # With files that take less than this, threads lose more in passing the GIL than they gain.
 _QUICK_SECONDS = 140e-6
@@ -307,9 +308,9 @@ class _FilesFit:
             own = new_accumulator(sample_weight=None if weights is None else weights[list(run)])
             own.backend = own.backend._replace(n_threads=self._images.n_threads)
             own.on_progress = show_progress
-            for index in run:
-                read = self._read(index, reserve, later)
-                self._add(own, index, read, arrays[index] if arrays else None, reserve, later)
+            for group in self._read_in_groups(run, reserve, later):
+                for index, read in group:
+                    self._add(own, index, read, arrays[index] if arrays else None, reserve, later)
             statistics = own.total()
             reserve(2 * statistics.pixel_sums.total.nbytes if statistics.pixel_sums else 0)
             return statistics
@@ -318,6 +319,20 @@ class _FilesFit:
         with closing(map_files(measure_run, runs, self._n_threads, fetch, self._is_quick)) as parts:
             for statistics in parts:
                 total.add_statistics(statistics)
+
+    def _read_in_groups(
+        self, run: Sequence[int], reserve: Reserve, later: Later
+    ) -> Iterator[list[tuple[int, Any]]]:
+        """Taking turns at every file would push each step's code out of the processor's caches."""
+        group, nbytes = [], 0
+        for index in run:
+            group.append((index, read := self._read(index, reserve, later)))
+            nbytes += read[0].pixels.nbytes if isinstance(read[0], Decoded) else _GROUP_BYTES
+            # A reader may fill the same array again.
+            if nbytes >= _GROUP_BYTES or index == run[-1] or self._files.reader is not None:
+                yield group
+                group.clear()
+                nbytes = 0
 
     def _is_quick(self) -> bool:
         return time.perf_counter() - self._start < (self._n_read + 20) * _QUICK_SECONDS

@@ -4,13 +4,13 @@ import _thread
 import shutil
 import threading
 import tracemalloc
-from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from imgnorm import DataWarning, ImageFiles, ZNormalizer
+from imgnorm import DataWarning, ImageFiles, ZNormalizer, read_image
 from tests.io.samples import write_png
 from tests.oracle import assert_exact_statistics
 from tests.sources.cases import LEARNERS, assert_learned, unlike_images
@@ -81,17 +81,18 @@ def test_every_image_is_told_of_and_moves_the_progress_bar(paths, capsys):
     assert f"{N_FILES}/{N_FILES}" in capsys.readouterr().err
 
 
-def test_ctrl_c_ends_the_runs_that_are_under_way(paths):
-    read, resume = [], threading.Event()
+def test_ctrl_c_ends_the_runs_that_are_under_way(paths, monkeypatch):
+    read, resume, decode = [], threading.Event(), imagecodecs.png_decode
 
-    def on_read(path, shape, dtype):
-        read.append(Path(path).name)
+    def stalling(data):
+        read.append(data)
         if len(read) == 1:
             _thread.interrupt_main()
         resume.wait(30)
+        return decode(data)
 
+    monkeypatch.setattr(imagecodecs, "png_decode", stalling)
     files, norm = ImageFiles(paths * 20), ZNormalizer(n_threads=2, on_mismatch="ignore")
-    files.on_read = on_read
     with pytest.raises(KeyboardInterrupt):
         norm.fit(files)
     resume.set()
@@ -100,6 +101,16 @@ def test_ctrl_c_ends_the_runs_that_are_under_way(paths):
             thread.join()
     assert len(read) <= 2
     assert not hasattr(norm, "mean_")
+
+
+def test_a_reader_may_reuse_its_array(paths, X):
+    buffer = np.empty_like(X[0])
+
+    def reader(path):
+        buffer[...] = read_image(path)
+        return buffer
+
+    assert_exact_statistics(ZNormalizer(n_threads=1).fit(ImageFiles(paths, reader=reader)), X)
 
 
 @pytest.mark.slow
