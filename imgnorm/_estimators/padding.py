@@ -1,9 +1,10 @@
 """Images of different sizes in one batch."""
 
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
@@ -13,24 +14,28 @@ from imgnorm._backends.host import is_tracked, on_host_as_array, view_as_tensor
 from imgnorm._core import parameters
 from imgnorm._core.arrays import Array, as_held_by, is_instance, is_tensor, to_numpy, type_name
 from imgnorm._core.layout import Padded, batch_axes, check_layouts, margins, slot, slots
+from imgnorm._core.typing import Images
 from imgnorm._engine import outputs
 from imgnorm._engine.batch import Batch
 from imgnorm._engine.transform import Plan
-from imgnorm._estimators.base import plan_of
+from imgnorm._estimators.base import Transformer, plan_of
 from imgnorm._estimators.step import Step, lock_of
 from imgnorm._sources import open_source
 from imgnorm._sources.array import ArraySource
 from imgnorm._sources.base import is_array_like, is_column_of_files, is_numbers
 
+if TYPE_CHECKING:
+    from imgnorm._modules.normalize import Normalize
+
 
 def pad_images(
-    images: Any,
+    images: Images,
     pad_value: float = 0,
     snap_size_to: int | None = None,
     *,
     size: tuple[int, int] | None = None,
     layout: str = "NCHW",
-    normalizer: Any = None,
+    normalizer: "Transformer | Normalize | None" = None,
 ) -> Padded:
     """Put images of different sizes in one batch, each in the top left of its slot.
 
@@ -125,7 +130,7 @@ def _plan_of(normalizer: Any, layout: str) -> Plan:
     return plan
 
 
-def unpad_images(images: Array, sizes: Any, *, layout: str = "NCHW") -> list[Array | None]:
+def unpad_images(images: Array, sizes: ArrayLike, *, layout: str = "NCHW") -> list[Array | None]:
     """Take the images out of a padded batch again, as views.
 
     Parameters
@@ -216,28 +221,28 @@ class ImagePadder(Step):
     size: tuple[int, int] | None = None
     layout: str = "NCHW"
 
-    def fit(self, X: Any, y: Any = None) -> "ImagePadder":
+    def fit(self, X: Images, y: object = None) -> "ImagePadder":
         """Find the size to pad to. X is anything that ``pad_images`` takes, or a ``Padded``."""
         return self._replace_fitted({"size_": self._size_for(X, (0, 0))})
 
-    def partial_fit(self, X: Any, y: Any = None) -> "ImagePadder":
+    def partial_fit(self, X: Images, y: object = None) -> "ImagePadder":
         """As ``fit``, but the size never shrinks."""
         with lock_of(self):
             size = self._size_for(X, getattr(self, "size_", (0, 0)))
             return self._replace_fitted({"size_": size})
 
-    def transform(self, X: Any) -> Array:
+    def transform(self, X: Images) -> Array:
         """Pad the images into one array or tensor. One that is too large is an error."""
         size = getattr(self, "size_", None) if self.size is None else self.size
         if size is None:
             raise NotFittedError("This ImagePadder has no size yet. Call fit, or pass size.")
-        images = unpad_images(*X, layout=self.layout) if isinstance(X, Padded) else X
+        images = unpad_images(X.images, X.sizes, layout=self.layout) if isinstance(X, Padded) else X
         padded = pad_images(
             images, self.pad_value, self.snap_size_to, size=size, layout=self.layout
         )
         return padded.images
 
-    def _size_for(self, X: Any, least: tuple[int, int]) -> tuple[int, int]:
+    def _size_for(self, X: Images, least: tuple[int, int]) -> tuple[int, int]:
         entries = read_entries(X, self.layout, None)
         _, _, dtype, _ = common_slot(entries, None)
         check_pad_value(self.pad_value, dtype)
@@ -316,7 +321,7 @@ def common_slot(
     return first[2]
 
 
-def check_pad_value(pad_value: Any, dtype: str = "float64", name: str = "pad_value") -> float:
+def check_pad_value(pad_value: object, dtype: str = "float64", name: str = "pad_value") -> float:
     """The value as the batch holds it. True and False count, since masks are padded too."""
     number = int(pad_value) if isinstance(pad_value, bool | np.bool_) else pad_value
     held = as_held_by(dtype, parameters.check_number(name, number))
@@ -334,7 +339,7 @@ def sizes_of(entries: list[Batch | None]) -> np.ndarray:
 
 
 def batch_size(
-    sizes: np.ndarray, size: Any, snap_size_to: Any, entries: list[Batch | None]
+    sizes: np.ndarray, size: object, snap_size_to: object, entries: list[Batch | None]
 ) -> tuple[int, int]:
     step = 1 if snap_size_to is None else parameters.check_count("snap_size_to", snap_size_to)
     snapped = -(-sizes.max(0) // step) * step
