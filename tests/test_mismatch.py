@@ -58,6 +58,12 @@ def lazy(X):
 MISTAKES = {
     "0..255 for 0..1": lambda X, seen: ImageNetNormalizer().transform(floats(X)),
     "0..255 resized": lambda X, seen: ImageNetNormalizer().transform(resized(X)),
+    "0..255 in one image of four": lambda X, seen: ImageNetNormalizer().transform(
+        np.concatenate([seen[:3] / 255, X[:1]])
+    ),
+    "a marker in transform": lambda X, seen: FixedNormalizer(900, 99).transform(
+        np.where(np.tri(X.shape[-1]), -9999, X.astype("i2"))
+    ),
     "0..255 in float16": lambda X, seen: ImageNetNormalizer().transform(X.astype("f2")),
     "bytes for constants": lambda X, seen: FixedNormalizer(IMAGENET_MEAN, IMAGENET_STD).transform(
         X
@@ -247,7 +253,8 @@ def test_on_mismatch_does_not_stop_a_merge_and_overrules_its_check(X):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "marker"), [("i2", -9999), ("f4", -9999), ("f4", -3.4e38), ("f8", 9.97e36)]
+    ("dtype", "marker"),
+    [("i2", -9999), ("i2", -32768), ("f4", -9999), ("f4", -3.4e38), ("f8", 9.97e36)],
 )
 @pytest.mark.parametrize("make", [ZNormalizer, MinMaxNormalizer, PerImageNormalizer])
 def test_an_unmarked_nodata_value_stops_and_is_named(X, dtype, marker, make):

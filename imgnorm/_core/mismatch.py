@@ -20,7 +20,7 @@ from imgnorm._core.statistics import Statistics
 from imgnorm._core.units import Expected, Units, is_whole
 
 _COLOURS = (1, 3, 4)
-_NODATA_MARKERS = (-9999, -99999, -999999)
+_NODATA_MARKERS = (-9999, -32767, -32768, -99999, -999999)
 _HUGE = 1e30
 _TOO_BRIGHT = 8  # times the expected range: resampling and noise overshoot by far less
 _AUTO = Message(", or ", Cure("max_value", "auto"), " to bring each to 0..1.")
@@ -58,7 +58,7 @@ def wrong_shape(
             and (count <= 16 if len(sides) == 2 else count in _COLOURS)
         )
         if is_square or (count in _COLOURS and short >= 32 and long <= 2.5 * short):
-            return Message(f"{cause}. For {count}, ", Cure("layout", other), ".")
+            return Message(f"{cause}. If there are {count}, ", Cure("layout", other), ".")
     return None
 
 
@@ -106,20 +106,26 @@ class Limits(NamedTuple):
 
 def limits_for(formula: Formula, source: str) -> Limits | None:
     """None if no values of this type would count as a mistake."""
+    is_signed = "float" in source or source in ("int16", "int32", "int64")
+    limits, top = (
+        Limits(max(_NODATA_MARKERS) + 1.0 if is_signed else -math.inf),
+        _expected_top(formula, source),
+    )
     if formula.per_image is not None:
-        is_signed = "float" in source or source in ("int16", "int32", "int64")
-        return Limits(max(_NODATA_MARKERS) + 1.0, _HUGE) if is_signed else None
-    top = _expected_top(formula, source)
-    if source not in INTEGER_RANGES:
-        if top is None:  # only a result that comes back in can be told
-            is_wide = float((abs(formula.mean) + formula.std).max()) >= 32
-            return Limits(least_peak=16.0) if is_wide else None
-        if top == 1 and not formula.expected.is_certain and float(abs(formula.mean).max()) < 0.02:
-            return Limits(ceiling=_TOO_BRIGHT)  # standardised data, or a range that starts at 0
-        return Limits(-top / 32, 1.25 * top, 16.0 if top >= 32 else -math.inf)
-    if _may_lack_bits(formula, source):
-        return Limits(least_peak=4096.0)
-    return Limits(ceiling=4 * top) if top and INTEGER_RANGES[source][1] > 4 * top else None
+        limits = limits._replace(ceiling=_HUGE if is_signed else math.inf)
+    elif _may_lack_bits(formula, source):
+        limits = limits._replace(least_peak=4096.0)
+    elif source in INTEGER_RANGES:
+        if top and INTEGER_RANGES[source][1] > 4 * top:
+            limits = limits._replace(ceiling=4 * top)
+    elif top is None:
+        if float((abs(formula.mean) + formula.std).max()) >= 32:  # so that a result is much smaller
+            limits = limits._replace(least_peak=16.0)
+    elif top == 1 and not formula.expected.is_certain and float(abs(formula.mean).max()) < 0.02:
+        limits = limits._replace(ceiling=_TOO_BRIGHT)  # standardised, or a range that starts at 0
+    else:
+        limits = Limits(-top / 32, 1.25 * top, 16.0 if top >= 32 else -math.inf)
+    return None if limits == Limits() else limits
 
 
 def wrong_values(
@@ -131,8 +137,10 @@ def wrong_values(
     low, peak, top = sample.min(), sample.max(), _expected_top(formula, source)
     if formula.per_image is not None:
         return unmarked_nodata(low, peak, name)
+    if low in _NODATA_MARKERS and np.count_nonzero(sample == low) > 1:
+        return unmarked_nodata(low, min(peak, _HUGE), name)
     for step in (1, top / 255, top / 65535) if top and top < 32 else (1,):
-        is_result = _lie_on_grid(undone / step, 0.1, 16) and not is_whole(sample / step, 0.1)
+        is_result = _lie_on_grid(undone / step, 0.1, 16) and not is_whole(255 * sample, 1e-3)
         if source not in INTEGER_RANGES and is_result:
             return Message(
                 f"{name} is normalised already: undoing this {formula.owner} gives whole pixel "
@@ -142,7 +150,8 @@ def wrong_values(
         return None
     is_certain, middle = formula.expected.is_certain, np.median(sample)
     if top < 32 and peak > _TOO_BRIGHT * top:
-        is_bytes = is_whole(sample) and low >= 0 and (peak == 255 or _lie_on_grid(sample))
+        bright = sample[sample > _TOO_BRIGHT * top]  # which may be in only some of the images
+        is_bytes = low >= 0 and (_lie_on_grid(bright) or (peak == 255 and is_whole(sample)))
         is_resized = is_certain and middle > _TOO_BRIGHT * top and peak <= 320
         if (is_bytes and (is_certain or peak <= 255)) or is_resized:
             found = 255 if peak <= 320 else 65535
@@ -199,18 +208,20 @@ def _lie_on_grid(values: np.ndarray, tolerance: float = 0, fewest: int = _FEWEST
 
 def _other_range(formula: Formula, cause: str, found: float) -> Message:
     full_scale, is_certain, has_max_value = formula.expected
-    wanted = f"floats in 0..{_expected_top(formula, 'float32'):g}"
+    expects = f"0..{_expected_top(formula, 'float32'):g}"
+    wanted = f"floats in {expects}"
     if full_scale == 65535 or not is_certain:
-        wanted = "the units that its statistics are in"
+        expects, wanted = "another range", "the units that its statistics are in"
     cure = Message(f"Convert it to {wanted}")
     if has_max_value and full_scale == formula.units.model_max_value:
         cure = Message(cure, ", or ", Cure("max_value", found))
-    return Message(f"{cause}, but this {formula.owner} expects another range. ", cure, ".")
+    return Message(f"{cause}, but this {formula.owner} expects {expects}. ", cure, ".")
 
 
 def unmarked_nodata(low: float, high: float, name: str) -> Message | None:
     marker = low if low in _NODATA_MARKERS or low < -_HUGE else high if high > _HUGE else None
-    if marker is None or math.isinf(marker):
+    # Data that fills int16 has its lowest value too.
+    if marker is None or math.isinf(marker) or (marker in (-32767, -32768) and high > 16384):
         return None
     marker = int(marker) if marker in _NODATA_MARKERS else float(marker)
     cause = f"{name} has the value {marker:g}, which usually marks missing pixels. "

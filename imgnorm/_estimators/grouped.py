@@ -30,6 +30,7 @@ from imgnorm._estimators.base import CHANNELS, State, Transformer, no_data
 from imgnorm._estimators.learner import Learner, no_valid_pixel
 from imgnorm._estimators.step import lock_of
 from imgnorm._sources import refuse_stream
+from imgnorm._sources.base import is_array_like
 from imgnorm._sources.groups import find_groups
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
         One that learns, such as ``ZNormalizer``. It supplies the layout, the type, ``on_mismatch``
         and the rest. It is never changed.
     by : str or int, default=None
-        Finds the groups in X, unless a call is given ``groups``. For records it is a key or an
+        Finds the groups in X, in the place of ``groups``. For records it is a key or an
         index. For files it is ``"folder"``, the name of the one that holds the file, or a regular
         expression whose first group is taken from the path.
     unknown : {"raise", "pooled"}, default="raise"
@@ -221,6 +222,12 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
     ) -> dict[Label, Learner]:
         """The groups that X has, as they are after it. Nothing is changed here."""
         blank, members = self._learner()._unfitted(), self._members
+        if groups is not None and self.by is not None and not is_array_like(X):
+            raise ValueError(
+                f"Both by={self.by!r} and groups say what the groups are. Leave one out. If groups "
+                "is meant for a splitter, call set_fit_request(groups=False) and "
+                "set_transform_request(groups=False)."
+            )
         known = self._member(next(iter(members))) if members else blank
         accumulator = GroupedAccumulator(
             known._accumulator(known._current_statistics()),

@@ -54,7 +54,7 @@ def load(path: str | os.PathLike[str]) -> Transformer:
 
     An edit to the file either takes effect or is refused. Parameters may change, but for those
     that say what the statistics mean, such as ``ddof``. So may the numbers that ``transform``
-    reads: ``mean_``, ``scale_``, ``low_``, ``high_`` and ``mean_image_``. That gives a warning,
+    reads: ``mean_``, ``center_``, ``scale_``, ``low_``, ``high_`` and ``mean_image_``. That warns,
     because ``partial_fit`` and ``merge`` go on from the data that was seen, not from the edit.
     A new ``nodata`` applies from then on, and does not change what was learned.
 

@@ -151,7 +151,7 @@ class MinMaxNormalizer(Learner, saved_as="MinMaxNormalizer"):
     percentiles : (float, float) or a pair for each channel, default=(0, 100)
         Which percentiles are ``low_`` and ``high_``. They equal ``np.percentile`` for up to
         65,536 distinct values, and so for all 8- and 16-bit data. Beyond that, they
-        are within ``2**-8`` of the value, relative.
+        are within ``2**-8`` of the value, relative, for data within float32's range.
     clip : bool, default=False
         Whether to clip the result to ``feature_range``.
     {shared parameters}

@@ -29,7 +29,8 @@ def find_groups(
     if by is None or not (ListSource.accepts(X) or StreamSource.accepts(X)):
         raise ValueError(
             "The groups are missing. Pass groups, with a label for each image; or, for records "
-            "and files, set by. In a Pipeline, turn on metadata routing."
+            "and files, set by. A Pipeline needs metadata routing to pass groups on, and a scorer "
+            "passes none, so there use by."
         )
     labels: list[Any] = []
 

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from functools import partial
 
 import dask.array
 import numpy as np
@@ -11,7 +12,9 @@ import sklearn
 import torch
 from PIL import Image
 from sklearn.base import clone
+from sklearn.dummy import DummyClassifier
 from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import GroupKFold, cross_validate
 from sklearn.pipeline import make_pipeline
 from torch.utils.data import DataLoader
 
@@ -203,3 +206,23 @@ def test_a_pipeline_routes_the_groups():
     with sklearn.config_context(enable_metadata_routing=True):
         assert_close(pipeline.fit_transform(X, groups=groups), expected)
         assert_close(pipeline.transform(X, groups=groups), expected)
+
+
+def test_groups_for_a_splitter_do_not_overrule_by():
+    records = [{"image": x, "site": site} for x, site in zip(X, SITES, strict=True)]
+    norm, patients = GroupedNormalizer(ZNormalizer(), by="site"), np.arange(12)
+    with sklearn.config_context(enable_metadata_routing=True):
+        search = partial(
+            cross_validate,
+            X=records,
+            y=patients % 2,
+            cv=GroupKFold(3),
+            params={"groups": patients},
+            error_score="raise",
+        )
+        pipeline = make_pipeline(norm, Flatten(), DummyClassifier())
+        with pytest.raises(ValueError, match=r"Both by='site'.*set_fit_request\(groups=False\)"):
+            search(pipeline)
+        norm.set_fit_request(groups=False).set_transform_request(groups=False)
+        for fitted in search(pipeline, return_estimator=True)["estimator"]:
+            assert fitted[0].groups_ == ["a", "b", "c"]

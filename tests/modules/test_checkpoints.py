@@ -200,7 +200,7 @@ def test_the_brightest_pixel_of_version_2_raises_no_false_alarm(rng):
 def test_the_brightest_pixel_of_version_2_still_catches_mistakes(rng):
     X = rng.integers(0, 244, (2, 3, 16, 16), "uint8")
     for fitted, given in (X, X / 255), (X / 255, X), (X / 248, X * 1.0), (X * 200.0, X):
-        with pytest.raises(ValueError, match="expects another range"):
+        with pytest.raises(ValueError, match="expects (0..1|0..255|another range)"):
             from_version_2(fitted)(given)
 
 
