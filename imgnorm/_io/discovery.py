@@ -206,7 +206,8 @@ class Search:
         if found := [path for path in members if path.startswith(folder)]:
             return found
         if not WILDCARD.search(part):
-            raise FileNotFoundError(errno.ENOENT, "No such file or folder in the archive", source)
+            cause = "No such file or folder in the archive"
+            raise FileNotFoundError(errno.ENOENT, cause, names.shown(source))
         return _matching(members, archive, part)
 
     def _part_of_each_archive(self, source: str) -> list[str] | None:

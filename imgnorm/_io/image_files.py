@@ -13,6 +13,7 @@ from imgnorm._core.parameters import check_choice
 from imgnorm._io.bands import group_bands, parse_bands, stack_bands
 from imgnorm._io.discovery import Search
 from imgnorm._io.errors import ImageReadError
+from imgnorm._io.names import shown
 from imgnorm._io.pairing import Listing
 from imgnorm._io.raster import Admit, Decoded
 from imgnorm._io.read import Reader, ReadOptions, decode_file
@@ -202,7 +203,7 @@ class ImageFiles(Sequence[np.ndarray | None]):
         return self._read_each(reversed(range(len(self))))
 
     def __repr__(self) -> str:
-        first = f", from {self.paths[0]!r}" if self.paths else ""
+        first = f", from {shown(self.paths[0])!r}" if self.paths else ""
         return f"<ImageFiles: {len(self)} file{'' if len(self) == 1 else 's'}{first}>"
 
     def __getstate__(self) -> dict[str, Any]:

@@ -398,7 +398,7 @@ def _masked(picture: PictureSource, mask_path: str, valid: np.ndarray, declared:
     shape = picture.X.shape
     if valid.shape[1:] != shape[1:] or len(valid) not in (1, shape[0]):
         raise ValueError(
-            f"The mask {mask_path} has shape {valid.shape}, but its image {picture.name} has "
-            f"{shape}. Resize the mask to the image, with nearest-neighbour sampling."
+            f"The mask {shown(mask_path)} has shape {valid.shape}, but its image {picture.name} "
+            f"has {shape}. Resize the mask to the image, with nearest-neighbour sampling."
         )
     return picture.without_padding(picture.batch()._replace(valid=picture.arranged(valid)))

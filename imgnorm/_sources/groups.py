@@ -9,7 +9,7 @@ from typing import Any
 from imgnorm._core.formula import Options
 from imgnorm._engine.groups import Label, Labels, as_labels
 from imgnorm._io import ImageFiles
-from imgnorm._io.names import folder_of, is_url, without_query
+from imgnorm._io.names import folder_of, is_url, shown
 from imgnorm._sources import records
 from imgnorm._sources.collections import ListSource, RecordSource, StreamSource, items_of
 from imgnorm._sources.files import FilesSource
@@ -57,9 +57,9 @@ def _groups_in(record: object, by: str | int, options: Options, name: str) -> li
 
 def groups_in_paths(paths: list[str], by: str) -> list[Label]:
     """By the name of the folder that holds each file, or by a pattern's first group."""
-    shown = [without_query(path).replace(os.sep, "/") for path in paths]
+    plain = [shown(path).replace(os.sep, "/") for path in paths]
     if by == "folder":
-        return _folder_names([folder_of(path) for path in shown])
+        return _folder_names([folder_of(path) for path in plain])
     try:
         pattern = re.compile(by)
     except re.error as error:
@@ -70,7 +70,7 @@ def groups_in_paths(paths: list[str], by: str) -> list[Label]:
             f"'(site[0-9]+)'; got {by!r}."
         )
     labels: list[Label] = []
-    for path in shown:
+    for path in plain:
         if not (match := pattern.search(path)) or not match[1]:
             raise ValueError(
                 f"by={by!r} finds no group in {path}. Change it, or exclude that file."

@@ -10,6 +10,7 @@ from imgnorm._backends.host import view_as_array, view_as_tensor
 from imgnorm._core.arrays import Array, is_store, is_tensor, type_name
 from imgnorm._core.layout import rearrange, rearranged_shape
 from imgnorm._engine.batch import Batch, index_of
+from imgnorm._io import shown
 from imgnorm._sources.base import is_dask_array, is_path, is_xarray
 
 
@@ -17,8 +18,8 @@ def checked(mask: Any, batch: Batch) -> Array:
     """The mask, unread, if it has the batch's axes, those without C, or the pixel axes alone."""
     if is_path(mask):
         raise ValueError(
-            f"mask={mask!r} names files or a record's entry, but {batch.name} is an array. "
-            "Pass the mask as an array too."
+            f"mask={shown(str(mask))!r} names files or a record's entry, but {batch.name} is an "
+            "array. Pass the mask as an array too."
         )
     if is_xarray(mask):
         mask = mask.data
@@ -80,8 +81,8 @@ def paired(entries: Iterable[Any], masks: Any, layout: str = "") -> Iterator[tup
     """Each entry of a list with its own mask. One that has only the pixel axes serves all."""
     if is_path(masks):
         raise ValueError(
-            f"mask={masks!r} names files, which pair with image files by name, but X holds other "
-            "things than paths. Give a list with a mask for each entry, as an array."
+            f"mask={shown(str(masks))!r} names files, which pair with image files by name, but X "
+            "holds other things than paths. Give a list with a mask for each entry, as an array."
         )
     n_pixel_axes = len(set(layout) - set("NC"))
     is_shared = n_pixel_axes > 0 and getattr(masks, "ndim", 0) == n_pixel_axes

@@ -1,6 +1,7 @@
 """A server that fails, stalls or never ends, and URLs that hold secrets."""
 
 import io
+import pickle
 import re
 import threading
 import traceback
@@ -20,6 +21,7 @@ from numpy.testing import assert_array_equal
 from imgnorm import (
     DataWarning,
     FixedNormalizer,
+    GroupedNormalizer,
     ImageFiles,
     ZNormalizer,
     load,
@@ -289,6 +291,23 @@ def test_what_takes_only_a_path_keeps_the_secrets_of_a_url(server, call):
     with pytest.raises(FileNotFoundError, match="a.json is a URL") as caught:
         call(f"{server.with_password}/a.json{QUERY}")
     assert "SECRET" not in all_text_of(caught.value)
+
+
+def test_no_repr_label_or_fitted_normaliser_holds_a_secret(server, tmp_path, X):
+    url = f"{server.with_password}/a.zip{QUERY}"
+    assert "a.zip" in repr(ImageFiles(url))
+    assert "SECRET" not in repr(ImageFiles(url))
+    assert b"SECRET" not in pickle.dumps(ZNormalizer().fit(url))
+    assert "SECRET" not in str(GroupedNormalizer(ZNormalizer(), by="(.*)").fit(url).groups_)
+    write_tree(tmp_path, {"small.png": X[0, :1, :4, :4]})
+    for source, mask in [
+        (f"{url}#/birds", None),
+        (X, url),
+        ([f"{url}#/a.png"], [f"{server.with_password}/small.png{QUERY}"]),
+    ]:
+        with pytest.raises((FileNotFoundError, ValueError), match="a.zip") as caught:
+            ZNormalizer().fit(source, mask=mask)
+        assert "SECRET" not in all_text_of(caught.value)
 
 
 def test_exclude_sees_past_a_query(server, X):
