@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from collections.abc import Callable
 
 import numpy as np
 
@@ -26,6 +27,14 @@ def view_as_tensor(array: np.ndarray) -> Array:
     if array.dtype == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def bind_views(tensor: Array, result: np.ndarray) -> tuple[Callable[[Array], Array], ...]:
+    """The two views, for untracked CPU tensors and for results of these forms."""
+    torch = sys.modules["torch"]
+    if tensor.dtype == torch.bfloat16 or tensor.is_neg() or result.dtype == BFLOAT16:
+        return view_as_array, view_as_tensor
+    return torch.Tensor.numpy, torch.from_numpy
 
 
 def is_tracked(*tensors: Array) -> bool:

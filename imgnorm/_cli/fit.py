@@ -167,16 +167,8 @@ def _learn(
     files.on_read = note
     if groups is None:
         return clone(blank).partial_fit(files, mask=masks), forms
-    grouped = GroupedNormalizer(blank, by=by)
-    try:
-        return grouped.partial_fit(files, mask=masks, groups=groups), forms
-    except ValueError:
-        if {form.channels for form in forms} != {1, 3}:
-            raise
-    # Grey files count as RGB among colour ones, also where they make up a whole group.
-    in_colour = files[:]
-    in_colour.mode, in_colour.on_read = "RGB", None
-    return grouped.partial_fit(in_colour, mask=masks, groups=groups), forms
+    grouped = GroupedNormalizer(blank).partial_fit(files, mask=masks, groups=groups)
+    return grouped.set_params(by=by), forms
 
 
 def _pooled(parts: dict[str, ZNormalizer]) -> ZNormalizer:

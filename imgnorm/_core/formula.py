@@ -180,6 +180,7 @@ class Formula:
     mirror: bool = False
     draws: JitterDraws | None = None
     expected: Expected = Expected()  # noqa: RUF009 (a tuple)
+    scales: tuple[str, ...] = ()  # that the fitted files declared
     order_unknown: bool = False  # the mean image may be RGB or BGR
     owner: str = "the normaliser"
 

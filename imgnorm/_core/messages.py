@@ -52,6 +52,9 @@ class Message(str):
     parts: tuple[str | Cure, ...]
 
     def __new__(cls, *parts: str | Cure) -> "Message":
+        if (compiler := sys.modules.get("torch.compiler")) and compiler.is_dynamo_compiling():
+            # torch.compile cannot make a subclass of str, and would report only that.
+            return "".join([str(part) for part in parts])  # type: ignore[return-value]
         message = super().__new__(cls, without_secrets("".join(map(str, parts))))
         message.parts = tuple(
             type(part)(without_secrets(part)) if isinstance(part, str) else part

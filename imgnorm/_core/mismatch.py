@@ -24,6 +24,7 @@ _NODATA_MARKERS = (-9999, -32767, -32768, -99999, -999999)
 _HUGE = 1e30
 _TOO_BRIGHT = 8  # times the expected range: resampling and noise overshoot by far less
 _AUTO = Message(", or ", Cure("max_value", "auto"), " to bring each to 0..1.")
+_RESCALE = Message(Cure("rescale", True), ForPython(" to ImageFiles"), ".")
 _FEWEST_LEVELS = 8  # that show a sample to lie on a grid
 
 
@@ -94,6 +95,13 @@ def wrong_type(formula: Formula, source: str, name: str) -> Message | None:
     is_bright = ratio > _TOO_BRIGHT and expected.is_certain and units.max_value is None
     is_dark = ratio < 1 / _TOO_BRIGHT and (expected.is_certain or top == 255)
     return _other_range(formula, f"{name} is {source}", top) if is_bright or is_dark else None
+
+
+def wrong_scales(formula: Formula, scales: str, name: str) -> Message | None:
+    if not formula.scales or scales in formula.scales:
+        return None
+    cause = f"{name} declares the units {scales}, but the fitted files had {formula.scales[0]}. "
+    return Message(cause, "Fit again, and in both calls ", _RESCALE)
 
 
 class Limits(NamedTuple):
@@ -253,7 +261,7 @@ def mixed_units(a: Statistics, b: Statistics, units: Units, has_max_value: bool)
     if len(scales := {**b.scales, **a.scales}) > max(len(a.scales), 1):
         names = " and ".join(list(scales.values())[:2])
         cause = f"{names} declare different scales or offsets, so their units differ. To apply "
-        return Message(cause, "those, ", Cure("rescale", True), ForPython(" to ImageFiles"), ".")
+        return Message(cause, "those, ", _RESCALE)
     depths = {**a.depths, **b.depths, **a.depths}
     if len(depths) > max(len(a.depths), 1) and units.max_value != "auto":
         found = " and ".join(f"{name} is {depth}" for depth, name in depths.items())

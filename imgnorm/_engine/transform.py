@@ -9,6 +9,7 @@ import numpy as np
 
 from imgnorm._backends.backend import Backend, Write
 from imgnorm._backends.host import (
+    bind_views,
     is_capturing,
     is_plain_subclass,
     is_plain_tensor,
@@ -141,6 +142,11 @@ class Plan:
         if (units := formula.units.declaring(batch.max_value)) is not formula.units:
             plan = dataclasses.replace(self, formula=replace(formula, units=units))
             return plan.prepare(batch, out, terms, copy=copy)
+        if batch.scales and not self.inverse:
+            own = formula if terms is None or not formula.scales else terms.applied_to(formula)
+            report(
+                formula.options.on_mismatch, mismatch.wrong_scales(own, batch.scales, batch.name)
+            )
         if batch.colour == "L" and formula.n_channels == 3:
             batch = batch.in_colour()
         x = values = batch.values
@@ -224,11 +230,15 @@ class Plan:
             write(pixels, view_result(out))
             return out
 
-        def by_way_of_numpy(tensor: Array) -> Array | None:
-            out = function(view_as_array(tensor))
-            return None if out is None else view_as_tensor(out)
+        if values is x:
+            return function
+        as_array, as_tensor = bind_views(x, out)
 
-        return function if values is x else by_way_of_numpy
+        def by_way_of_numpy(tensor: Array) -> Array | None:
+            out = function(as_array(tensor))
+            return None if out is None else as_tensor(out)
+
+        return by_way_of_numpy
 
     def _decide(
         self, batch: Batch, values: Array, out: object, may_overwrite: bool, measures: bool

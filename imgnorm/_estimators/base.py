@@ -21,9 +21,9 @@ from imgnorm._core.statistics import NOTHING, Statistics
 from imgnorm._core.typing import Batched, Device, DType, Images, Keys
 from imgnorm._core.units import Units
 from imgnorm._engine.transform import Plan
-from imgnorm._estimators.export import Constants, mean_std, to_display
 from imgnorm._estimators.plan_cache import cached_plan
 from imgnorm._estimators.step import Step
+from imgnorm._export import Constants, mean_std, to_display
 from imgnorm._sources import open_source
 from imgnorm._sources.base import Source, is_column_of_files
 from imgnorm._sources.xarray import aligned, names_of, other_labels
@@ -372,7 +372,11 @@ class Normalizer(Transformer):
         n_channels = formula.n_channels or getattr(self, "n_features_in_", None)
         expected = formula.expected._replace(has_max_value=hasattr(self, "max_value"))
         formula = replace(
-            formula, n_channels=n_channels, expected=expected, owner=type(self).__name__
+            formula,
+            n_channels=n_channels,
+            expected=expected,
+            scales=tuple(self._statistics.scales),
+            owner=type(self).__name__,
         )
         return Plan(formula, self._backend(), copy=bool(self.copy))
 

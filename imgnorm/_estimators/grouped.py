@@ -249,13 +249,12 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
         if not members:
             return self
         labels = sorted_labels(members)
+        if any(member._statistics.n_channels == 3 for member in members.values()):
+            members = {label: member._in_colour() for label, member in members.items()}
         counts = {member._statistics.n_channels: label for label, member in members.items()}
         if len(counts) > 1:
             found = " and ".join(f"group {label!r} has {n}" for n, label in counts.items())
-            raise ValueError(
-                f"Channel counts differ: {found}. Fit them separately, or give them the same "
-                "channels: for files, ImageFiles(..., mode='RGB') does."
-            )
+            raise ValueError(f"Channel counts differ: {found}. Fit them separately.")
         shared = {k: v for k, v in vars(members[labels[0]]).items() if k in CHANNELS}
         ordered = {label: members[label] for label in labels}
         return self._replace_fitted({"groups_": labels, "normalizers_": ordered, **shared})

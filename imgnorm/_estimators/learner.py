@@ -155,6 +155,13 @@ class Learner(Normalizer):
         pairs = zip(_parameter_getter(kind)(self), _parameter_getter(kind)(other), strict=True)
         return all(a is b or (is_immutable((a, b)) and a == b) for a, b in pairs)
 
+    def _in_colour(self: Self) -> Self:
+        """Grey files count as RGB beside colour ones."""
+        if not self._statistics.grey:
+            return self
+        state = self._state_for(self._statistics.take((0, 0, 0)), lazily=True)
+        return copy.copy(self)._replace_fitted(state)
+
     def _learns(self) -> bool:
         return True
 

@@ -26,6 +26,7 @@ from imgnorm._core.typing import DType, Keys
 from imgnorm._core.units import Expected, Units
 from imgnorm._engine.batch import Batch
 from imgnorm._engine.transform import Plan
+from imgnorm._export import mean_std
 from imgnorm._modules.buffers import DevicePlan
 from imgnorm._modules.checkpoint import BUFFERS, StatefulModule
 from imgnorm._modules.samples import map_images
@@ -136,8 +137,6 @@ class Normalize(StatefulModule):
 
     def mean_std(self, max_value: float | None = 1) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """Give the constants for other libraries, as a normaliser's ``mean_std`` does."""
-        from imgnorm._estimators.export import mean_std
-
         self._undo_cast()
         formula = self._formula()
         expected = formula.expected

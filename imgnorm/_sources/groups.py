@@ -7,6 +7,7 @@ from pathlib import PurePath
 from typing import Any
 
 from imgnorm._core.formula import Options
+from imgnorm._core.messages import Cure, Message
 from imgnorm._engine.groups import Label, Labels, as_labels
 from imgnorm._io import ImageFiles
 from imgnorm._io.names import folder_of, is_url, shown
@@ -86,8 +87,9 @@ def _folder_names(folders: list[str]) -> list[Label]:
         place = folder if is_url(folder) else os.path.abspath(folder)  # noqa: PTH100 (links keep their names)
         name = names[folder] = PurePath(place).name
         if owners.setdefault(name, place) != place:
-            raise ValueError(
+            cause = (
                 f"{owners[name]} and {place} would become one group, {name!r}. If they are one, "
-                "pass by='([^/]+)/[^/]+$'. To keep them apart, pass by='([^/]+/[^/]+)/[^/]+$'."
             )
+            together, apart = Cure("by", "([^/]+)/[^/]+$"), Cure("by", "([^/]+/[^/]+)/[^/]+$")
+            raise ValueError(Message(cause, together, ". To keep them apart, ", apart, "."))
     return [names[folder] for folder in folders]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,13 @@ class DataArraySource(Source):
         data = self._data()
         batch = data.batch()
         terms = None if next_terms is None else next_terms(batch.length("N"))
-        _check_gaps(plan, data.X, self.name)
+        check = partial(_without_gaps, plan, self.name)
+        if _loses_gaps(plan):
+            data.X = (
+                data.X.map_blocks(check, meta=data.X._meta)
+                if is_dask_array(data.X)
+                else check(data.X)
+            )
         result = data.apply(plan, out, None if terms is None else lambda _: terms)
         if out is not None and not isinstance(out, np.ndarray):
             return out  # a DataArray would read a store back into memory
@@ -142,16 +148,21 @@ def _masked(values: np.ndarray, fills: list[float]) -> np.ma.MaskedArray:
     return np.ma.MaskedArray(values, reduce(np.logical_or, [values == fill for fill in fills]))
 
 
-def _check_gaps(plan: Plan, data: Array, name: str) -> None:
+def _loses_gaps(plan: Plan) -> bool:
     """xarray marks missing pixels with NaN, which integers do not have."""
     options = plan.formula.options
-    target = plan.inverse_type if plan.inverse else options.dtype
-    parameter = "nodata" if plan.inverse else "fill_value"
-    if target not in INTEGER_RANGES or getattr(options, parameter) is not None:
-        return
+    if plan.inverse:
+        return plan.inverse_type in INTEGER_RANGES and options.nodata is None
+    return options.dtype in INTEGER_RANGES and options.fill_value is None
+
+
+def _without_gaps(plan: Plan, name: str, data: Array) -> Array:
     if isinstance(data, np.ndarray) and (np.ma.is_masked(data) or np.isnan(data).any()):
+        target = plan.inverse_type if plan.inverse else plan.formula.options.dtype
         cause = f"{name} has missing pixels, and {target} has no NaN to mark them with. To choose "
-        raise ValueError(Message(cause, "a value, ", Cure(parameter), " to the normaliser."))
+        cure = Cure("nodata" if plan.inverse else "fill_value")
+        raise ValueError(Message(cause, "a value, ", cure, " to the normaliser."))
+    return data
 
 
 def _aligned_mask(mask: Any, X: Any) -> Any:

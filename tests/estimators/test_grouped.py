@@ -226,3 +226,11 @@ def test_groups_for_a_splitter_do_not_overrule_by():
         norm.set_fit_request(groups=False).set_transform_request(groups=False)
         for fitted in search(pipeline, return_estimator=True)["estimator"]:
             assert fitted[0].groups_ == ["a", "b", "c"]
+
+
+def test_a_group_of_grey_files_counts_as_rgb_beside_colour(folder):
+    for path in (folder / "c").iterdir():
+        Image.open(path).getchannel(0).save(path)
+    norm = GroupedNormalizer(ZNormalizer(), by="folder").fit(folder)
+    assert_close(norm.normalizers_["c"].std_, [X[8:, 0].std()] * 3)
+    assert_close(np.stack(norm.transform(folder)[8:]), standardised(X[8:, [0, 0, 0]]))

@@ -273,7 +273,7 @@ def test_module_jitters_in_training_mode_only(backend, requires_grad):
 
 def test_compiled_module_draws_afresh_each_time():
     torch.manual_seed(0)
-    module = torch.compile(jitter().to_torch(), fullgraph=True, backend="eager")
+    module = torch.compile(jitter(random_state=None).to_torch(), fullgraph=True, backend="eager")
     x = torch.from_numpy(PROBE.repeat(4000, 0))
     assert_uniform_and_independent(draws_behind(module(x)))
     assert not torch.equal(module(x), module(x))

@@ -216,7 +216,7 @@ def test_fx_records_samples_and_the_inverse():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fullgraph", [False])
+@pytest.mark.parametrize("fullgraph", [False, True])
 def test_facts_are_checked_in_a_compiled_module(fullgraph):
     images = (X - 900).astype("uint8")
     for module, given, cure in [

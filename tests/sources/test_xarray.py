@@ -167,3 +167,9 @@ def test_an_inverse_to_integers_does_not_lose_the_fill_value():
         norm.inverse_transform(norm.transform(X), dtype="int16")
     norm = ZNormalizer(nodata=-9).fit(X)
     assert np.array_equal(norm.inverse_transform(norm.transform(X), dtype="int16"), X)
+
+
+def test_nan_in_a_lazy_array_does_not_become_zero():
+    X = xr.DataArray(np.array([[[[np.nan, 0.2]]]])).chunk(1)
+    with pytest.raises(ValueError, match="uint8 has no NaN.*fill_value"):
+        imgnorm.FixedNormalizer(dtype="uint8").transform(X).compute()
