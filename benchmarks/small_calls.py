@@ -14,7 +14,7 @@ from torchvision.transforms import v2
 from benchmarks.contests import contest, pixels
 from benchmarks.rivals import MEAN, STD, Rival
 from benchmarks.timing import Timing, at_least, print_table
-from imgnorm import ImageNetNormalizer, PerImageNormalizer, ZNormalizer
+from imgnorm import FixedNormalizer, ImageNetNormalizer, PerImageNormalizer, ZNormalizer
 
 
 def float64_sums(images: list[np.ndarray]) -> np.ndarray:
@@ -61,7 +61,7 @@ def rows() -> Iterator[list]:
     module, normalize = ImageNetNormalizer(n_threads=1).to_torch(), v2.Normalize(MEAN, STD)
     from_picture = transforms.Compose([transforms.ToTensor(), transforms.Normalize(MEAN, STD)])
     from_bytes = v2.Compose([v2.ToDtype(torch.float32, scale=True), normalize])
-    plain, norm = ImageNetNormalizer().to_torch(plain=True), ImageNetNormalizer(n_threads=1)
+    norm, plain = ImageNetNormalizer(n_threads=1), FixedNormalizer(MEAN, STD).to_torch(plain=True)
     mean, std = MEAN[:, None, None], STD[:, None, None]
     by_hand = ByHand(torch.from_numpy(mean), torch.from_numpy(std))
     for_frames = ImageNetNormalizer(
@@ -88,6 +88,8 @@ def rows() -> Iterator[list]:
         yield speed(name, module, normalize, tensor, 2)
         name = "The plain module on that image, against a module written by hand"
         yield speed(name, plain, by_hand, tensor, 1)
+        name = "The same, where the plain module also goes by the input's type"
+        yield speed(name, norm.to_torch(plain=True), by_hand, tensor, 1)
         name = f"`transform` of a {size} float32 array, against NumPy"
         yield speed(name, norm.transform, lambda x: (x - mean) / std, floats, targets[1])
         name = f"A {size} BGR frame to CHW float32, against `cv2.dnn.blobFromImageWithParams`"
@@ -97,7 +99,9 @@ def rows() -> Iterator[list]:
     name = "`partial_fit` of one 224×224 uint8 image, against `cv2.meanStdDev`"
     rival = Rival("rival", lambda: cv2.meanStdDev(frame), np.squeeze)
     yield row(name, contest(partial(running.partial_fit, frame[None]), [rival]), 0.4)
-    image = pixels(1)
+    image = np.ascontiguousarray(frame.transpose(2, 0, 1))[None]
+    timings = contest(partial(ZNormalizer(n_threads=1).partial_fit, image), [rival])
+    yield row("The same, where imgnorm has the channels first", timings, 0.4)
     running = ZNormalizer(n_threads=1).partial_fit(image)
     name = "`partial_fit` of one 224×224 image, against NumPy's float64 sums"
     yield speed(name, running.partial_fit, float64_sums, image, 2)

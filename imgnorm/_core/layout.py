@@ -5,6 +5,7 @@ Everything below the sources sees images in the *canonical* order: N, C, the oth
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from imgnorm._core.arrays import Array, permute, to_numpy
@@ -94,6 +95,9 @@ def _rearranging(source: str, target: str) -> Callable[[Array], Array]:
     order = [kept.index(letter) for letter in target if letter in kept]
     adding = tuple([slice(None) if letter in kept else None for letter in target])
     drops, permutes, adds = len(kept) < len(source), order != sorted(order), len(kept) < len(target)
+
+    if adds and not (drops or permutes):
+        return itemgetter(adding)
 
     def view(array: Array) -> Array:
         if drops:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from imgnorm._backends.cpu.moments import pooled
 from imgnorm._core.affine import replace
 from imgnorm._core.arrays import Array, to_numpy
 from imgnorm._core.formula import Formula, PerImageTerms
@@ -111,7 +112,10 @@ class GroupedAccumulator(Accumulator):
                 settings = self.spec, self.options, self.backend, self.owner
                 self._groups[label] = Accumulator(*settings, self._earlier(label))
             own_weights = None if weights is None else weights[rows]
-            measured = Measurement([moments.select(rows)], own_weights, None, None)
+            own_moments = moments.select(rows)
+            if weights is None and self.spec.spread is None:
+                own_moments = pooled(own_moments)
+            measured = Measurement([own_moments], own_weights, None, None)
             if self.spec.histogram or self.spec.pixel_sums:
                 own = pixels if len(rows) == n_images else pixels.select((rows,))
                 measured = self._with_tables(measured.moments, own, own_weights)

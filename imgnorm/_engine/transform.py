@@ -150,6 +150,10 @@ class Plan:
         if batch.colour == "L" and formula.n_channels == 3:
             batch = batch.in_colour()
         x = values = batch.values
+        repeatable &= self.copy and out is terms is batch.missing is batch.max_value is None
+        function = repeatable and batch.colour and self._functions.get((form_of(x), batch.colour))
+        if function and (result := function(x)) is not None:
+            return lambda: result
         if not isinstance(x, np.ndarray):
             if is_plain_subclass(x):
                 return self._prepare_subclass(batch, out, terms, copy)
@@ -186,8 +190,7 @@ class Plan:
         affine = self.affine(pixels, launch.source, target_type, batch.colour, terms, fused)
         if launch.check and launch.looks_right and not launch.looks_right(pixels.values):
             launch.check(pixels, affine, batch.name)
-        is_constant = any(affine is each for each in self._affines.values())
-        repeatable &= is_constant and self.copy and out is pixels.missing is None
+        repeatable = repeatable and pixels.missing is None and affine in self._affines.values()
         if launch.in_place:
             given, out = x, values
         elif out is None:
@@ -204,7 +207,8 @@ class Plan:
                 )
             launch.write(pixels, affine, target)
             if repeatable and not outputs.is_large(out):
-                keep(self._functions, form_of(x), self._function(launch, affine, values, x, out))
+                form = (form_of(x), batch.colour) if batch.colour else form_of(x)
+                keep(self._functions, form, self._function(launch, affine, values, x, out))
             if given is None:
                 return out if values is x else view_as_tensor(out)
             if not isinstance(given, np.ndarray):

@@ -154,15 +154,15 @@ class Normalize(StatefulModule):
         return str(self._float_type).removeprefix("torch.") if is_integers else None
 
     def _map(self, sample: object, *, inverse: bool, dtype: str | None = None) -> Any:
-        is_tensor = type(sample) is torch.Tensor
-        for leaf in () if is_tensor else tree_leaves(sample):
+        is_image = type(sample) is torch.Tensor or PictureSource.accepts(sample)
+        for leaf in () if is_image else tree_leaves(sample):
             if isinstance(leaf, torch.fx.Proxy):
                 return self._as_one_node(leaf.tracer, sample, inverse, dtype)
         if self.settings.dtype != torch.float64 or not is_tracked(self.std):
             self._undo_cast()
         jitter = self._jitter if self.training and not inverse else None
         run = partial(self._run, inverse=inverse, dtype=dtype, jitters=jitter is not None)
-        if is_tensor or PictureSource.accepts(sample):
+        if is_image:
             return run(sample)
         mirrors = self._settings["mirror"] or bool(jitter and jitter["mirror"])
         return map_images(run, sample, Options(**self._settings["form"]), mirrors)
@@ -194,7 +194,7 @@ class Normalize(StatefulModule):
         y = open_source(x, plan.source_layout).apply(plan, None, self._draw if jitters else None)
         if not PictureSource.accepts(x):
             return y
-        is_settled = inverse or self._settings["form"]["dtype"]
+        is_settled = inverse or self._settings["form"]["dtype"] or self._float_type is torch.float32
         return torch.from_numpy(y) if is_settled else torch.from_numpy(y).to(self._float_type)
 
     def _takes_leading_axes(self, x: torch.Tensor, inverse: bool) -> bool:

@@ -98,9 +98,8 @@ class ArraySource(Source):
         terms = None if next_terms is None else next_terms(batch.length("N"))
         if self.is_lazy or (out is not None and is_read_in_tiles(out)):
             return self._apply_in_parts(plan, batch, out, terms)
-        return plan.prepare(
-            batch, out, terms, repeatable=batch.values is self.X and not self.is_entry
-        )()
+        is_as_given = batch.values is self.X or batch.colour is not None
+        return plan.prepare(batch, out, terms, repeatable=is_as_given and not self.is_entry)()
 
     def _apply_in_parts(
         self, plan: Plan, batch: Batch, out: object, terms: PerImageTerms | None

@@ -4,6 +4,7 @@
 import math
 from collections.abc import Callable
 from functools import cache
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -226,7 +227,7 @@ class Launcher:
         self, pixels: Pixels, affine: Affine, out: np.ndarray, n_threads: int | None, in_place: bool
     ) -> None:
         self._key = ("cpu", type_name(pixels.values), type_name(out), out.shape[1])
-        self._n_threads, self._in_place = n_threads, in_place
+        self._n_threads, self._in_place, self._leading = n_threads, in_place, out.shape[:2]
         self._direct = blocks.is_readable(pixels) and blocks.is_direct(out)
         self._joins = are_single_pixels(out) and affine.per_channel
         if self._joins:
@@ -271,7 +272,8 @@ class Launcher:
 
     def with_affine(self, affine: Affine) -> Callable[[np.ndarray, np.ndarray], None] | None:
         """After a first call, the kernel with all its arguments but the pixels and the result."""
-        variant, view = self._variant, self._rows.view
+        variant, (axes, size) = self._variant, self._rows
+        view = self._rows.view if axes else methodcaller("reshape", self._leading + size)
         if variant is None or not self._is_one_block or self._joins or affine.image is not None:
             return None
         if variant.source in STORAGE_TYPES or variant.target in STORAGE_TYPES:

@@ -19,7 +19,7 @@ from imgnorm._core.pixels import Pixels, as_rows, split
 _MAX_SLOTS = 4 * MAX_KEYS
 _MAX_USED = MAX_KEYS + MAX_KEYS // 4  # a few too many are cheaper to merge than to count again
 _WINDOW = 4 * MAX_KEYS
-_SAMPLE_SIZE = 4 * MAX_KEYS
+_SAMPLE_SIZE = 2 * MAX_KEYS
 _BLOCKS_A_MERGE = 8
 _MAX_THREADS = 4  # each holds a table of 6 MB
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64  # of 2 ** 64, as a signed number
@@ -115,11 +115,11 @@ def _kernel(variant: FitVariant) -> Callable[..., bool]:
                         continue
                     # Adding 0 turns -0 into 0.
                     bits = reinterpret(np.float64(value) + 0.0, np.int64) >> CUT_BITS
-                    key = (bits ^ ((bits >> 63) & MAGNITUDE)) >> shift
-                    near = 2 * (key ^ (key >> 63)) + (key < 0) - start
-                    if 0 <= near < len(window):
+                    near = 2 * ((bits & MAGNITUDE) >> shift) + (bits < 0) - start
+                    if np.uint64(near) < np.uint64(len(window)):  # and so not negative
                         near_totals[near] += weight
                         continue
+                    key = (bits ^ ((bits >> 63) & MAGNITUDE)) >> shift
                     spread = (key * _GOLDEN_RATIO) >> 46
                     slot = spread & last
                     while slot_keys[slot] != key:

@@ -140,6 +140,11 @@ def _for_width(variant: FitVariant, width: int) -> FitVariant:
     return variant._replace(source_step=0) if width < lane_count(variant.source) else variant
 
 
+def pooled(moments: Moments) -> Moments:
+    """``(n, C)`` as ``(1, C)``, in less time than ``Moments.pool`` takes for a few rows."""
+    return Moments(*_pooled(np.array(moments)))
+
+
 def _pooled(table: np.ndarray) -> np.ndarray:
     """``(6, n, C)`` as ``(6, 1, C)``."""
     if table.shape[1] <= 1:
