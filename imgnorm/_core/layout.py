@@ -114,12 +114,7 @@ def rearranged_shape(shape: tuple[int, ...], source: str, target: str) -> tuple[
 
 
 def check_channels(
-    shape: tuple[int, ...],
-    axes: str,
-    layout: str,
-    expected: int,
-    owner: str,
-    name: str = "X",
+    shape: tuple[int, ...], axes: str, layout: str, expected: int, owner: str, name: str = "X"
 ) -> None:
     found = shape[axes.index("C")] if "C" in axes else 1
     if found == expected:

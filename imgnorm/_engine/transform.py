@@ -23,14 +23,7 @@ from imgnorm._backends.host import (
 )
 from imgnorm._core import mismatch
 from imgnorm._core.affine import Affine, replace
-from imgnorm._core.arrays import (
-    Array,
-    default_output_type,
-    form_of,
-    is_tensor,
-    keep,
-    type_name,
-)
+from imgnorm._core.arrays import Array, default_output_type, form_of, is_tensor, keep, type_name
 from imgnorm._core.formula import Formula, PerImageTerms
 from imgnorm._core.layout import (
     canonical_axes,

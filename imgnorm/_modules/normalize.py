@@ -13,13 +13,7 @@ from torch.utils._pytree import tree_leaves
 from imgnorm._backends.backend import Backend
 from imgnorm._backends.host import is_capturing, is_plain_subclass, is_tracked, like_subclass
 from imgnorm._core.arrays import INVERSE_TYPES, parse_dtype, to_numpy
-from imgnorm._core.formula import (
-    Jitter,
-    JitterDraws,
-    Options,
-    fixed_formula,
-    generator_for_call,
-)
+from imgnorm._core.formula import Jitter, JitterDraws, Options, fixed_formula, generator_for_call
 from imgnorm._core.layout import Padded, axes_of
 from imgnorm._core.statistics import NOTHING
 from imgnorm._core.typing import DType, Keys
