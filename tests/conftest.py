@@ -56,7 +56,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         # Triton's interpreter is slow, so only the first case of each test is quick.
         if getattr(getattr(item, "callspec", None), "params", {}).get("backend") == "interpreter":
-            if item.function in interpreted:
+            if item.function in interpreted or hasattr(item.function, "hypothesis"):
                 item.add_marker(pytest.mark.slow)
             interpreted.add(item.function)
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():

@@ -119,7 +119,8 @@ class PixelCheck:
 
     def _as_floats(self, pixels: Pixels) -> np.ndarray:
         pixels = pixels.map(view_as_array) if is_tensor(pixels.values) else pixels
-        return as_floats(pixels, self._nodata).astype(np.float64)
+        with np.errstate(invalid="ignore"):  # a signalling NaN
+            return as_floats(pixels, self._nodata).astype(np.float64)
 
 
 def _sparse_index(shape: tuple[int, ...]) -> tuple[slice, ...]:

@@ -142,6 +142,7 @@ def test_flatten_and_unflatten_keep_tensors_and_check_shapes(X):
         Unflatten((3, 4, 4)).fit(rows)
 
 
+@pytest.mark.slow
 def test_grid_search_in_two_processes():
     X, y = load_digits(return_X_y=True)
     pipe = make_pipeline(Unflatten((1, 8, 8)), ZNormalizer(), Flatten(), RidgeClassifier())

@@ -6,11 +6,10 @@ import pytest
 
 from tests import every_backend, processes
 
-pytestmark = pytest.mark.slow
-
-pytestmark = pytest.mark.skipif(
-    not every_backend.HAS_TRITON, reason="needs Linux and torch 2.11 or later"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not every_backend.HAS_TRITON, reason="needs Linux and torch 2.11 or later"),
+]
 
 
 @pytest.fixture(scope="module")
