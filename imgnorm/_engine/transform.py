@@ -144,6 +144,7 @@ class Plan:
             batch = batch.in_colour()
         x = values = batch.values
         repeatable &= self.copy and out is terms is batch.missing is batch.max_value is None
+        repeatable &= batch.valid is None
         function = repeatable and batch.colour and self._functions.get((form_of(x), batch.colour))
         if function and (result := function(x)) is not None:
             return lambda: result
@@ -165,6 +166,7 @@ class Plan:
         forms = (
             form_of(values),
             batch.missing is None or form_of(batch.missing),
+            batch.valid is None,
             out is None or (form_of(out), out is given),
         )
         launch = self._launches.get((key, forms))
@@ -180,9 +182,12 @@ class Plan:
         pixels = Pixels(view(values), None if batch.missing is None else view(batch.missing))
         pixels = pixels.marking(formula.options.nodata)
         target_type, fused = launch.result.dtype, launch.fuses_z_score
-        affine = self.affine(pixels, launch.source, target_type, batch.colour, terms, fused)
+        counted = pixels  # A file's padding is mapped like any pixel, but says nothing of the rest.
+        if batch.valid is not None and batch.valid.any():
+            counted = pixels._replace(valid=np.broadcast_to(view(batch.valid), pixels.values.shape))
+        affine = self.affine(counted, launch.source, target_type, batch.colour, terms, fused)
         if launch.check and launch.looks_right and not launch.looks_right(pixels.values):
-            launch.check(pixels, affine, batch.name)
+            launch.check(counted, affine, batch.name)
         repeatable = repeatable and pixels.missing is None and affine in self._affines.values()
         if launch.in_place:
             given, out = x, values
@@ -251,7 +256,7 @@ class Plan:
         )
         own, pixels = self.formula.per_image, batch._replace(values=values).pixels(layout)
         pixels = pixels.marking(self.formula.options.nodata)
-        is_new = self.copy and out is None and self.formula.units.input_order is None
+        is_new = self.copy and out is batch.valid is None and self.formula.units.input_order is None
         fused = own is not None and own.is_plain_z_score and measures and is_new
         # A mask may have left out the very pixels that would be found.
         check = self._check(source) if measures or own is None else None
