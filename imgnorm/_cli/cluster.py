@@ -18,17 +18,16 @@ from sklearn.base import clone
 from imgnorm import ImageFiles, ZNormalizer
 from imgnorm._core.messages import message_of, warn
 from imgnorm._engine.groups import Label
-from imgnorm._io import (
-    check_files,
+from imgnorm._io import check_files, every_file
+from imgnorm._io.errors import ImageReadError, read_error
+from imgnorm._io.image_files import (
     complaints_of,
-    every_file,
     portable,
     report_caveat,
     report_error,
     storage_of,
     use_storage,
 )
-from imgnorm._io.errors import ImageReadError, read_error
 from imgnorm._io.names import is_url
 from imgnorm._io.storage import Storage
 
@@ -103,7 +102,7 @@ def _fit_share(
     """The result, the files' complaints, and any mismatch that the client is to warn of."""
     use_storage(files, _storage_for(run, files.max_bytes))
     if masks is not None:
-        use_storage(masks, _storage_for(run, masks.max_bytes, paired=True))
+        use_storage(masks, _storage_for(run, masks.max_bytes))
     # Warnings cannot be caught for one thread alone, so a mismatch is caught as an error.
     warns, mismatch = blank.on_mismatch == "warn", None
     try:
@@ -114,17 +113,13 @@ def _fit_share(
             raise
         mismatch = message_of(error)
         result = learn(clone(blank).set_params(on_mismatch="ignore"), files, masks, groups)
-    skipped = [(path, OSError("a worker cannot read this mask.")) for path in files.skipped]
-    return result, complaints_of(files) + skipped, mismatch
+    return result, complaints_of(files) + (complaints_of(masks) if masks else []), mismatch
 
 
 @functools.lru_cache(maxsize=2)
-def _storage_for(run: str, max_bytes: int, *, paired: bool = False) -> Storage:
-    """So that a worker reads an archive's index once, and not once for each share.
-
-    Masks that are paired already keep their order, as they do beside any encoded image.
-    """
-    return Storage({"": b""} if paired else None, max_bytes)
+def _storage_for(run: str, max_bytes: int) -> Storage:
+    """So that a worker reads an archive's index once, and not once for each share."""
+    return Storage(max_bytes=max_bytes)
 
 
 def _connect(address: str) -> Client:

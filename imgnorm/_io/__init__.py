@@ -7,18 +7,7 @@ array that was asked for. Every format's library, and fsspec, is imported on fir
 
 from imgnorm._io.decoders.pictures import pil_to_array
 from imgnorm._io.errors import ImageReadError, SkippedFile
-from imgnorm._io.image_files import (
-    ImageFiles,
-    complaints_of,
-    every_file,
-    portable,
-    report_caveat,
-    report_error,
-    storage_of,
-    subset,
-    use_storage,
-    warn_if_sequential,
-)
+from imgnorm._io.image_files import ImageFiles, every_file, subset, warn_if_sequential
 from imgnorm._io.masks import masks_of, oriented_like, read_mask
 from imgnorm._io.mismatch import check_files
 from imgnorm._io.names import shown
@@ -46,23 +35,17 @@ __all__ = [
     "Reserve",
     "SkippedFile",
     "check_files",
-    "complaints_of",
     "decode_files",
     "every_file",
     "map_files",
     "masks_of",
     "oriented_like",
     "pil_to_array",
-    "portable",
     "read_image",
     "read_mask",
     "read_named",
-    "report_caveat",
-    "report_error",
     "shown",
-    "storage_of",
     "stored_order",
     "subset",
-    "use_storage",
     "warn_if_sequential",
 ]

@@ -48,6 +48,8 @@ def read_mask(file: File) -> np.ndarray:
 
 def masks_of(files: ImageFiles, source: File | Iterable[File] | ImageFiles) -> ImageFiles:
     """The masks in ``source``, one for each of ``files`` and in their order."""
+    if isinstance(source, MaskFiles) and len(source) == len(files):
+        return source  # They are paired already.
     reader = source.reader if isinstance(source, ImageFiles) else None
     max_bytes = max(files.max_bytes, getattr(source, "max_bytes", 2**32))
     pages = source.pages if isinstance(source, ImageFiles) and source.pages else files.pages
