@@ -1,4 +1,4 @@
-"""The members of zip and tar archives, read in place."""
+"""The members of zip and tar archives, read in place, by any thread."""
 
 import copy
 import io
@@ -20,26 +20,15 @@ _MAX_NAME_LENGTH = 4096  # That of a path on Linux.
 _MAX_HEADER_BYTES = 1 << 20
 
 
-class Archive:
-    """Any thread may read it. It closes its file when it is collected."""
-
-    index: Index
+class Zip:
     is_stream = False  # Whether going back means decompressing again from the start.
 
-    def names(self) -> list[str]:
-        return list(self.index)
-
-    def place(self, name: str) -> tuple[int, int] | None:
-        return self.index.get(name)
-
-
-class Zip(Archive):
     def __init__(self, file: BinaryIO) -> None:
         weakref.finalize(self, file.close)
         self._zip = zipfile.ZipFile(file)
         files = (each for each in self._zip.infolist() if not each.filename.endswith(("/", "\\")))
         self._members = {_plain(member.filename): member for member in files}
-        self.index = {
+        self.index: Index = {
             name: (member.header_offset, member.file_size) for name, member in self._members.items()
         }
 
@@ -89,7 +78,7 @@ class _TarMember(tarfile.TarInfo):
         return member
 
 
-class Tar(Archive):
+class Tar:
     """``index`` is filled if it is empty, which takes a pass over the whole archive."""
 
     def __init__(self, file: BinaryIO, index: Index) -> None:

@@ -8,8 +8,8 @@ from numbers import Integral
 import numpy as np
 
 from imgnorm._core.messages import Cure, Message
+from imgnorm._io.discovery import OnError, image_extension
 from imgnorm._io.errors import read_error
-from imgnorm._io.listing import OnError, image_extension
 from imgnorm._io.names import common_folder, without_query
 from imgnorm._io.pairing import UUID
 from imgnorm._io.raster import Admit, Decoded
@@ -100,4 +100,10 @@ def stack_bands(paths: list[str], decode: Callable[[str, Admit], Decoded], admit
     join = np.ma.concatenate if any(map(np.ma.isMaskedArray, images)) else np.concatenate
     scales = [declared.scales for declared in each]
     declared = each[0]._replace(scales=sum(scales, ()) if all(scales) else None)
+    if any(band.valid is not None for band in each):
+        valid = [
+            np.broadcast_to(True if band.valid is None else band.valid, image.shape)
+            for image, band in zip(images, each, strict=True)
+        ]
+        declared = declared._replace(valid=np.concatenate(valid))
     return Decoded(join(images), declared, next(filter(None, caveats), None))

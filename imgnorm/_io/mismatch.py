@@ -7,34 +7,26 @@ alone prove little, since ``with_mask`` may be a class, so a few of the twins ar
 import functools
 import glob
 import itertools
-import math
 import os
 import re
 import string
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Container
+from collections.abc import Container
 from contextlib import suppress
 from typing import NamedTuple
 
-import numpy as np
-
 from imgnorm._core.messages import Cure, ForPython, Message, report
 from imgnorm._io.bands import images_of_bands
-from imgnorm._io.discovery import excluder, patterns_in
+from imgnorm._io.discovery import excluder, is_named_as_image, patterns_in
 from imgnorm._io.image_files import ImageFiles
-from imgnorm._io.listing import is_named_as_image
+from imgnorm._io.looks import MAX_BYTES, MAX_LABELS, Look, LookAt, look_at, some_of
 from imgnorm._io.names import common_folder, extension_of, folder_of, is_url, without_extension
 from imgnorm._io.pairing import UUID, Listing, pair_masks
-from imgnorm._io.raster import Declared, WindowedImage
-from imgnorm._io.read import decode_file, open_stored
-
-_MAX_BYTES, _WINDOW_BYTES = 128 << 20, 4 << 20  # Of a file that is decoded whole, or in part.
-_MAX_LABELS = 24
 
 _LABEL = re.compile(
     r"mask|label|lbl|annot|trimap|matte|segm|manual|contour|semantic|instance|panoptic|predict"
-    r"|gtfine|(?:seg|pred)(?=s?(?![a-z]))"
+    r"|gtfine|parsing|(?:seg|pred|msk|(?<![a-z])anno?)(?=s?(?![a-z]))"
 )
 # The others say only which of two unlike twins is the odd one: "gt" may be a clean photograph.
 _TELLING = re.compile(
@@ -43,8 +35,6 @@ _TELLING = re.compile(
 )
 _NOT_DIGITS = string.ascii_letters + string.punctuation + " "
 _DROP_DIGITS = str.maketrans("", "", string.digits)
-# Up to the last number that ends a word, or else the last number, or else the first word.
-_SERIAL = re.compile(r".*\d(?![^\W_])|.*\d|[^\W_]*")
 
 _NAMED_BANDS = (
     "red|green|blue|yellow|rededge|nir|swir|swir1|swir2|vv|vh|hh|hv|flair|t1ce|t1c|t1n|t1w|t2w|t2f"
@@ -59,7 +49,7 @@ _SPELLINGS = {
     _NAMED: 2,
     re.compile(r"(?i)(?<![a-z])(?:ch|channel|band|wave|w)[_-]?\d{1,3}(?!\d)"): 1,
     _BAND_OR_WELL: 2,
-    re.compile(r"(?i)(?<=\d)[cd]\d\d?$|(?<=[_-])c\d\d?$"): 3,
+    re.compile(r"(?i)(?<=\d)[cd]\d\d?$|(?<=[_-])c\d\d?$|(?<![^/])c\d(?=-[^/]*$)"): 3,
     re.compile(r"(?<=\d)_000\d$"): 12,  # nnU-Net's, after the number of the case.
     _T1_OR_T2: 1,
 }
@@ -83,7 +73,7 @@ def mismatch_in(files: ImageFiles) -> Message | None:
 
 def _survey(files: ImageFiles) -> tuple[Message, dict[str, str]]:
     """The message, and the sort of each file that is a band or is odd. No sorts mean no fault."""
-    paths, look = files._listing.paths, functools.cache(functools.partial(_look_at, files))
+    paths, look = files._listing.paths, functools.cache(functools.partial(look_at, files))
     causes, cures, sorts = list[str](), list[str | Cure](), dict[str, str]()
     if not files._stacks and (bands := _find_bands(files._listing, look)):
         images = images_of_bands(paths, bands).values()
@@ -112,92 +102,6 @@ def _survey(files: ImageFiles) -> tuple[Message, dict[str, str]]:
     return Message(" ".join(causes), *cures), sorts
 
 
-class _Look:
-    """What a few rows show of a file. One that is unreadable or too large has no channels."""
-
-    def __init__(self, pixels: np.ndarray, size: tuple[int, ...], declared: Declared) -> None:
-        self.channels, self.dtype, self.size = len(pixels), pixels.dtype, size
-        self.is_large = bool(size) and not self.channels
-        self.is_scan = declared.is_physical and len(size) > 2
-        self.is_scene = bool(declared.geotags) or self.is_large
-        n_rows, colours = math.prod(pixels.shape[1:-1]), np.ma.getdata(pixels[:3])
-        self._rows = colours.reshape(len(colours), n_rows, pixels.shape[-1])[:, _spread(n_rows, 48)]
-
-    def __str__(self) -> str:
-        return f"{self.channels}-channel {self.dtype}" if self.channels else "very large"
-
-    @functools.cached_property
-    def values(self) -> np.ndarray:
-        return np.nan_to_num(self._rows, posinf=0, neginf=0).sum(0, dtype=np.float64)
-
-    @functools.cached_property
-    def n_levels(self) -> float:
-        return len(np.unique(self.values)) if self.channels else math.inf
-
-    @property
-    def is_grey(self) -> bool:
-        return self.channels == 1 or (self.channels == 3 and (self._rows == self._rows[0]).all())
-
-    @functools.cached_property
-    def is_flat(self) -> bool:
-        """It has few values, or regions of one value, or is black and white with soft edges."""
-        if self.n_levels <= _MAX_LABELS or not self.channels:
-            return bool(self.channels)
-        position = (self.values - self.values.min()) / np.ptp(self.values)
-        is_two_tone = self.is_grey and np.mean(abs(position - 0.5) > 0.4) > 0.5
-        return bool(is_two_tone or np.sum(np.diff(position) == 0) > 0.8 * position.size)
-
-    def may_label(self, picture: "_Look") -> bool:
-        if picture.n_levels == 2 < self.n_levels:
-            return False
-        are_drawings = picture.is_flat and 1 < picture.n_levels < 4 * self.n_levels
-        lacks_colour = self.is_grey and picture.channels == 3 and not picture.is_grey
-        return self.is_large or lacks_colour or (self.is_flat and not are_drawings)
-
-    def gap_to(self, other: "_Look") -> float:
-        """How much brighter the other is, or 0 if that is little beside their spreads."""
-        gap = other.values.mean() - self.values.mean()
-        return gap if self.channels and gap > min(self.values.std(), other.values.std()) / 5 else 0
-
-
-LookAt = Callable[[str], _Look]
-
-
-def _look_at(files: ImageFiles, path: str) -> _Look:
-    options, storage = files._read_options(), files._storage
-
-    def admit(nbytes: int) -> None:
-        options.check_size(nbytes)
-        if nbytes > _MAX_BYTES:
-            raise MemoryError(nbytes)
-
-    try:
-        if options.reader is not None:
-            pixels = decode_file(storage, path, options, options.check_size).pixels
-            return _Look(pixels, pixels.shape[1:], Declared())
-        with storage.open(path, options.max_bytes) as file:
-            image = open_stored(file, storage, path, options, admit)
-            if not isinstance(image, WindowedImage):
-                return _Look(image.colour, image.colour.shape[1:], image.declared)
-            admit(image.block_bytes)
-            half = int((_WINDOW_BYTES / image.pixel_bytes) ** (1 / len(image.size)) / 2) + 1
-            part = image.read(*(range(n)[max(n // 2 - half, 0) :][: 2 * half] for n in image.size))
-            return _Look(part.colour, image.size, part.declared)
-    except MemoryError as error:  # Its size in bytes still tells bands of one resolution.
-        return _Look(np.empty((0, 1, 1)), (error.__cause__ or error).args, Declared())
-    except OSError:  # Reading it in earnest will report this.
-        return _Look(np.empty((0, 1, 1)), (), Declared())
-
-
-def _spread(length: int, n: int) -> list[int]:
-    """Up to ``n`` indices, in steps of the golden ratio, which fall in with no period."""
-    return list(dict.fromkeys((np.arange(n) * 0.6180339887 % 1 * length).astype(int).tolist()))
-
-
-def _some(paths: list[str], n: int) -> list[str]:
-    return paths if len(paths) <= n else [paths[index] for index in _spread(len(paths), n)]
-
-
 class _Sort(NamedTuple):
     """Files that belong apart from the rest, with one of them and its twin."""
 
@@ -220,14 +124,14 @@ class _Twins:
             for path in paths
         }
         self._paths, self._sorted = paths, sorted(self._keys, key=self._keys.__getitem__)
-        self._sample = list({p.translate(_DROP_DIGITS): p for p in _some(paths, 256)}.values())
+        self._sample = list({p.translate(_DROP_DIGITS): p for p in some_of(paths, 256)}.values())
         arrays = [path for path in paths if path.endswith(".npy")]
         self._arrays = arrays if 2 * len(arrays) < len(paths) else []  # Labels, among pictures.
 
     def odd_sort(self, effort: int) -> _Sort | None:
         pairs, storage = self._pairs(effort), self._files._storage
         if storage.has_stream:  # A compressed tar is then read in one pass.
-            storage.fetch([*itertools.chain(*pairs)], min(self._files.max_bytes, _MAX_BYTES))
+            storage.fetch([*itertools.chain(*pairs)], min(self._files.max_bytes, MAX_BYTES))
         for pair in pairs:
             for path, twin in (pair, pair[::-1]):
                 if self._is_odd(path, twin) and (sort := self._sort_of(path, twin)):
@@ -235,14 +139,12 @@ class _Twins:
         return None
 
     def _twins(self, path: str) -> list[str]:
-        """The other files whose keys go on from its serial number, but not with a digit."""
-        serial, key = (
-            _SERIAL.findall(without_extension(self._keys[path]))[0],
-            self._keys.__getitem__,
-        )
-        ends = ("", "0", ":", "\uffff")  # The digits sort from "0" to just before ":".
-        a, b, c, d = (bisect_left(self._sorted, serial + end, key=key) for end in ends)
-        return [twin for twin in self._sorted[a:b] + self._sorted[c:d] if twin != path]
+        """Those that go on from its serial number, but with no digit, or that it goes on from."""
+        serial = _serial(self._keys[path])
+        spans = [(serial, serial + "0"), (serial + ":", serial + "\uffff")]  # ":" follows "9".
+        spans += [(serial[:n] + ".", serial[:n] + "/") for n, c in enumerate(serial) if c == "_"]
+        find = functools.partial(bisect_left, self._sorted, key=self._keys.__getitem__)
+        return [twin for a, b in spans for twin in self._sorted[find(a) : find(b)] if twin != path]
 
     def _words(self, path: str, words: re.Pattern[str] = _TELLING) -> set[str]:
         found = set(words.findall(self._name(path).lower()))
@@ -254,12 +156,12 @@ class _Twins:
         named = [path for path in self._sample if _TELLING.search(path[start:].lower())]
         pairs = {
             path: (path, twin)
-            for path in _some(self._arrays, effort) + _some(named, 2 * effort)
+            for path in some_of(self._arrays, effort) + some_of(named, 2 * effort)
             for twin in self._partners(path)[:1]
         }
-        for path in _some(self._paths, 10 * effort):
+        for path in some_of(self._paths, 10 * effort):
             twins, stem = self._twins(path), without_extension(path) + "."
-            for twin in [t for t in twins if t.startswith(stem)] + _some(twins, 6 * effort):
+            for twin in [t for t in twins if t.startswith(stem)] + some_of(twins, 6 * effort):
                 if len(pairs) < 8 * effort and _unnumbered(twin) != _unnumbered(path):
                     pairs.setdefault(_unnumbered(twin), (path, twin))
         return list(pairs.values())
@@ -271,7 +173,9 @@ class _Twins:
         def distance(twin: str) -> tuple[int, int]:
             return len(self._words(twin)), len(parts ^ set(re.split(r"[\W_]+", twin)))
 
-        twins = sorted((t for t in _some(self._twins(path), 500) if t not in others), key=distance)
+        twins = sorted(
+            (t for t in some_of(self._twins(path), 500) if t not in others), key=distance
+        )
         if n_words and not (twins and distance(twins[0])[0] < n_words):
             plain = (p for p in self._sample if p not in others and len(self._words(p)) < n_words)
             return [*itertools.islice(plain, 1), *twins[:3]]
@@ -282,20 +186,26 @@ class _Twins:
         own, other = self._look(path), self._look(twin)
         words = self._words(path) - self._words(twin)
         is_label = any(word == ".npy" or _LABEL.match(word) for word in words)
-        is_label = is_label or ("truth" in words and own.n_levels <= _MAX_LABELS)
+        is_label = is_label or ("truth" in words and own.n_levels <= MAX_LABELS)
         if is_label and other.size and own.may_label(other):
             return True
-        # Scans are in the scanner's units, whatever type stores them.
-        is_retyped = own.dtype != other.dtype and not (own.is_scan and own.n_levels > _MAX_LABELS)
-        differ = own.channels != other.channels or is_retyped or _are_copies(path, twin)
-        are_seen = bool(own.channels and other.channels)
-        return are_seen and differ and self._oddness(path) > self._oddness(twin)
+        if not (own.channels and other.channels):
+            return False
+        extends_name = path.startswith(without_extension(twin) + "_")
+        is_map = (words or extends_name) and own.may_map(other)
+        if is_map or (own.is_numbered and not other.is_flat):
+            return True
+        # Scans are in the scanner's units, whatever type stores them, and grey may be saved as RGB.
+        is_retyped = own.dtype != other.dtype and not (own.is_scan and own.n_levels > MAX_LABELS)
+        are_alike = own.is_grey and other.is_grey and own.is_flat == other.is_flat and not words
+        differ = is_retyped or (own.channels != other.channels and not are_alike)
+        return (differ or _are_copies(path, twin)) and self._oddness(path) > self._oddness(twin)
 
     def _oddness(self, path: str) -> tuple[object, ...]:
         """The signs that a file is no picture, from the surest down."""
         look, extension = self._look(path), extension_of(path)
         n_labels, n_words = len(self._words(path, _LABEL) - {".npy"}), len(self._words(path))
-        signs = look.n_levels <= _MAX_LABELS, n_labels, -look.channels, n_words, look.is_flat
+        signs = look.n_levels <= MAX_LABELS, n_labels, -look.channels, n_words, look.is_flat
         return *signs, look.dtype.itemsize, extension not in ("jpg", "jpeg"), extension
 
     def _sort_of(self, path: str, twin: str) -> _Sort | None:
@@ -304,9 +214,8 @@ class _Twins:
         for pattern in _patterns(self._name(path), self._paths):
             matches = excluder([pattern])
             if matches(self._name(path)) and not matches(self._name(twin)):
-                sort = _Sort(
-                    pattern, [p for p in self._paths if matches(self._name(p))], path, twin
-                )
+                members = [each for each in self._paths if matches(self._name(each))]
+                sort = _Sort(pattern, members, path, twin)
                 if self._is_many(sort) and self._is_odd_throughout(sort):
                     return sort
         return None
@@ -318,13 +227,15 @@ class _Twins:
         if has_word and (twin in twins or path in self._arrays):
             return True
         forms = {(self._look(each).dtype, extension_of(each)) for each in (path, twin)}
-        may_be_class = not has_word and len(forms) == 1 and len(twins) > 1
-        fewest = 2 if self._look(path).is_flat else 3
+        is_flat = self._look(path).is_flat
+        is_sibling = is_flat and _serial(path) == _serial(twin)  # A class would be named first.
+        may_be_class = not (has_word or is_sibling) and len(forms) == 1 and len(twins) > 1
+        fewest = 2 if is_flat else 3
         return len(paths) >= max(fewest, (0.4 if may_be_class else 0.05) * len(self._paths))
 
     def _is_odd_throughout(self, sort: _Sort) -> bool:
         """A flat file that no rule finds odd, as a coloured label map may be, is no objection."""
-        probes, members, n_odd, n_pictures = _some(sort.paths, 12), set(sort.paths), 0, 0
+        probes, members, n_odd, n_pictures = some_of(sort.paths, 12), set(sort.paths), 0, 0
         for probe in probes:
             partners = self._partners(probe, members)
             if any(self._is_odd(probe, each) for each in partners):
@@ -334,6 +245,11 @@ class _Twins:
             if n_pictures > len(probes) // (4 if _TELLING.search(sort.pattern.lower()) else 6):
                 return False
         return 3 * n_odd >= len(probes)
+
+
+def _serial(name: str) -> str:
+    """Up to the last number that ends a word, or else the last number, or else the first word."""
+    return re.findall(r".*\d(?![^\W_])|.*\d|[^\W_]*", without_extension(name))[0]
 
 
 def _are_copies(path: str, twin: str) -> bool:
@@ -380,32 +296,37 @@ def _mask_cure(pictures: Listing, odd: list[_Sort], look: LookAt) -> Cure | None
 
 def _find_bands(listing: Listing, look: LookAt) -> list[str]:
     """The words in which the names of an image's grey files differ, if they are bands."""
-    probes = {UUID.sub("", listing.name(path)): path for path in _some(listing.paths, 12)}
+    probes = {UUID.sub("", listing.name(path)): path for path in some_of(listing.paths, 12)}
     for spelling, n_comparisons in _SPELLINGS.items():
         matches = [found[-1] for stem in probes if (found := list(spelling.finditer(stem)))]
-        if (
-            4 * len(matches) < len(probes)
-            or (first := look(probes[matches[0].string])).channels > 1
-        ):
+        first = look(probes[matches[0].string]) if 4 * len(matches) >= len(probes) else None
+        if first is None or first.channels > 1:
             continue
         scenes = _scenes(listing, matches, spelling)
-        if not scenes or (spelling is _T1_OR_T2 and not first.is_scan):
+        if not scenes or (spelling is _T1_OR_T2 and not first.is_scan):  # They may be times.
             continue
         looks = {word: look(path) for word, path in scenes[0].items()}
         if len(bands := _stackable(looks)) < 2:
             continue
-        # Folders that are named after colours may be classes, and T1 and T2 may be times.
         is_named = sum(bool(_NAMED.fullmatch(band)) for band in bands) > 1
-        is_named = is_named and "/" not in matches[0].string[matches[0].end() :]
+        if any(band in folder_of(matches[0].string) for band in bands):  # They may be classes.
+            is_named = is_named and looks[bands[0]].shares_edges_with(looks[bands[1]])
         if is_named or ((first.is_scan or first.is_scene) and spelling is not _T1_OR_T2):
             return bands
         if len(scenes) * (len(bands) - 1) >= n_comparisons:
             dark, *_, bright = sorted(bands, key=lambda band: looks[band].values.mean())
             gaps = [look(scene[dark]).gap_to(look(scene[bright])) for scene in scenes]
-            is_chance = spelling is _BAND_OR_WELL and len(gaps) < 5 and max(gaps) > 2 * min(gaps)
-            if gaps.count(0) <= len(gaps) // 8 and not is_chance:
+            are_wells = spelling is _BAND_OR_WELL and _may_be_wells(looks, bands, gaps)
+            if gaps.count(0) <= len(gaps) // 8 and not are_wells:
                 return bands
     return []
+
+
+def _may_be_wells(looks: dict[str, Look], bands: list[str], gaps: list[float]) -> bool:
+    """In a few scenes, levels differ the same way by chance, though seldom by the same amount."""
+    is_steady = len(gaps) > 4 or max(gaps) < min(gaps) * (1 + (len(gaps) - 1) / 10)
+    have_one_size = len(bands) == len(looks)
+    return have_one_size and not (is_steady or looks[bands[0]].shares_edges_with(looks[bands[1]]))
 
 
 def _scenes(
@@ -435,7 +356,7 @@ def _scenes(
     return [{band: scene[band] for band in bands} for scene in whole]
 
 
-def _stackable(looks: dict[str, _Look]) -> list[str]:
+def _stackable(looks: dict[str, Look]) -> list[str]:
     """The most bands that are grey and of one size and type, in their usual order."""
     groups: dict[object, list[str]] = {}
     for band, look in looks.items():

@@ -5,8 +5,10 @@ import re
 
 from imgnorm._core.messages import CREDENTIALS
 
-HIDDEN = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
 WILDCARD = re.compile(r"[*?]|\[.+\]")
+# Dot files, and where systems and file servers keep previews, deleted files and snapshots.
+_BINS = r"[#@]recycle|\$recycle\.bin|#snapshot|system volume information|lost\+found"
+_HIDDEN = re.compile(rf"(?i)(?:^|/)(?:\.(?!\./)|__macosx|@eadir|(?:{_BINS})(?:/|$))")
 
 _ARCHIVE = r"\.(?i:zip|tar|tgz|tbz2|txz|tar\.gz|tar\.bz2|tar\.xz)"
 _WHOLE_ARCHIVE = re.compile(_ARCHIVE + "$")
@@ -28,7 +30,7 @@ def is_archive(path: str) -> bool:
 
 
 def is_hidden(relative_path: str) -> bool:
-    return any(part.startswith(HIDDEN) and part != ".." for part in relative_path.split("/"))
+    return _HIDDEN.search(relative_path) is not None
 
 
 def without_query(path: str) -> str:

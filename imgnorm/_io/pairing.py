@@ -61,6 +61,10 @@ def pair_masks(
         cause = f"{min(both)} is among both the images and the masks. To tell them apart, "
         raise ValueError(Message(cause, Cure("exclude"), ForPython(" to ImageFiles"), "."))
     mask_paths = list(dict.fromkeys(mask_paths))
+    if len(images.paths) == len(masks.paths) == 1:  # Only a number that differs parts a lone pair.
+        numbers = (_NUMBER.findall(each.name(each.paths[0])) for each in (images, masks))
+        if all(a == b for (_, a), (_, b) in zip(*numbers, strict=False)):
+            return mask_paths * len(paths)
     best: list[list[str]] = [[] for _ in paths]
     for names, mask_names in _shortened(paths, images, mask_paths, masks):
         by_name: dict[str, list[str]] = {}

@@ -107,7 +107,7 @@ class Storage:
         with suppress(OSError):  # Reading the file will report it.
             if (member := self.split(path)) and extension_of(member[0]) != "zip":
                 archive = self.archive(member[0])
-                if archive.is_stream and (place := archive.place(member[1])):
+                if archive.is_stream and (place := archive.index.get(member[1])):
                     return member[0], place[0]
         return None
 
@@ -143,7 +143,7 @@ class Storage:
 
     def _find(self, archive_path: str, name: str) -> tuple[Zip | Tar, str, int]:
         archive = self.archive(archive_path)
-        if (place := archive.place(name)) is None:
+        if (place := archive.index.get(name)) is None:
             path = shown(f"{archive_path}/{name}")
             raise FileNotFoundError(errno.ENOENT, "No such file in the archive", path)
         return archive, name, place[1]

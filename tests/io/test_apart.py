@@ -6,10 +6,11 @@ import nibabel
 import numpy as np
 import pytest
 import tifffile
-from scipy.ndimage import gaussian_filter
+from scipy.ndimage import gaussian_filter, zoom
+from sklearn.datasets import load_digits
 
 from imgnorm import DataWarning, FixedNormalizer, ImageFiles, ZNormalizer
-from imgnorm._io import check_files, mismatch
+from imgnorm._io import check_files, looks
 from tests.io.datasets import blob, opened, photo, write_archive, write_tree
 from tests.oracle import assert_exact_statistics
 
@@ -45,6 +46,7 @@ CONTENTS = {
     "half": lambda rng: shape(rng)[:, ::2, ::2],
     "instances": lambda rng: shape(rng).astype(np.uint16),
     "array": lambda rng: npy(rng.random(SIZE, np.float32)),
+    "counts": lambda rng: rng.poisson(0.03, (1, *SIZE)).astype(np.uint8),
     "text": lambda rng: b"0 0.5",
 }
 
@@ -95,6 +97,9 @@ LEGITIMATE = {
     "a plate": {"p{n}_A02.png": "grey", "p{n}_B02.png": "grey", "p{n}_B03.png": "dark"},
     "chapters": {"ch1_page{n}.png": "grey", "ch2_page{n}.png": "grey"},
     "frames": {f"clip{{n}}_{k:04}.png": "dark" if k else "grey" for k in range(12)},
+    "grey saved as RGB": {"real/{n}.png": "mask", "forged/{n}.png": "rgb mask"},
+    "photon counts": {"long/{n}.png": "grey", "short/{n}.png": "counts"},
+    "organelles": {"dna/dna_{n}.png": "grey", "actin/actin_{n}.png": "grey"},
     "one band": {"scene{n}_B04.png": "grey"},
 }
 
@@ -104,6 +109,33 @@ def test_a_legitimate_tree_passes_without_a_word(tmp_path, rng, name):
     write(tmp_path, rng, LEGITIMATE[name])
     n_images = 8 * sum(content != "text" for content in LEGITIMATE[name].values())
     assert ZNormalizer().fit(tmp_path).n_samples_seen_ == n_images
+
+
+@pytest.mark.parametrize("n_plates", [1, 2, 3])
+def test_a_few_wells_are_told_from_bands_by_what_they_show(tmp_path, rng, n_plates):
+    for n in range(n_plates):
+        scene = photo(rng, 1, SIZE)
+        for k in (2, 3, 4):
+            well, band = photo(rng, 1, SIZE) // (k + 2 * n * (k > 2)), scene // k
+            write_tree(tmp_path, {f"wells/p{n}_B0{k}.png": well, f"bands/p{n}_B0{k}.png": band})
+    assert ZNormalizer().fit(tmp_path / "wells").n_samples_seen_ == 3 * n_plates
+    assert cures_of(tmp_path / "bands") == {"bands": ["B02", "B03", "B04"]}
+
+
+def test_blurry_digits_are_not_taken_for_soft_masks(tmp_path):
+    digits = (load_digits().images[:160, None] * 15).astype(np.uint8)
+    for n, digit in enumerate(zoom(digits, (1, 1, 3.5, 3.5), order=1)):
+        write_tree(tmp_path, {f"{n // 8}/{('labeled', 'test')[n % 2]}/{n // 2}.png": digit})
+    for folder in tmp_path.iterdir():
+        assert ZNormalizer().fit(folder).n_samples_seen_ == 8
+
+
+def test_a_noisy_drawing_goes_with_its_clean_copy(tmp_path, rng):
+    for n in range(8):
+        clean = shape(rng).repeat(3, 0) // 2 + 50
+        noisy = clean - 20 + rng.integers(0, 41, clean.shape, np.uint8)
+        write_tree(tmp_path, {f"gt/{n}.png": clean, f"noisy/{n}.png": noisy})
+    assert ZNormalizer().fit(tmp_path).n_samples_seen_ == 16
 
 
 def test_a_word_in_one_name_is_no_mismatch(tmp_path, rng):
@@ -132,6 +164,13 @@ MIXED = {
     "one folder, painted": {"{w}/{n}.jpg": "colour", "{w}/{n}.png": "painted"},
     "copies": {"{n}.jpg": "colour", "{n}.png": "small"},
     "no word": {"a/{n}.png": "colour", "b/{n}.png": "mask"},
+    "class numbers": {"img/{n}.png": "grey", "gt/{n}.png": "classes"},
+    "abbreviations": {"img_dir/{n}.png": "grey", "ann_dir/{n}.png": "mask"},
+    "saliency": {"Imgs/{n}.jpg": "colour", "GT/{n}.png": "rgb mask"},
+    "KITTI road": {"image_2/um_{n:06}.png": "colour", "gt_image_2/um_road_{n:06}.png": "painted"},
+    "CHASE": {"Image_{n:02}L.jpg": "colour", "Image_{n:02}L_1stHO.png": "mask"},
+    "ADE": {"a{n}.jpg": "colour", "a{n}_seg.png": "painted", "a{n}_parts_1.png": "painted"},
+    "CVPPP": {"p{n}_rgb.png": "colour", "p{n}_fg.png": "mask", "p{n}_centers.png": "mask"},
     "no numbers": {"{w}_photo.png": "grey", "{w}_label.png": "mask"},
     "prefixes": {"segmentation/img{n}.png": "grey", "segmentation/seg{n}.png": "mask"},
     "DeepGlobe": {"train/{n}_sat.jpg": "colour", "train/{n}_mask.png": "rgb mask"},
@@ -210,6 +249,18 @@ def test_the_cure_names_the_masks(tmp_path, rng, form):
     assert_exact_statistics(norm, np.where(opened(*masks), opened(*images), np.nan))
 
 
+@pytest.mark.parametrize(
+    ("image", "mask"), [("case_001_0000", "case_001"), ("21_training", "21_manual1")]
+)
+def test_a_lone_image_pairs_with_a_mask_of_its_number(tmp_path, rng, image, mask):
+    pixels, labels = photo(rng), blob(rng)
+    write_tree(tmp_path, {f"{image}.png": pixels, f"{mask}.png": labels, "case_002.png": labels})
+    norm = ZNormalizer().fit(tmp_path / f"{image}.png", mask=tmp_path / f"{mask}.png")
+    assert_exact_statistics(norm, np.where(labels, pixels, np.nan)[None])
+    with pytest.raises(ValueError, match="no mask"):
+        ZNormalizer().fit([tmp_path / f"{image}.png"], mask=[tmp_path / "case_002.png"])
+
+
 def test_depth_is_not_offered_as_a_mask_and_earlier_patterns_stay(tmp_path, rng):
     write(tmp_path, rng, {"rgb/{n}.png": "colour", "depth/{n}.png": "deep", "old/{n}.png": "mask"})
     assert cures_of(ImageFiles(tmp_path, exclude="old", mode="RGB")) == {
@@ -252,6 +303,7 @@ def test_an_array_of_labels_is_no_picture(tmp_path, rng, name, dtype, content):
         ("{band}/{n}.tif", ["DAPI", "phalloidin"]),
         ("r01c0{n}f01p01-{band}sk1fk1fl1.tiff", ["ch1", "ch2", "ch10"]),
         ("B0{n}_s1_{band}{file}.tif", ["w1", "w2", "w4"]),
+        ("{band}-cell{n}.tif", ["C1", "C2"]),
         ("MFGTMP_A0{n}f00{band}.tif", ["d0", "d1"]),
     ],
 )
@@ -291,8 +343,8 @@ def test_large_files_are_not_decoded_whole(tmp_path, rng, monkeypatch):
     write(tmp_path, rng, {"a/images/{n}.png": "colour", "a/labels/{n}.png": "painted"}, 2)
     for name, image in {"x1": photo(rng, 1, SIZE), "x1_mask": shape(rng)}.items():
         tifffile.imwrite(tmp_path / f"{name}.tif", image[0], tile=(16, 16))
-    monkeypatch.setattr(mismatch, "_MAX_BYTES", 1000)
-    monkeypatch.setattr(mismatch, "_WINDOW_BYTES", 1000)
+    monkeypatch.setattr(looks, "MAX_BYTES", 1000)
+    monkeypatch.setattr(looks, "_WINDOW_BYTES", 1000)
     with pytest.raises(ValueError, match="very large.*exclude='labels'"):
         ZNormalizer().fit(tmp_path / "a")
     with pytest.raises(ValueError, match="1-channel uint8.*exclude='.*_mask"):

@@ -67,6 +67,15 @@ def test_padding_joins_a_mask(tmp_path, stored):
     assert_allclose(ZNormalizer().fit(iter([path]), mask=[mask]).mean_, expected)
 
 
+@pytest.mark.parametrize("bands", [["low", "high"], ["high", "low"]])
+def test_each_band_keeps_its_own_padding(tmp_path, stored, bands):
+    write_slice(tmp_path / "a_low.dcm", stored, [-2000])
+    write_slice(tmp_path / "a_high.dcm", stored)
+    means = {"low": (2.0 * stored[1:] - 1024).mean(), "high": (2.0 * stored - 1024).mean()}
+    norm = ZNormalizer().fit(ImageFiles(tmp_path, bands=bands))
+    assert_allclose(norm.mean_, [means[band] for band in bands])
+
+
 def test_slices_are_not_taken_for_volumes(tmp_path, stored):
     volume = np.stack([stored, stored + 500])
     paths = [write_slice(tmp_path / f"ct/{z}.dcm", plane) for z, plane in enumerate(volume)]
