@@ -4,7 +4,6 @@ import copy
 import hashlib
 import math
 import os
-import re
 import unicodedata
 from argparse import Namespace
 from collections import Counter
@@ -19,7 +18,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from imgnorm import GroupedNormalizer, ImageFiles, JitterNormalizer
 from imgnorm._backends.cpu.threads import default_thread_count
-from imgnorm._cli.messages import counted, progress_bar
+from imgnorm._cli.messages import READING_FLAGS, counted, progress_bar
 from imgnorm._cli.show import open_normalizer
 from imgnorm._core.arrays import IMAGE_TYPES, INTEGER_RANGES, arithmetic_type
 from imgnorm._core.formula import Formula
@@ -27,17 +26,10 @@ from imgnorm._core.layout import canonical_axes
 from imgnorm._core.messages import Cure, Message, message_of, report
 from imgnorm._engine.groups import Label
 from imgnorm._estimators.base import Transformer, plan_of
-from imgnorm._io import Declared, check_files, decode_files, every_file, stored_order, subset
+from imgnorm._io import Declared, check_files, decode_files, every_file, subset, writers
 from imgnorm._io.names import is_archive, is_url, shown
-from imgnorm._io.writers import (
-    Note,
-    Origin,
-    all_or_none,
-    check_spares_inputs,
-    is_nifti_name,
-    notes_in,
-    positions_outside_tags,
-)
+from imgnorm._io.streaming import stored_order
+from imgnorm._io.writers import Note, Origin, is_nifti_name
 from imgnorm._sources.files import PictureSource, colour_of
 from imgnorm._sources.groups import groups_in_paths
 
@@ -51,24 +43,25 @@ class Converter:
         overruled = {"on_mismatch": on_mismatch} if on_mismatch else {}
         normalizer = _described(normalizer, backend="numpy", device=None, key=None, **overruled)
         self.formula = plan_of(normalizer).formula
-        plain = _described(normalizer, output_layout=None, dtype=None, fill_value=None, copy=True)
-        plain.transform([])  # It may insist on a mask, which apply does not have.
-        self._described = cache(partial(_described, plain))
-        formula = plan_of(self._described(input_order=None)).formula  # Files are always RGB.
-        self.fingerprint = _fingerprint(formula, normalizer)
+        bare = _described(normalizer, output_layout=None, dtype=None, fill_value=None, copy=True)
+        bare.transform([])  # It may insist on a mask, which apply does not have.
+        self._variant = cache(partial(_described, bare))
+        for_files = plan_of(self._variant(input_order=None)).formula  # Files are always RGB.
+        self.fingerprint = _fingerprint(for_files, normalizer)
         self._scales: dict[str, str] = {}  # The first file of each.
-        saved = self.formula.options
-        self._fill_value = saved.fill_value
-        in_own_levels = not np.array_equal(formula.std, self.formula.std)
-        if saved.fill_value and saved.dtype in IMAGE_TYPES and not in_own_levels:
-            self._fill_value = saved.fill_value / INTEGER_RANGES[saved.dtype][1]
+
+        # A fill_value in the levels of an integer result has to be brought to 0..1, as pixels are.
+        self._fill_value, dtype = self.formula.options.fill_value, self.formula.options.dtype
+        in_own_levels = not np.array_equal(for_files.std, self.formula.std)
+        if self._fill_value and dtype in IMAGE_TYPES and not in_own_levels:
+            self._fill_value /= INTEGER_RANGES[dtype][1]
 
     def normalise(self, image: np.ndarray, declared: Declared, path: str) -> Result:
         narrowest = "float64" if self.formula.options.dtype == "float64" else "float32"
         layout, dtype = _layout_of(image), arithmetic_type(image.dtype.name, narrowest)
         # transform would take an array, but not what its file declares.
         picture = PictureSource.of_file(image, declared, layout, path)
-        values = picture.apply(plan_of(self._described(layout=layout, dtype=dtype)))
+        values = picture.apply(plan_of(self._variant(layout=layout, dtype=dtype)))
         self._compare_scales(picture.batch().scales, path)
         missing, nodata = np.isnan(values), None
         if self._fill_value is not None:
@@ -83,10 +76,9 @@ class Converter:
         if scales and not self.formula.per_image and scales not in self._scales:
             self._scales[scales] = path
             if len(self._scales) == 2:
-                cause = (
-                    f"{' and '.join(self._scales.values())} declare different scales or offsets."
-                )
-                message = Message(cause, " To apply those, ", Cure("rescale", True), ".")
+                names = " and ".join(self._scales.values())
+                cause = f"{names} declare different scales or offsets. To apply those, "
+                message = Message(cause, Cure("rescale", True), ".")
                 report(self.formula.options.on_mismatch, message)
 
     def restore(self, stored: np.ndarray, declared: Declared, origin: Origin) -> Result:
@@ -95,7 +87,7 @@ class Converter:
             raise ValueError(f"--inverse takes the floats that apply wrote, not {stored.dtype}.")
         formula, values = self.formula, np.ma.filled(stored, np.nan)
         max_value = formula.units.declaring(origin.max_value).max_value
-        inverse = self._described(layout=_layout_of(values), input_order=None, max_value=max_value)
+        inverse = self._variant(layout=_layout_of(values), input_order=None, max_value=max_value)
         image = inverse.inverse_transform(values, dtype=origin.dtype)
         holds_nodata = formula.options.nodata_in(image.dtype.name) is not None
         if origin.nodata is not None or not (holds_nodata or image.dtype.kind == "f"):
@@ -146,23 +138,22 @@ def run(options: Namespace) -> str:
     settings = next(iter(known.values())).formula.options
     files, on_mismatch = list_files(options), settings.on_mismatch
     names = _result_names(options.paths, files)
-    check_spares_inputs((output / name for name in names.values()), every_file(files))
+    writers.check_spares_inputs((output / name for name in names.values()), every_file(files))
     files = subset(files, list(names))
-    notes = notes_in(files)
+    notes = writers.notes_in(files)
     report(on_mismatch, _mistake(notes, known.keys(), inverse=options.inverse))
     # A result knows its group by the fingerprint, wherever it has been put.
-    chosen = {path: known[mark] for path, (_, mark) in notes.items() if mark in known}
-    chosen = chosen if options.inverse else {}
-    others = [path for path in files.paths if path not in chosen]
-    if others:
+    results = notes.items() if options.inverse else ()
+    chosen = {path: known[mark] for path, (_, mark) in results if mark in known}
+    if others := [path for path in files.paths if path not in chosen]:
         chosen |= _by_group(of_groups, others, options.by or getattr(normalizer, "by", None))
     check_files(files, on_mismatch)
-    positions, order = positions_outside_tags(files, on_mismatch), stored_order(files)
+    positions, order = writers.positions_outside_tags(files, on_mismatch), stored_order(files)
 
     n_threads = default_thread_count()
     images = decode_files(files, n_threads, piecewise=False, order=order, options=settings)
     with (
-        all_or_none(output, list(names.values()), overwrite=options.overwrite) as write,
+        writers.all_or_none(output, list(names.values()), overwrite=options.overwrite) as write,
         closing(images),
         progress_bar("Writing", len(files)) as bar,
     ):
@@ -184,15 +175,8 @@ def run(options: Namespace) -> str:
 
 
 def list_files(options: Namespace, **more: Any) -> ImageFiles:
-    shared = ("exclude", "bands", "alpha", "pages", "rescale")
-    return ImageFiles(options.paths, **{name: getattr(options, name) for name in shared}, **more)
-
-
-def groups_by(by: str, paths: list[str]) -> list[Label]:
-    try:
-        return groups_in_paths(list(map(shown, paths)), by)
-    except ValueError as error:
-        raise ValueError(re.sub(r"\bby=(?=['\"])", "--by ", str(error))) from None
+    flags = {name: getattr(options, name) for name in READING_FLAGS}
+    return ImageFiles(options.paths, **flags, **more)
 
 
 def _converters(normalizer: Transformer, options: Namespace) -> dict[Label | None, Converter]:
@@ -217,7 +201,7 @@ def _by_group(
         cause = f"The normaliser does not say how to find the group of {paths[0]}. To say so, "
         raise ValueError(Message(cause, Cure("by", "folder"), ", or --by with a pattern."))
     chosen = {}
-    for path, label in zip(paths, groups_by(by, paths), strict=True):
+    for path, label in zip(paths, groups_in_paths(paths, by), strict=True):
         if label not in converters and None not in converters:
             cause = f"{path} is in group {label!r}, but the groups are {list(converters)!r:.200}. "
             raise ValueError(Message(cause, "Fit on it too, or ", Cure("unknown", "pooled"), "."))

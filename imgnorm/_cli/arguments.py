@@ -26,18 +26,15 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     description = "Measure the mean and std of image files, and normalise them."
     parser = _Parser("imgnorm", description=description, epilog=_PICKLES, allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
+    add_command = partial(commands.add_parser, epilog=_PICKLES, allow_abbrev=False)
     for name, summary, add_arguments in (
         ("fit", "Measure each channel's exact mean and std.", _add_fit),
         ("apply", "Write normalised images as float TIFF or NIfTI files.", _add_apply),
         ("show", "Print a normaliser's parameters and statistics.", _add_normalizer),
     ):
-        add_arguments(
-            commands.add_parser(
-                name, help=summary, description=summary, epilog=_PICKLES, allow_abbrev=False
-            )
-        )
+        add_arguments(add_command(name, help=summary, description=summary))
     options = parser.parse_args(list(_with_nodata_joined(argv)))
-    if getattr(options, "command", None) == "fit":
+    if options.command == "fit":
         refuse, pair = commands.choices["fit"].error, options.percentiles
         if options.seed is not None and options.sample is None:
             refuse("--seed needs --sample")
@@ -91,9 +88,7 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
     )
     add("--json", action="store_true", help="print the result as JSON")
     add("--plot", type=_text, metavar="FILE", help="draw the result, as .png, .pdf or .svg")
-    add(
-        "--scheduler", type=_text, metavar="ADDRESS", help="fit on the Dask cluster at this address"
-    )
+    add("--scheduler", type=_text, metavar="ADDRESS", help="fit on this Dask cluster")
 
 
 def _add_apply(parser: argparse.ArgumentParser) -> None:

@@ -6,7 +6,6 @@ import math
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,15 +15,16 @@ from sklearn.base import clone
 
 from imgnorm import GroupedNormalizer, ImageFiles, ZNormalizer, save
 from imgnorm._cli import show
-from imgnorm._cli.apply import groups_by, list_files
+from imgnorm._cli.apply import list_files
 from imgnorm._cli.messages import counted, printable, progress_bar
 from imgnorm._core.messages import Message, message_of
 from imgnorm._engine.groups import Label
 from imgnorm._estimators.base import plan_of
-from imgnorm._formats.atomic import atomic_write
+from imgnorm._formats.atomic import atomic_write, check_writable
 from imgnorm._io import every_file, masks_of, stored_order, subset
 from imgnorm._io.names import common_folder, shown, within
-from imgnorm._io.writers import check_spares_inputs, check_writable
+from imgnorm._io.writers import check_spares_inputs
+from imgnorm._sources.groups import groups_in_paths
 
 Fitted = ZNormalizer | GroupedNormalizer
 
@@ -57,13 +57,12 @@ def run(options: Namespace) -> str:
     check_spares_inputs(filter(None, (saved, picture)), inputs)
 
     normalizer, each_image, forms = _fit(options, files, masks)
-    is_grouped = isinstance(normalizer, GroupedNormalizer)
-    members = normalizer.normalizers_ if is_grouped else {None: normalizer}
+    members = normalizer.normalizers_ if options.by else {None: normalizer}
     for label, member in members.items():
         _check_usable(member, label, options)
     # --on-mismatch speaks of these files, and not of those that the normaliser will meet.
     layout = "NCDHW" if any(form.is_volume for form in forms) else "NCHW"
-    for member in (*members.values(), *([normalizer.normalizer] if is_grouped else [])):
+    for member in (*members.values(), *([normalizer.normalizer] if options.by else [])):
         member.set_params(layout=layout, on_mismatch="raise")
 
     if picture:
@@ -84,17 +83,18 @@ def run(options: Namespace) -> str:
     heading = (
         counted(forms.total(), "image")
         + (f" sampled from {len(listed):,}" if options.sample else "")
-        + (f" in {counted(len(members), 'group')}" if is_grouped else "")
+        + (f" in {counted(len(members), 'group')}" if options.by else "")
         + f", {counted(normalizer.n_features_in_, 'channel')}, {pixel_type or 'mixed types'}"
         + (f"; {len(files.skipped):,} skipped" if options.skip_errors else "")
     )
     account = "\n  ".join([heading, *map(printable, _account(files, forms))])
-    if is_grouped:
+    if options.by:
         return f"{account}\n\n{show.groups_table(normalizer)}"
     return "\n\n".join([account, *show.statistics(normalizer, pixel_type, errors)])
 
 
 def _output(name: str | None, flag: str, suffixes: tuple[str, ...]) -> Path | None:
+    """Checked before the work that would be lost."""
     if name is None:
         return None
     path = Path(name).expanduser()
@@ -126,23 +126,23 @@ def _fit(
         clip_percentiles=options.percentiles and tuple(options.percentiles),
         on_mismatch=options.on_mismatch or "raise",
     )
-    groups: list[Label] | None = [*files.paths] if options.sample else None
-    groups = groups_by(options.by, files.paths) if options.by else groups
+    groups = groups_in_paths(files.paths, options.by) if options.by else None
+    if options.sample:  # Standard errors need each image's own statistics.
+        groups = [*files.paths]
     with progress_bar("Fitting", len(files)) as bar:
-        learn = partial(_learn, by=options.by)
         if options.scheduler:
             from imgnorm._cli import cluster
 
-            shares = cluster.fit(options.scheduler, learn, blank, files, masks, groups, bar.update)
+            shares = cluster.fit(options.scheduler, _learn, blank, files, masks, groups, bar.update)
         else:
-            shares = {"": learn(blank, files, masks, groups, bar.update)}
+            shares = {"": _learn(blank, files, masks, groups, bar.update)}
     forms = Counter(form for _, read in shares.values() for form in read)
     if not forms:
         raise ValueError(f"No image could be read: {len(files.skipped):,} skipped.")
     parts = {name: part for name, (part, read) in shares.items() if read}
     if options.by:
         first, *others = parts.values()
-        return first.merge(*others), [], forms
+        return first.merge(*others).set_params(by=options.by), [], forms
     if options.sample:
         parts = {path: own for part in parts.values() for path, own in part.normalizers_.items()}
     return _pooled(parts), list(parts.values()) if options.sample else [], forms
@@ -154,8 +154,6 @@ def _learn(
     masks: ImageFiles | None,
     groups: list[Label] | None,
     on_read: Callable[[], object] = lambda: None,
-    *,
-    by: str | None,
 ) -> tuple[Fitted, list[Form]]:
     """By ``partial_fit``, since a share or a sampled image may well have no valid pixel."""
     forms = []
@@ -167,8 +165,7 @@ def _learn(
     files.on_read = note
     if groups is None:
         return clone(blank).partial_fit(files, mask=masks), forms
-    grouped = GroupedNormalizer(blank).partial_fit(files, mask=masks, groups=groups)
-    return grouped.set_params(by=by), forms
+    return GroupedNormalizer(blank).partial_fit(files, mask=masks, groups=groups), forms
 
 
 def _pooled(parts: dict[str, ZNormalizer]) -> ZNormalizer:

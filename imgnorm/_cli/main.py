@@ -21,8 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status = _run(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
-    except (KeyboardInterrupt, Terminated) as stop:
-        number = signal.SIGINT if isinstance(stop, KeyboardInterrupt) else signal.SIGTERM
+    except KeyboardInterrupt as stop:
+        number = signal.SIGTERM if signal.SIGTERM in stop.args else signal.SIGINT
         messages.say(_SIGNAL_WORDS[number])
         return 128 + number
     except BrokenPipeError:
@@ -42,14 +42,15 @@ def _run(argv: Sequence[str]) -> int:
         return int(stop.code or 0)
     command = options.command
     try:
-        with handling(exit_at_once, *_SIGNAL_WORDS):  # The imports take seconds.
+        with _handling(_exit_at_once, *_SIGNAL_WORDS):  # The imports take seconds.
             run = importlib.import_module(f"imgnorm._cli.{command}").run
-        with handling(terminate, signal.SIGTERM), messages.warnings_as_lines(command):
+        with _handling(_terminate, signal.SIGTERM), messages.warnings_as_lines(command):
             result = run(options)
     except Exception as error:
         messages.report_error(error, command)
         return 1
-    print(result)
+    encoding = sys.stdout.encoding or "utf-8"  # On Windows, a pipe's lacks most letters.
+    print(result.encode(encoding, "backslashreplace").decode(encoding))
     return 0
 
 
@@ -58,12 +59,8 @@ def _discard_output() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-class Terminated(BaseException):
-    """For SIGTERM what ``KeyboardInterrupt`` is for Ctrl-C: it lets a half-written file go."""
-
-
 @contextmanager
-def handling(handler: Callable[[int, object], None], *numbers: signal.Signals) -> Iterator[None]:
+def _handling(handler: Callable[[int, object], None], *numbers: signal.Signals) -> Iterator[None]:
     """A signal that the caller ignores, or handles itself, is left alone."""
     usual = (signal.SIG_DFL, signal.default_int_handler)
     on_main_thread = threading.current_thread() is threading.main_thread()
@@ -79,11 +76,12 @@ def handling(handler: Callable[[int, object], None], *numbers: signal.Signals) -
             signal.signal(number, each)
 
 
-def terminate(number: int, frame: object) -> None:
-    raise Terminated
+def _terminate(number: int, frame: object) -> None:
+    """As Ctrl-C does, so that half-written files are removed."""
+    raise KeyboardInterrupt(number)
 
 
-def exit_at_once(number: int, frame: object) -> None:
+def _exit_at_once(number: int, frame: object) -> None:
     """For start-up, when nothing has been written yet and an import may swallow an exception."""
     os.write(2, f"imgnorm: {_SIGNAL_WORDS[signal.Signals(number)]}\n".encode())
     os._exit(128 + number)

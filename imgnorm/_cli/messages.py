@@ -10,11 +10,9 @@ from tqdm import tqdm
 
 from imgnorm._core.messages import Cure, ForPython, Message, message_of
 
-_SHARED_FLAGS = ("exclude", "bands", "alpha", "pages", "rescale", "by", "on_mismatch")
-_FLAGS = {
-    "fit": (*_SHARED_FLAGS, "max_value", "nodata", "max_bytes", "mask"),
-    "apply": _SHARED_FLAGS,
-}
+READING_FLAGS = ("exclude", "bands", "alpha", "pages", "rescale")  # Those of ImageFiles.
+_APPLY_FLAGS = (*READING_FLAGS, "by", "on_mismatch")
+_FLAGS = {"apply": _APPLY_FLAGS, "fit": (*_APPLY_FLAGS, "max_value", "nodata", "max_bytes", "mask")}
 
 
 def say(text: str) -> None:
@@ -60,7 +58,10 @@ def counted(number: int, noun: str) -> str:
 
 
 def for_command_line(message: Message, command: str) -> str:
-    parts = (part for part in message.parts if not isinstance(part, ForPython))
+    parts = [part for part in message.parts if not isinstance(part, ForPython)]
+    masks = [n for n, part in enumerate(parts) if getattr(part, "parameter", None) == "mask"]
+    if masks and command != "fit":  # Only fit measures, so the cure's whole sentence goes.
+        del parts[masks[0] - 1 : masks[0] + 2]
     return "".join(_word(part, command) if isinstance(part, Cure) else part for part in parts)
 
 
@@ -69,8 +70,6 @@ def _word(cure: Cure, command: str) -> str:
         return "pass --skip-errors" if command == "fit" else "move it out of the folder"
     if cure.parameter in _FLAGS.get(command, ()):
         return f"pass {_as_flag(cure)}"
-    if cure.parameter == "mask":
-        return f"give fit {_as_flag(cure)}"
     if cure.parameter in ("max_bytes", "mode", "reader"):
         return f"read the files in Python with {cure.setting}"
     return f"use a normaliser with {cure.setting}"

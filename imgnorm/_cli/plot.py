@@ -190,9 +190,8 @@ def _samples(
         valid = oriented_like(mask, own, declared, name)
         n_axes, planes = len(image.shape) - 1, []
         step = math.ceil((math.prod(image.shape) / _VALUES_PER_IMAGE) ** (1 / n_axes))
-        divisor = (
-            Units(normalizer.max_value).declaring(declared.max_value).divisor(image.dtype.name)
-        )
+        units = Units(normalizer.max_value).declaring(declared.max_value)
+        divisor = units.divisor(image.dtype.name)
         if isinstance(image, np.ndarray):
             pieces: Iterable[Decoded] = [Decoded(image, declared)]
         else:

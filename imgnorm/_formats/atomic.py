@@ -18,6 +18,17 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     return Path(path)
 
 
+def check_writable(path: Path) -> None:
+    folder = Path(os.path.realpath(path)).parent
+    if path.is_dir():
+        raise IsADirectoryError(f"Cannot write {path}: it is a folder. Name a file inside it.")
+    if not (path.exists() or folder.is_dir()):
+        raise FileNotFoundError(f"Cannot write {path}: {folder} does not exist. Create it first.")
+    # A rename would replace a read-only file.
+    if not os.access(place := path if path.exists() else folder, os.W_OK):
+        raise PermissionError(f"{place} is read-only. Make it writable, or choose another path.")
+
+
 @contextmanager
 def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Yield a binary file that becomes ``path`` when the block ends without an error.
@@ -27,8 +38,7 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     one gets them from the umask.
     """
     path = local_path(path)
-    if path.is_dir():
-        raise IsADirectoryError(f"Cannot write {path}: it is a folder. Name a file inside it.")
+    check_writable(path)
     if path.exists() and not path.is_file():
         # A pipe or a device has no contents to protect, and must not become a plain file.
         with path.open("wb") as stream:
@@ -36,12 +46,6 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         return
 
     target = Path(os.path.realpath(path))
-    if not target.parent.is_dir():
-        raise FileNotFoundError(
-            f"Cannot write {path}: the folder {target.parent} does not exist. Create it first."
-        )
-    if target.exists() and not os.access(target, os.W_OK):  # A rename would replace it anyway.
-        raise PermissionError(f"{path} is read-only. Make it writable, or choose another path.")
     # Beside the target, since a rename is atomic only within one file system.
     temporary = target.with_name(f".imgnorm-{uuid.uuid4().hex}.tmp")
     try:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tifffile
@@ -48,14 +48,6 @@ _WITHIN_BYTES = 1 << 16
 _TRANSFORM_TAGS = (33922, 34264)
 
 
-def check_writable(path: Path) -> None:
-    """Before the work that would be lost."""
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"The folder of {path} does not exist. Create it first.")
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise PermissionError(f"Cannot write {path}: it is a folder, or read-only. Choose another.")
-
-
 def check_spares_inputs(outputs: Iterable[Path], inputs: Iterable[str]) -> None:
     """Files are compared, not names, so links and letter case cannot hide an input."""
     existing = {identity: path for path in outputs if (identity := _identity(path))}
@@ -90,9 +82,10 @@ def all_or_none(output: Path, names: list[Path], *, overwrite: bool) -> Iterator
 
         def write(name: Path, image: np.ndarray, note: Note, declared: Declared) -> None:
             is_nifti = declared.nifti_header is not None and is_nifti_name(name.name)
+            write_file = _write_nifti if is_nifti else _write_tiff
             try:
                 Path(staged, name.parent).mkdir(parents=True, exist_ok=True)
-                (_write_nifti if is_nifti else _write_tiff)(staged / name, image, note, declared)
+                write_file(staged / name, image, note, declared)
             except OSError as error:  # It would name the hidden file.
                 cause = error.strerror or error.__cause__
                 raise OSError(f"Cannot write {output / name}: {cause}") from error
@@ -236,12 +229,15 @@ def notes_in(files: ImageFiles) -> dict[str, Note]:
     """Of those that ``apply`` wrote."""
     notes = {}
     for path in _in_stored_order(files):
-        is_nifti = is_nifti_name(without_query(path))
-        if is_nifti or extension_of(path) in ("tif", "tiff"):
-            # Decoding the file will report an error.
-            with suppress(OSError), storage_of(files).open(path, files.max_bytes) as file:
-                if note := _nifti_note(file) if is_nifti else _tiff_note(file):
-                    notes[path] = note
+        with suppress(OSError):  # Decoding the file will report it.
+            if is_nifti_name(without_query(path)):
+                with storage_of(files).open(path, files.max_bytes) as file:
+                    if found := _NOTE.search(unzipped(file).read(_NOTE_WITHIN_BYTES)):
+                        notes[path] = Note.parse(found[0])
+            elif extension_of(path) in ("tif", "tiff"):
+                with _first_page(files, path) as page:
+                    if page.software == SOFTWARE:
+                        notes[path] = Note.parse(page.description)
     return notes
 
 
@@ -249,15 +245,14 @@ def _in_stored_order(files: ImageFiles) -> list[str]:
     return [files.paths[index] for index in stored_order(files) or range(len(files))]
 
 
-def _nifti_note(file: BinaryIO) -> Note | None:
-    found = _NOTE.search(unzipped(file).read(_NOTE_WITHIN_BYTES))
-    return found and Note.parse(found[0])
-
-
-def _tiff_note(file: BinaryIO) -> Note | None:
-    with ignoring_log("tifffile", "GDAL_NODATA"), tifffile.TiffFile(file, name="a.tif") as tiff:
-        page = tiff.pages.first
-        return Note.parse(page.description) if page.software == SOFTWARE else None
+@contextmanager
+def _first_page(files: ImageFiles, path: str) -> Iterator[tifffile.TiffPage]:
+    with (
+        ignoring_log("tifffile", "."),  # Decoding the file will say it again.
+        storage_of(files).open(path, files.max_bytes) as file,
+        tifffile.TiffFile(file, name="a.tif") as tiff,
+    ):
+        yield tiff.pages.first
 
 
 def positions_outside_tags(files: ImageFiles, on_mismatch: str) -> dict[str, tuple[tuple, ...]]:
@@ -266,9 +261,7 @@ def positions_outside_tags(files: ImageFiles, on_mismatch: str) -> dict[str, tup
     for path in _in_stored_order(files):
         kind = (folder_of(path), extension_of(path))
         sidecars = {} if kind in without_sidecars else _position_sidecars(files, path)
-        if (
-            is_url(path) and not sidecars
-        ):  # Each look is a request, so one file speaks for its kind.
+        if is_url(path) and not sidecars:  # A look is a request, so one file speaks for its kind.
             without_sidecars.add(kind)
         if sidecars or _is_in_boxes(files, path):
             try:
@@ -305,22 +298,13 @@ def _position_sidecars(files: ImageFiles, path: str) -> dict[str, bytes]:
         if (content := storage.read_sidecar(stem, files.max_bytes, ending))
         and (lower != ".tab" or content.startswith(b"!table"))  # MapInfo's, and no other table.
     }
-    if found and _has_own_transform(files, path):
-        found = {ending: text for ending, text in found.items() if ending.lower() not in world}
+    if found:
+        with suppress(OSError), _first_page(files, path) as page:
+            if any(code in page.tags for code in _TRANSFORM_TAGS):
+                found = {end: text for end, text in found.items() if end.lower() not in world}
     notes = storage.read_sidecar(path, files.max_bytes, _AUXILIARY) or b""
     has_position = any(mark in notes for mark in _IN_AUXILIARY_FILE)
     return found | ({f".{kind}{_AUXILIARY}": notes} if has_position else {})
-
-
-def _has_own_transform(files: ImageFiles, path: str) -> bool:
-    with (
-        suppress(OSError),
-        ignoring_log("tifffile", "."),
-        storage_of(files).open(path, files.max_bytes) as file,
-        tifffile.TiffFile(file, name="a.tif") as tiff,
-    ):
-        return any(code in tiff.pages.first.tags for code in _TRANSFORM_TAGS)
-    return False
 
 
 def _geotags_by_gdal(files: ImageFiles, path: str, sidecars: dict[str, bytes]) -> tuple[tuple, ...]:

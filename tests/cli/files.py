@@ -1,10 +1,13 @@
 """Writing and reading (C, H, W) images without imgnorm."""
 
+import os
 from pathlib import Path
 
 import numpy as np
 import tifffile
 from PIL import Image
+
+CONTROLS = "\n\x1b[2J" if os.name == "posix" else "\x85"  # such as a name can hold
 
 
 def write_png(path, image):

@@ -138,7 +138,7 @@ def test_nothing_is_replaced_without_overwrite(cli, photos):
         write_png(f"val/{name}.png", photos["cats/b"])
     cli("apply", "inception", "train", "-o", "out")
     error = cli("apply", "inception", "val", "-o", "out").error
-    assert "out/b.tif exists" in error and "pass --overwrite" in error
+    assert f"out{os.sep}b.tif exists" in error and "pass --overwrite" in error
     assert files_in("out") == ["b.tif"]
     assert_allclose(read_tiff("out/b.tif"), photos["a"] / 127.5 - 1, atol=1e-6)
     assert cli("apply", "inception", "val", "-o", "out", "--overwrite").err == ""

@@ -1,6 +1,7 @@
 """The commands on datasets as people have them."""
 
 import json
+import os
 import re
 import shlex
 from pathlib import Path
@@ -31,7 +32,9 @@ def test_the_cure_for_pooled_masks_works_as_typed(cli, rng):
     record = cli("fit", "d", "--json", *exclude, *mask).json
     assert_allclose(record["std"], pixels_of(X)[:, pixels_of(labels)[0] > 0].std(1))
 
-    assert pasted("--exclude", cli("apply", "clip", "d", "-o", "out").error) == exclude
+    error = cli("apply", "clip", "d", "-o", "out").error
+    assert pasted("--exclude", error) == exclude
+    assert "--mask" not in error and "To measure" not in error
     assert not Path("out").exists()
     assert cli("apply", "clip", "d", "-o", "out", *exclude).text == "Wrote 4 images\n"
 
@@ -55,11 +58,11 @@ def test_fit_says_what_it_read(cli, rng):
         "3 images, 3 channels, uint8",
         "  2 of up to 32 pixels a side, 3 channels, uint8",
         "  1 of up to 64 pixels a side, 1 channel, uint8",
-        "  1 other file left out, such as d/film.mp4",
+        f"  1 other file left out, such as d{os.sep}film.mp4",
     ]
     record = cli("fit", "d", "--json").json
     assert record["read"][1] == {"files": 1, "size": 64, "channels": 1, "dtype": "uint8"}
-    assert record["left_out"] == ["d/film.mp4"]
+    assert record["left_out"] == [f"d{os.sep}film.mp4"]
 
 
 def test_percentiles_are_reported_and_clipped_to(cli, photos):
@@ -136,16 +139,18 @@ def test_apply_knows_its_own_results(cli, photos):
     assert cli("apply", "n.joblib", "out", "-o", "back", "--inverse", "--trust-pickle").err == ""
     assert cli("apply", "n.json", "back", "-o", "again").err == ""
     for arguments, words in (
-        ("imagenet out --inverse", "out/a.tif was written with another normaliser"),
+        ("imagenet out --inverse", f"out{os.sep}a.tif was written with another normaliser"),
         ("n.json out", "out/a.tif is normalised already"),
-        ("n.json back --inverse", "back/a.tif is restored already"),
+        ("n.json back --inverse", f"back{os.sep}a.tif is restored already"),
     ):
         assert words in cli("apply", *arguments.split(), "-o", "wrong").error
         assert not Path("wrong").exists()
 
     command = ("apply", "inception", "out", "--inverse", "--overwrite", "-o", "other")
     assert cli(*command).error.endswith("pass --on-mismatch ignore.")
-    assert cli(*command, "--on-mismatch", "warn").err.startswith("imgnorm: warning: out/a.tif was")
+    assert cli(*command, "--on-mismatch", "warn").err.startswith(
+        f"imgnorm: warning: out{os.sep}a.tif was"
+    )
     assert cli(*command, "--on-mismatch", "ignore").err == ""
     expected = ((read_tiff("out/a.tif") + 1.0) * 127.5).clip(0, 255)
     assert_allclose(read_tiff("other/a.tif"), expected, atol=0.501)

@@ -1,3 +1,4 @@
+import os
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import imgnorm
-from tests.cli.files import files_in, pixels_of, read_tiff, write_png, write_tiff
+from tests.cli.files import CONTROLS, files_in, pixels_of, read_tiff, write_png, write_tiff
 
 
 def pasted(text):
@@ -107,7 +108,7 @@ def test_channels_without_valid_pixels(cli):
 
 def test_bad_files_are_named_or_skipped_and_counted(cli, photos):
     Path("photos/cut.png").write_bytes(Path("photos/a.png").read_bytes()[:200])
-    Path("photos/em\npty.jpg").touch()
+    Path(f"photos/em{CONTROLS}pty.jpg").touch()
     error = cli("fit", "photos").error
     assert "cut.png" in error
     assert "--skip-errors" in error
@@ -220,10 +221,11 @@ def test_percentiles_that_tie_are_reported_but_not_saved(cli):
 
 def test_a_few_subfolders_get_a_line_each(cli, photos):
     assert cli("fit", "photos").text.splitlines()[2:4] == [
-        "  2 in photos/cats",
-        "  1 in photos/dogs",
+        f"  2 in photos{os.sep}cats",
+        f"  1 in photos{os.sep}dogs",
     ]
-    assert cli("fit", "photos", "--json").json["subfolders"] == {"photos/cats": 2, "photos/dogs": 1}
+    subfolders = cli("fit", "photos", "--json").json["subfolders"]
+    assert subfolders == {f"photos{os.sep}cats": 2, f"photos{os.sep}dogs": 1}
     for number in range(9):
         write_png(f"photos/class{number}/a.png", photos["a"])
-    assert " in photos/" not in cli("fit", "photos").text
+    assert " in photos" not in cli("fit", "photos").text

@@ -11,9 +11,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import imgnorm
 from imgnorm._io.storage import Storage
-from tests.cli.files import files_in, pixels_of, read_tiff, write_png, write_tiff, z
+from tests.cli.files import CONTROLS, files_in, pixels_of, read_tiff, write_png, write_tiff, z
 
-LABELS = ["$x^$", "007", "1e3", "_a", "new\nline\x1b[2J", "北"]
+LABELS = ["$x^$", "007", "1e3", "_a", f"new{CONTROLS}line", "北"]
+ESCAPED = ascii(LABELS[4])[1:-1]
 
 
 @pytest.fixture
@@ -43,7 +44,7 @@ def test_each_group_equals_numpy_and_its_label_stays_text(cli, sites):
     assert account.startswith("12 images in 6 groups, 3 channels")
     assert "\x1b" not in account + table
     rows = [row.split() for row in table.splitlines()[1:]]
-    assert [row[0] for row in rows] == [*LABELS[:4], r"new\nline\x1b[2J", "北"]
+    assert [row[0] for row in rows] == [*LABELS[:4], ESCAPED, "北"]
     assert_allclose(np.array(rows[1][2:5], float), pixels_of(sites["007"]).mean(1), rtol=1e-5)
     assert cli("show", "n.json").text.endswith(table)
 
@@ -80,7 +81,7 @@ def test_the_plot_compares_the_groups(cli, sites, figures):
     assert cli("fit", "d", "--by", "folder", "--plot", "p.png").err == ""
     red, _, blue = figures[0].axes
     names = [label.get_text() for label in red.get_yticklabels()]
-    assert names == [*LABELS[:4], r"new\nline\x1b[2J", r"\u5317"]
+    assert names == [*LABELS[:4], ESCAPED, r"\u5317"]
     points, _, (bars,) = blue.containers[0]
     pixels = np.array([images[:, 2].ravel() for images in sites.values()])
     assert_allclose(points.get_xdata().astype(float), pixels.mean(1))

@@ -1,3 +1,4 @@
+import io
 import os
 import signal
 import subprocess
@@ -5,11 +6,12 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import imgnorm
 from tests import processes
-from tests.cli.files import files_in
+from tests.cli.files import files_in, write_png
 
 COMMAND = [sys.executable, "-m", "imgnorm"]
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and pipes")
@@ -48,6 +50,13 @@ def test_mistakes_in_the_arguments_take_one_line(cli, arguments):
 def test_missing_and_empty_folders(cli):
     assert cli("fit", "x").error == "imgnorm: error: No such file or folder: x"
     assert "No images found" in cli("fit", ".").error
+
+
+def test_letters_that_the_output_lacks_are_escaped(cli, monkeypatch):
+    write_png("北/a.png", np.arange(16, dtype=np.uint8).reshape(1, 4, 4))
+    monkeypatch.setattr(sys, "stdout", pipe := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    assert cli("fit", "北", "--by", "folder").status == 0
+    assert rb"\u5317" in pipe.buffer.getvalue()
 
 
 def test_no_command_imports_torch(cli, photos):
@@ -126,7 +135,7 @@ def test_sigterm_leaves_no_temporary_file(cli, photos):
 def test_a_failed_write_names_its_file(cli, photos, monkeypatch, command, error):
     Path("out").mkdir()
     monkeypatch.setattr(os, "fsync", mock.Mock(side_effect=error))
-    assert "out/a." in cli(*command.split()).error
+    assert f"out{os.sep}a." in cli(*command.split()).error
     assert files_in("out") == []
 
 

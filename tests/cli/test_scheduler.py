@@ -1,3 +1,4 @@
+import os
 import socket
 from pathlib import Path
 
@@ -36,7 +37,7 @@ def test_bad_files_are_reported_by_the_client(cli, photos, address):
     arguments = ("fit", "photos", "missing.png", "--skip-errors", "--json")
     remote, local = cli(*arguments, "--scheduler", address), cli(*arguments)
     assert remote.json["images"] == 4
-    assert remote.json["skipped_paths"] == ["missing.png", "photos/0.png"]
+    assert remote.json["skipped_paths"] == ["missing.png", f"photos{os.sep}0.png"]
     assert remote.err == local.err
 
 
@@ -96,6 +97,6 @@ def test_masks_are_paired_and_skipped_as_in_a_local_fit(cli, rng, address):
     Path("y/lbl_1.png").write_bytes(b"")
     fit = ("fit", "x", "--mask", "y", "--json", "--skip-errors")
     remote, local = cli(*fit, "--scheduler", address), cli(*fit)
-    assert remote.json["skipped_paths"] == ["y/lbl_1.png"] and remote.json["images"] == 2
-    assert "Skipped y/lbl_1.png" in remote.err
+    assert remote.json["skipped_paths"] == [f"y{os.sep}lbl_1.png"] and remote.json["images"] == 2
+    assert f"Skipped y{os.sep}lbl_1.png" in remote.err
     assert_allclose(remote.json["std"], local.json["std"])

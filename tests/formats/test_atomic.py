@@ -40,6 +40,7 @@ def test_writer_may_close_the_file(existing):
     assert existing.read_bytes() == b"new"
 
 
+@posix_only
 def test_longest_name_leaves_room_for_the_temporary_one(tmp_path):
     with atomic_write(tmp_path / ("x" * 255)) as file:
         file.write(b"new")
