@@ -156,18 +156,19 @@ class PadCollate:
         if not images:
             raise ValueError("key and mask_key name the same entries. Name the images with key.")
         labels = [key for key, column in images.items() if is_label_map(key, _first(column))]
-        labels = labels if len(labels) < len(images) else []  # for some must be images
+        if len(labels) == len(images):  # some must be images, whatever they are called
+            labels = []
         padded = {key: self._pad(images[key], normalizes=key not in labels) for key in images}
         batch |= padded
-        batch |= {key: self._pad_masks(masks[key], key, _first(padded.values())) for key in masks}
+        for key, column in masks.items():
+            batch[key] = self._pad_masks(column, key, _first(padded.values()))
         return batch if is_mapping else tuple(batch.values())
 
     def _pad(self, images: Sequence[object], *, normalizes: bool = True) -> Padded:
         is_mask = is_instance(_first(images), "torchvision.tv_tensors", "Mask")
         normalizer = self.normalizer if normalizes and not is_mask else None
-        return _as_tensors(
-            pad_images(images, self.pad_value, self.snap_size_to, normalizer=normalizer)
-        )
+        padded = pad_images(images, self.pad_value, self.snap_size_to, normalizer=normalizer)
+        return _as_tensors(padded)
 
     def _pad_masks(self, masks: Sequence[Any], key: object, images: Padded) -> Padded:
         masks = [np.array(mask) if is_pil(mask) else mask for mask in masks]  # indices, not colours

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,7 +17,7 @@ from imgnorm._core.serialization import FORMAT_VERSION, check_format_version
 from imgnorm._engine.transform import Plan
 
 Self = TypeVar("Self", bound="ExactModule")
-_Stamp = tuple[str, torch.Tensor, int, torch.Size, Callable[[], object], bytearray]
+_Stamp = tuple[str, torch.Tensor, int, torch.Size, memoryview, bytearray]
 
 
 class _Original:
@@ -140,13 +139,13 @@ class PlanCache:
     def find(self, buffers: Mapping[str, torch.Tensor | None], key: object) -> Plan | None:
         """A plan that was made with these buffers as they are now, if they need no gradients."""
         stamps, plans = self._kept
-        for name, buffer, address, shape, read, content in stamps:
+        for name, buffer, address, shape, view, content in stamps:
             if (
                 buffers.get(name) is not buffer
                 or buffer.data_ptr() != address
                 or buffer.shape != shape
                 or (buffer.requires_grad and torch.is_grad_enabled())
-                or content != read()
+                or content != view
             ):
                 self._kept = [], {}
                 return None
@@ -156,16 +155,9 @@ class PlanCache:
         """Call it after ``find``, which has dropped any plans that are out of date."""
         stamps: list[_Stamp] = []
         for name, buffer in buffers.items():
-            values = view_as_array(buffer) if buffer.is_cpu else np.empty(0)
-            # A mean image is compared with a view, which spares a copy.
-            is_image = values.ndim > 1 and values.flags.c_contiguous
-            read = partial(_view_of, values) if is_image else values.tobytes
-            stamps.append((name, buffer, buffer.data_ptr(), buffer.shape, read, bytearray(read())))
+            view = view_as_array(buffer).data if buffer.is_cpu else memoryview(b"")
+            stamps.append((name, buffer, buffer.data_ptr(), buffer.shape, view, bytearray(view)))
         self._kept = stamps, self._kept[1] | {key: plan}
-
-
-def _view_of(values: np.ndarray) -> memoryview:
-    return values.data
 
 
 @dataclass(eq=False, kw_only=True)

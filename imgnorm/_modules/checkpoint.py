@@ -29,11 +29,6 @@ BUFFERS = ("mean", "std", "low", "high", "mean_image")
 _RECORDS = ("settings", "n_draws")
 _SIZE = 1024  # most are padded to this, so that tools which pair tensors up find one shape
 
-# The saved keys of each value, in the order of its fields.
-_OPTIONS = ("layout", "output_layout", "dtype", "nodata", "fill_value", "key", "on_mismatch")
-_UNITS = ("max_value", "model_max_value", "model_order", "input_order")
-_OWN_STATISTICS = ("method", "percentiles", "per_channel", "clip")
-
 
 class StatefulModule(ExactModule):
     """Arrays are buffers, and the rest plain values. A module without an ``owner`` is blank."""
@@ -52,12 +47,9 @@ class StatefulModule(ExactModule):
     def _adopt(self, formula: Formula, jitter: Jitter | None, seed: int | None) -> None:
         # In the input's units, so that they still hold if the mean or std is changed.
         low, high = [b * formula.std + formula.mean for b in formula.clip or ()] or (None, None)
-        arrays = zip(
-            BUFFERS, (formula.mean, formula.std, low, high, formula.mean_image), strict=True
-        )
-        self._set_buffers(
-            {k: torch.from_numpy(np.array(a, order="C")) for k, a in arrays if a is not None}
-        )
+        arrays = (formula.mean, formula.std, low, high, formula.mean_image)
+        given = {name: a for name, a in zip(BUFFERS, arrays, strict=True) if a is not None}
+        self._set_buffers({k: torch.from_numpy(np.array(a, order="C")) for k, a in given.items()})
         self._settings = _settings_of(formula)
         self._jitter, self._seed = jitter and jitter._asdict(), seed
         self._refresh()
@@ -160,7 +152,8 @@ class StatefulModule(ExactModule):
             return settings
         mean, std = to_numpy(arrays["mean"]), to_numpy(arrays["std"])
         if not content and (self.mean.is_meta or not np.array_equal(mean, to_numpy(self.mean))):
-            settings["expected"] = Expected.of_constants(mean, std, _units_from(settings))[:2]
+            units = Units(**settings["units"])
+            settings["expected"] = Expected.of_constants(mean, std, units)[:2]
         if any(arrays[name].shape != own.shape for name, own in self._arrays().items()):
             settings["n_channels"] = n_channels
         return settings
@@ -176,11 +169,8 @@ class StatefulModule(ExactModule):
                 "channel order and so on, such as Normalize(0, 1, max_value='auto').",
             )
         if not settings:
-            mean, std, units = (
-                to_numpy(arrays["mean"]),
-                to_numpy(arrays["std"]),
-                Units(None, 1, "RGB"),
-            )
+            mean, std = to_numpy(arrays["mean"]), to_numpy(arrays["std"])
+            units = Units(model_order="RGB")
             settings = _settings_of(Formula(mean, std, Options(), units, n_channels))
             settings["expected"] = Expected.of_constants(mean, std, units)[:2]
             settings["owner"] = "Normalize" if content is None else None
@@ -191,10 +181,9 @@ class StatefulModule(ExactModule):
 
     def _make_room(self, arrays: Tensors) -> None:
         """Buffers of the right shapes stay, since a captured graph reads them."""
-        shapes = [
-            {k: array.shape for k, array in each.items()} for each in (arrays, self._arrays())
-        ]
-        if shapes[0] != shapes[1] or (self.std.is_meta and self._blank is not None):
+        shapes = {name: array.shape for name, array in self._arrays().items()}
+        have_room = shapes == {name: array.shape for name, array in arrays.items()}
+        if not have_room or (self.std.is_meta and self._blank is not None):
             device = arrays["std"].device if self.std.is_meta else self.std.device
             self._set_buffers(
                 {k: a.detach().to(device, torch.float64, copy=True) for k, a in arrays.items()}
@@ -214,13 +203,13 @@ class StatefulModule(ExactModule):
 
 
 def _settings_of(formula: Formula) -> Plain:
-    own = formula.per_image
+    """The names of the fields in it are part of the saved format."""
     return {
-        "form": dict(zip(_OPTIONS, formula.options, strict=True)),
-        "units": dict(zip(_UNITS, formula.units, strict=True)),
+        "form": formula.options._asdict(),
+        "units": formula.units._asdict(),
         "n_channels": formula.n_channels,
         "crop": formula.crop,
-        "own_statistics": own and dict(zip(_OWN_STATISTICS, own, strict=True)),
+        "own_statistics": formula.per_image and formula.per_image._asdict(),
         "scale": formula.scale,
         "mirror": formula.mirror,
         "expected": formula.expected[:2],
@@ -228,10 +217,6 @@ def _settings_of(formula: Formula) -> Plain:
         "order_unknown": formula.order_unknown,
         "owner": formula.owner,
     }
-
-
-def _units_from(settings: Plain) -> Units:
-    return Units(*[settings["units"][key] for key in _UNITS])
 
 
 def _formula_from(
@@ -247,12 +232,12 @@ def _formula_from(
         mean,
         std,
         Options(**{**options, "dtype": options["dtype"] or dtype}),
-        _units_from(settings),
+        Units(**settings["units"]),
         n_channels=settings["n_channels"],
         clip=clip,
         mean_image=mean_image,
         crop=settings["crop"],
-        per_image=None if own is None else PerImageMethod(*[own[key] for key in _OWN_STATISTICS]),
+        per_image=None if own is None else PerImageMethod(**own),
         scale=settings["scale"],
         mirror=settings["mirror"],
         expected=Expected(*settings["expected"], settings["has_max_value"]),  # type: ignore[call-arg]
@@ -309,7 +294,7 @@ def _damaged(error: Exception) -> ValueError:
 
 def _migrated(settings: Plain, peak: float | None, arrays: Tensors) -> Plain:
     """Versions 1 and 2 held the brightest fitted pixel, and nothing of its type."""
-    units, peak, expected = _units_from(settings), peak or 0, Expected()
+    units, peak, expected = Units(**settings["units"]), peak or 0, Expected()
     means = [to_numpy(a).mean() for k, a in arrays.items() if "mean" in k and not a.is_meta]
     if units.model_max_value != 1:
         expected = Expected(units.model_max_value, True)
@@ -328,7 +313,7 @@ def _migrated(settings: Plain, peak: float | None, arrays: Tensors) -> Plain:
 def _check_settings(content: Plain) -> None:
     """Check what a checkpoint says of a module, and give its lists back their tuples."""
     settings, jitter, seed = content["settings"], content["jitter"], content["seed"]
-    settings["form"] = dict(zip(_OPTIONS, Options.checked(**settings["form"]), strict=True))
+    settings["form"] = Options.checked(**settings["form"])._asdict()
     formula = _formula_from(settings, None, None)
     parameters.check_max_value(formula.units.max_value)
     parameters.check_positive("model_max_value", formula.units.model_max_value)
@@ -378,9 +363,9 @@ def _check_meaning(ours: Plain, theirs: Plain) -> None:
             f"The checkpoint's statistics mean something else: {'; '.join(found)}. "
             "Load it into a module with its settings, or into a blank Normalize()."
         )
-    units = _units_from(theirs["settings"])
+    units = Units(**theirs["settings"]["units"])
     swaps = units.model_order and units.input_order not in (None, units.model_order)
-    if swaps and _units_from(ours["settings"]).input_order is None:
+    if swaps and ours["settings"]["units"]["input_order"] is None:
         raise ValueError(
             f"The checkpoint's normaliser takes {units.input_order} input, but this module was "
             f"given no input_order. Pass input_order={units.input_order!r}, or "
@@ -389,7 +374,8 @@ def _check_meaning(ours: Plain, theirs: Plain) -> None:
 
 
 def _meaning(content: Plain) -> dict[str, object]:
-    settings, units = content["settings"], _units_from(content["settings"])
+    settings = content["settings"]
+    units = Units(**settings["units"])
     return {
         "model_order": (units.model_order or units.input_order or "RGB").removesuffix("A"),
         "model_max_value": units.model_max_value,
@@ -401,8 +387,8 @@ def _meaning(content: Plain) -> dict[str, object]:
 
 
 def _check_max_value(ours: Plain, theirs: Plain, arrays: Tensors) -> None:
-    units = _units_from(ours)
-    if units.max_value is None or _units_from(theirs).max_value is not None:
+    units = Units(**ours["units"])
+    if units.max_value is None or theirs["units"]["max_value"] is not None:
         return
     known = [a for name, a in arrays.items() if name in ("mean", "std") and not a.is_meta]
     peak = theirs["expected"][0] or max([abs(to_numpy(a)).max() for a in known], default=0)

@@ -31,6 +31,7 @@ class PlainNormalize(ExactModule):
     centre: torch.Tensor
     gain: torch.Tensor
     if TYPE_CHECKING:  # a script must find for itself which of these are None
+        _buffers: dict[str, torch.Tensor]  # type: ignore[assignment]
         bias: torch.Tensor | None
         low: torch.Tensor | None
         high: torch.Tensor | None
@@ -64,9 +65,8 @@ class PlainNormalize(ExactModule):
         first = affines[0][0]
         self._order = None if first.order is None else list(first.order)
         self._mirrors, self._fill = formula.mirror, first.fill
-        self._nodata = (
-            _markers(options.nodata) if first.fills or options.nodata is not None else None
-        )
+        has_missing = first.fills or options.nodata is not None
+        self._nodata = _markers(options.nodata) if has_missing else None
         self.to(torch.empty(0).device)  # the default one
 
     def _register_terms(self, affines: list[list[Affine]], axes: str, canonical: str) -> None:
@@ -85,9 +85,12 @@ class PlainNormalize(ExactModule):
 
     def forward(self, x: torch.Tensor, index: torch.Tensor | None = None) -> torch.Tensor:
         """Normalise a batch or one image."""
-        if not torch.jit.is_scripting():  # noqa: SIM102 (a script drops only a branch like this)
-            if self._buffers["gain"].dtype != torch.float32:  # type: ignore[union-attr]
+        if torch.jit.is_scripting():
+            centre, gain = self.centre, self.gain
+        else:
+            if self._buffers["gain"].dtype != torch.float32:
                 self._undo_cast()
+            centre, gain = self._buffers["centre"], self._buffers["gain"]  # quicker than by name
         if self._is_grouped:
             if index is None:
                 raise TypeError("Call it as module(x, index), with positions in groups_.")
@@ -96,11 +99,12 @@ class PlainNormalize(ExactModule):
 
         y = x.unsqueeze(-1) if self._adds_channels else x
         if self._order is not None:
-            y = torch.stack(
-                [y.select(self._channel_axis, c) for c in self._order], self._channel_axis
-            )
+            channels = [y.select(self._channel_axis, c) for c in self._order]
+            y = torch.stack(channels, self._channel_axis)
         pixels = y
-        y = (y - self._pick(self.centre, x, index)).mul_(self._pick(self.gain, x, index))
+        if self._is_auto or self._is_grouped:
+            centre, gain = self._pick(centre, x, index), self._pick(gain, x, index)
+        y = (y - centre).mul_(gain)
         if self.bias is not None:
             y = y.add_(self._pick(self.bias, x, index))
         if self.low is not None and self.high is not None:

@@ -106,9 +106,8 @@ def _without_keys(
             del found[0]
     others = [leaves[n] for n in candidates if n not in chosen]
     images = [leaves[n] for n in chosen]
-    report(
-        options.on_mismatch, _left_raw(images, others, options.layout, _has_no_usual_key(sample))
-    )
+    is_guess = _has_no_usual_key(sample)
+    report(options.on_mismatch, _left_raw(images, others, options.layout, is_guess))
     return chosen
 
 
@@ -156,14 +155,11 @@ def _undeclared_images(sample: Any, layout: str) -> list[object]:
 
 def _left_raw(images: list[_Leaf], others: list[_Leaf], layout: str, is_guess: bool) -> str | None:
     """What is like the images; or any pixels at all, if only their place chose them."""
-    signatures, rank = (
-        {records.signature(x, layout) for _, x in images},
-        len(layout.replace("N", "")),
-    )
+    signatures = {records.signature(x, layout) for _, x in images}
+    rank = len(layout.replace("N", ""))
     for keys, x in reversed(others if images else []):
-        has_pixels = getattr(x, "ndim", rank) >= rank and not any(
-            is_label_map(key, x) for key in keys
-        )
+        is_labels = any(is_label_map(key, x) for key in keys)
+        has_pixels = getattr(x, "ndim", rank) >= rank and not is_labels
         if has_pixels and (is_guess or records.signature(x, layout) in signatures):
             first, other = images[0].keys[0], keys[0]
             return (

@@ -236,6 +236,7 @@ def test_every_key_is_a_buffer(name):
         assert each.state_dict().keys() == dict(each.named_buffers()).keys()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit.trace")
 def test_a_checkpoint_goes_into_what_torch_makes_of_a_module():
     module, state = Normalize([0.0] * 3, [1.0] * 3), state_of("z")

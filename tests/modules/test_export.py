@@ -54,7 +54,10 @@ CASES = {
 }
 
 
-@pytest.fixture(params=CASES)
+# One quick case under each tool.
+@pytest.fixture(
+    params=[pytest.param(name, marks=[pytest.mark.slow] * (name != "imagenet")) for name in CASES]
+)
 def case(request):
     norm, X, expected = CASES[request.param]
     torch.compiler.reset()
@@ -75,6 +78,7 @@ def test_compile_makes_one_graph_for_every_batch_size(case):
     assert len(graphs) == 1
 
 
+@pytest.mark.slow
 def test_inductor_keeps_the_accuracy_and_follows_the_buffers():
     module, x = ZNormalizer().fit(FAR_FROM_ZERO).to_torch(), torch.from_numpy(FAR_FROM_ZERO)
     compiled = torch.compile(module, fullgraph=True)
@@ -83,6 +87,7 @@ def test_inductor_keeps_the_accuracy_and_follows_the_buffers():
     assert_close(compiled(x).numpy(), standardised(FAR_FROM_ZERO) + 1)
 
 
+@pytest.mark.slow
 def test_the_inverse_and_jitter_compile():
     x = torch.from_numpy(BYTES)
     module = JitterNormalizer(

@@ -170,10 +170,10 @@ class Normalised(Dataset):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-@pytest.mark.parametrize(
-    "start", sorted({"fork", "spawn"} & {*torch.multiprocessing.get_all_start_methods()})
-)
+@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_workers_after_a_large_transform_in_the_parent(rng, start):
+    if start not in torch.multiprocessing.get_all_start_methods():
+        pytest.skip(f"this system cannot {start}")
     X = rng.integers(0, 256, (2, 3, 700, 700), "uint8")
     ImageNetNormalizer(n_threads=2).transform(X)
     loader = DataLoader(Normalised(X), num_workers=2, multiprocessing_context=start, timeout=300)
