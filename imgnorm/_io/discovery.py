@@ -43,7 +43,8 @@ _UNSUPPORTED |= {"pam", "pcx", "pfm", "psd", "qoi", "sgi", "tga", "xbm", "xcf", 
 # Documents, annotations, point clouds, and what a system or a training run leaves behind.
 _NO_PIXELS = {"doc", "docx", "pdf", "rtf", "xls", "xlsx", "dbf", "gpkg", "shp", "shx", "bin", "flo"}
 _NO_PIXELS |= {"mat", "pcd", "ply", "cache", "ckpt", "db", "exe", "ico", "ini", "lnk", "pkl", "pt"}
-_NO_PIXELS |= {"pth", "pyc", "safetensors"}
+_NO_PIXELS |= {"pth", "pyc", "safetensors", "joblib", "onnx", "pickle", "odt", "pptx", "sqlite"}
+_NO_PIXELS |= {"las", "laz", "roi", "ttf", "mp3", "wav"}
 _NOT_TEXT = re.compile(rb"[\x00-\x08\x0e-\x1a]")
 _TEXT_BYTES = 4096  # Past the header of a format that starts as text.
 
@@ -439,6 +440,7 @@ def excluder(patterns: list[str], root: str = "") -> Callable[[str], object]:
         whole = names.within("", os.path.abspath(os.path.expanduser(pattern)))
         globs += [plain, f"*/{plain}"]
         globs += [p.removeprefix(r) for p in (plain, whole) for r in roots if p.startswith(r)]
+    globs += [each.replace("[", "[[]") for each in globs]  # A name may have brackets.
     composed = functools.partial(unicodedata.normalize, "NFC")
     forms = (fnmatch.translate(composed(each + end)) for each in globs for end in ("", "/*"))
     match = re.compile("|".join(forms)).match

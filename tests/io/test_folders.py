@@ -68,6 +68,14 @@ def test_a_class_that_links_to_something_unmounted_follows_on_error(tmp_path, li
     assert ImageFiles(tmp_path / pattern, exclude=link).paths == images
 
 
+def test_a_name_with_brackets_can_be_excluded(tmp_path):
+    for folder in ("set[1]", "other"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "1.png").touch()
+    for exclude in ("set[1]", tmp_path / "set[1]"):
+        assert ImageFiles(tmp_path, exclude=exclude).paths == [str(tmp_path / "other" / "1.png")]
+
+
 def test_recycle_bins_are_passed_over(tmp_path):
     bins = ["#recycle", "$RECYCLE.BIN", "$Recycle.Bin/S-1", "a/@Recycle"]
     make(tmp_path / "d", "a.png", *(f"{name}/b.png" for name in bins))
