@@ -88,11 +88,23 @@ MISTAKES = {
     "16 bits after bytes": lambda X, seen: ZNormalizer().fit(seen).transform(X * np.uint16(16)),
     "12 bits": lambda X, seen: ImageNetNormalizer().transform(X * np.uint16(16)),
     "twice": lambda X, seen: twice(ImageNetNormalizer(), X),
+    "twice to -1..1": lambda X, seen: twice(FixedNormalizer(0.5, 0.5), floats(X) / 255),
+    "twice from bytes to -1..1": lambda X, seen: twice(FixedNormalizer(127.5, 127.5), X),
+    "white on black, resized": lambda X, seen: ImageNetNormalizer().transform(
+        resized(255 * (np.percentile(X, 85) < X))
+    ),
     "twice by VGG16": lambda X, seen: twice(VGG16MeanSubtractor(), X),
     "twice after bytes": lambda X, seen: twice(ZNormalizer().fit(seen), X),
     "twice after floats": lambda X, seen: twice(ZNormalizer().fit(seen / 255), X / 255),
     "twice by a mean image": lambda X, seen: twice(MeanImageSubtractor().fit(seen[:7]), X),
     "channels last": lambda X, seen: ZNormalizer().fit(X.transpose(0, 2, 3, 1)),
+    "channels last in a panorama": lambda X, seen: ZNormalizer().fit(
+        np.tile(X[:1], (2, 8)).transpose(0, 2, 3, 1)
+    ),
+    "13 bands last": lambda X, seen: ZNormalizer().fit(np.resize(X, (1, 100, 120, 13))),
+    "a huge marker in transform": lambda X, seen: (
+        ZNormalizer().fit(seen).transform(np.where(np.tri(X.shape[-1]), -3.4e38, X))
+    ),
     "channels first": lambda X, seen: PerImageNormalizer(layout="NHWC").transform(X),
     "one grey image": lambda X, seen: PerImageNormalizer().transform(X[0, 0]),
 }
@@ -155,6 +167,24 @@ def test_odd_pictures_raise_no_alarm_in_a_preset(name):
     assert_close(
         np.stack([norm.transform(x) for x in X]), imagenet(X, 255 if X.dtype == "u1" else 1), 1e-5
     )
+
+
+@pytest.mark.parametrize("norm", [MinMaxNormalizer((-1, 1)), MinMaxNormalizer(), ZNormalizer()])
+def test_pixels_in_minus_one_to_one_are_not_taken_for_results(X, norm):
+    X = X / 127.5 - 1
+    X[:, :, 0, :2] = -1, 1
+    assert_close(norm.inverse_transform(norm.fit_transform(X)), X)
+
+
+def test_readings_in_tenths_are_not_taken_for_results(rng):
+    X = rng.uniform(0, 10, (2, 1, 32, 32)).round(1)
+    assert_close(FixedNormalizer(0, 100).transform(X), X / 100)
+
+
+def test_constants_of_three_dim_stains_take_16_bits(rng):
+    X = rng.gamma(4, [[[10]], [[25]], [[50]]], (4, 3, 32, 32)).astype(np.uint16)
+    norm = FixedNormalizer(X.mean((0, 2, 3)), X.std((0, 2, 3)))
+    assert_close(norm.transform(X), standardised(X))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ from imgnorm._backends.cpu import apply as cpu_apply
 from imgnorm._backends.cpu import histogram as cpu_histogram
 from imgnorm._backends.cpu import moments as cpu_moments
 from imgnorm._backends.cpu import per_image as cpu_per_image
-from imgnorm._backends.cpu.moments import pixel_sums
 from imgnorm._backends.cpu.threads import default_thread_count
 from imgnorm._backends.host import view_as_array, view_as_tensor
 from imgnorm._core import parameters
@@ -58,7 +57,7 @@ class Backend(NamedTuple):
 
     def check_device(self) -> None:
         if self.device is not None:
-            _torch().find_device(self.device)
+            _torch().devices.find_device(self.device)
 
     def torch_device(self, values: Array) -> Any:
         """The device to compute on with torch, or None for the CPU kernels."""
@@ -67,7 +66,7 @@ class Backend(NamedTuple):
             return None
         if self.device is None and not on_host:
             return values.device
-        return _torch().find_device(self.device)
+        return _torch().devices.find_device(self.device)
 
     def view(self, array: Array) -> Array:
         """A CPU tensor as a NumPy array, unless torch is to compute on it where it is."""
@@ -120,20 +119,16 @@ class Backend(NamedTuple):
     ) -> PixelSums:
         device = self.torch_device(pixels.values)
         if device is None:
-            return pixel_sums(_on_host(pixels), nodata, weights, self.n_threads)
+            return cpu_moments.pixel_sums(_on_host(pixels), nodata, weights, self.n_threads)
         return _torch().pixel_sums(pixels, nodata, weights, device)
 
     def histogram(
         self, pixels: Pixels, nodata: float | None, weights: np.ndarray | None
     ) -> Histogram:
         """Counted where the pixels are, since sending them takes longer than counting them."""
-        x = pixels.values
-        if (
-            self.name != "numpy"
-            and not isinstance(x, np.ndarray)
-            and _torch().has_float64(x.device)
-        ):
-            return _torch().histogram(pixels, nodata, weights)
+        on_torch = self.name != "numpy" and not isinstance(pixels.values, np.ndarray)
+        if on_torch and _torch().devices.has_float64(pixels.values.device):
+            return _torch().plain.histogram(pixels, nodata, weights)
         return cpu_histogram.histogram(_on_host(pixels), nodata, weights, self.n_threads)
 
     def per_image_scaling(
@@ -144,9 +139,9 @@ class Backend(NamedTuple):
             return _torch().per_image_scaling(pixels, nodata, method)
         return cpu_per_image.per_image_scaling(pixels, nodata, method, self.n_threads)
 
-    def bind_z_score(self, pixels: Pixels, affine: Affine, out: np.ndarray) -> Write:
+    def bind_z_score(self, pixels: Pixels, affine: Affine, out: Array, in_place: bool) -> Write:
         """As ``bind``, but each image is standardised first. See ``fuses_z_score``."""
-        return cpu_per_image.ZScoreLauncher(pixels, affine, out, self.n_threads, False)
+        return cpu_per_image.ZScoreLauncher(pixels, affine, out, self.n_threads, in_place)
 
     def fuses_z_score(self, pixels: Pixels, target: str) -> bool:
         on_kernels = isinstance(pixels.values, np.ndarray) and self.name != "torch"

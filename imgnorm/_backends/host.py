@@ -65,13 +65,6 @@ def is_tracked(*tensors: Array) -> bool:
     return False
 
 
-def is_plain_tensor(value: object) -> bool:
-    """Whether it is exactly a tensor, and nothing needs to see the operations on it."""
-    return type(value) is getattr(sys.modules.get("torch"), "Tensor", None) and not is_tracked(
-        value
-    )
-
-
 def is_plain_subclass(tensor: Array) -> bool:
     """Whether it is an ordinary tensor with metadata, as MONAI's and torchvision's are."""
     torch, cls = sys.modules["torch"], type(tensor)

@@ -75,11 +75,6 @@ def permute(array: Array, axes: Sequence[int]) -> Array:
     return array.permute(axes) if is_tensor(array) else array.transpose(axes)
 
 
-def strides_of(array: Array) -> tuple[int, ...]:
-    """In bytes for an array and in elements for a tensor, so compare them only within one."""
-    return array.strides if isinstance(array, np.ndarray) else array.stride()
-
-
 def form_of(array: Array) -> tuple[Any, ...]:
     """All that decides how a kernel reads or writes an array."""
     if isinstance(array, np.ndarray):

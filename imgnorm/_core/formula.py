@@ -13,17 +13,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from imgnorm._core import parameters
+from imgnorm._core import arrays, parameters
 from imgnorm._core.affine import Affine, replace
-from imgnorm._core.arrays import (
-    IMAGE_TYPES,
-    INTEGER_RANGES,
-    OUTPUT_TYPES,
-    Array,
-    as_held_by,
-    namespace,
-    parse_dtype,
-)
+from imgnorm._core.arrays import IMAGE_TYPES, INTEGER_RANGES, Array, as_held_by, namespace
 from imgnorm._core.layout import check_layouts
 from imgnorm._core.messages import ON_MISMATCH, Cure, Message
 from imgnorm._core.moments import NOISE
@@ -57,7 +49,7 @@ class Options(NamedTuple):
         return cls(
             layout,
             output_layout,
-            parse_dtype(dtype, OUTPUT_TYPES),
+            arrays.parse_dtype(dtype, arrays.OUTPUT_TYPES),
             parameters.check_nodata(nodata),
             None if fill_value is None else parameters.check_number("fill_value", fill_value),
             parameters.check_key(key),

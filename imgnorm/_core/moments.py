@@ -50,10 +50,8 @@ class Moments(NamedTuple):
         ours, theirs = weight / divisor, other.weight / divisor
         with np.errstate(all="ignore"):  # infinity and overflow are reported by the caller
             rough = mean * ours + other.mean * theirs
-            our_offset, their_offset = (
-                (mean - rough) + residual,
-                (other.mean - rough) + other.residual,
-            )
+            our_offset = (mean - rough) + residual
+            their_offset = (other.mean - rough) + other.residual
             correction, gap = our_offset * ours + their_offset * theirs, their_offset - our_offset
             squares = squares + other.squares + gap * (weight * theirs) * gap
             mean = rough + correction

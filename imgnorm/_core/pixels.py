@@ -8,15 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from imgnorm._core.arrays import (
-    Array,
-    as_held_by,
-    bfloat16_as_floats,
-    namespace,
-    permute,
-    strides_of,
-    type_name,
-)
+from imgnorm._core.arrays import Array, as_held_by, bfloat16_as_floats, permute, type_name
 
 
 class Pixels(NamedTuple):
@@ -45,7 +37,7 @@ class Pixels(NamedTuple):
             values = values.float()
         for value in nodata if isinstance(nodata, tuple) else (nodata,):
             if (held := as_held_by(name, value)) is not None:
-                found = namespace(values).isinf(values) if math.isinf(held) else values == held
+                found = (abs(values) == math.inf) if math.isinf(held) else values == held
                 missing = found if missing is None else found | missing
         return Pixels(self.values, missing, self.valid)
 
@@ -103,7 +95,7 @@ class Rows(NamedTuple):
         Pixel axes are sorted by the first array's strides, unless ``keep_order``, and joined where
         every array allows it; ``keep_last`` leaves the last one alone.
         """
-        strides = tuple([strides_of(array)[2:] for array in arrays if array is not None])
+        strides = tuple([_strides(array)[2:] for array in arrays if array is not None])
         first: Array = arrays[0]
         return _join_axes(tuple(first.shape[2:]), strides, keep_order, keep_last)
 
@@ -150,3 +142,8 @@ def _join_axes(
             previous = axis
     order = None if axes == sorted(axes) else (0, 1, *[axis + 2 for axis in axes])
     return Rows(order, (1,) * (2 - len(lengths)) + tuple(lengths))
+
+
+def _strides(array: Array) -> tuple[int, ...]:
+    """In bytes for an array and in elements for a tensor, so compare them only within one."""
+    return array.strides if isinstance(array, np.ndarray) else array.stride()

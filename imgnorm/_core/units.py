@@ -9,6 +9,11 @@ from imgnorm._core.arrays import INTEGER_RANGES, full_brightness
 from imgnorm._core.moments import Moments
 from imgnorm._core.parameters import check_orders
 
+# Resampling takes a picture in 0..1 no further than this.
+UNDERSHOOT, OVERSHOOT = -0.25, 1.25
+WIDE = 32  # a range that reaches this is not 0..1, nor standardised
+_FEWEST_PIXELS = 32  # that say anything of a range
+
 
 class Units(NamedTuple):
     """How input values and channels relate to the model's."""
@@ -36,9 +41,8 @@ class Units(NamedTuple):
 
     def declaring(self, max_value: float | None) -> "Units":
         """For a file that says what full brightness is, which ``"auto"`` goes by."""
-        return (
-            self._replace(max_value=max_value) if max_value and self.max_value == "auto" else self
-        )
+        applies = max_value and self.max_value == "auto"
+        return self._replace(max_value=max_value) if applies else self
 
     def channel_order(self, n_channels: int, colour: str | None = None) -> tuple[int, ...] | None:
         """The input channel of each of the model's. Files and PIL images have a ``colour``."""
@@ -69,8 +73,10 @@ class Expected(NamedTuple):
             return cls(units.model_max_value, True)
         # One channel with such a mean could as well be CT, or 12-bit data.
         for_photographs = bool(mean.size == 3 or mean.max() in (0.5, 127.5, 128))
-        if for_photographs and 32 <= mean.max() <= 255 and std.max() <= 255:
-            return cls(255.0, True)
+        if for_photographs and WIDE <= mean.max() <= 255 and std.max() <= 255:
+            # Three dim stains in 16 bits have such means too, but not spreads that are alike.
+            are_alike = std.min() >= WIDE and std.max() <= 1.5 * std.min()
+            return cls(255.0, bool(are_alike or (std == 1).all()))
         if units.max_value is not None:
             return cls(1.0, True)
         if 0 < mean.min() <= mean.max() < 1 and std.max() <= 1:
@@ -79,8 +85,8 @@ class Expected(NamedTuple):
 
     @classmethod
     def of_mean_image(cls, image: np.ndarray) -> "Expected":
-        peak = image.max() if image.min() >= 0 and image.size >= 32 else 0
-        full_scale = 255.0 if 32 <= peak <= 255 else 1.0 if 0.25 < peak < 1 else None
+        peak = image.max() if image.min() >= 0 and image.size >= _FEWEST_PIXELS else 0
+        full_scale = 255.0 if WIDE <= peak <= 255 else 1.0 if 0.25 < peak < 1 else None
         return cls(full_scale, len(image) == 3)
 
     @classmethod
@@ -97,15 +103,17 @@ class Expected(NamedTuple):
             return cls(65535.0, True)
         if "8-bit" in depths and high > 1:
             return cls(255.0, True)
-        if is_integers or low == high or moments.weight.sum() < 32:
+        if is_integers or low == high or moments.weight.sum() < _FEWEST_PIXELS:
             return cls()
-        if low >= -0.25 and 0.2 <= high <= 1.25 and mean >= 0.02 and not _is_binary(moments):
+        # Floats. The mean tells a picture from a long tail that happens to end in the same range.
+        is_unit = low >= UNDERSHOOT and 0.2 <= high <= OVERSHOOT and mean >= 0.02
+        if is_unit and not _is_binary(moments):
             return cls(1.0, is_whole(255 * np.array(peaks), 1e-4) or _fills(1, peaks, mean))
-        if -8 <= low < -0.25 and high <= 8:  # standardised, or in -1..1
+        if -8 <= low < UNDERSHOOT and high <= 8:  # standardised, or in -1..1
             return cls(1.0)
-        if low >= -64 and high <= 320 and mean >= 16:
+        if low >= 256 * UNDERSHOOT and high <= 256 * OVERSHOOT and mean >= 16:
             return cls(255.0, high == 255 or _fills(255, peaks, mean))
-        return cls(65535.0) if mean > 510 else cls()
+        return cls(65535.0) if mean > 2 * 255 else cls()
 
 
 def _fills(top: float, peaks: list[float], mean: float) -> bool:

@@ -40,10 +40,8 @@ class Batch(NamedTuple):
         return self.values.shape[self.axes.index(letter)] if letter in self.axes else 1
 
     def pixels(self, layout: str) -> Pixels:
-        pixels, view = (
-            Pixels(self.values, self.missing, self.valid),
-            to_canonical(self.axes, layout),
-        )
+        pixels = Pixels(self.values, self.missing, self.valid)
+        view = to_canonical(self.axes, layout)
         return pixels if view is unchanged else pixels.map(view)
 
     def tile(self, region: dict[str, slice]) -> "Batch":
@@ -75,11 +73,8 @@ class Batch(NamedTuple):
         shape, layout, found = tuple(self.values.shape), options.layout, None
         if self.colour is None:
             found = mismatch.wrong_shape(shape, self.axes, layout, self.name, per_image=per_image)
-        if (
-            found is None
-            and layout == "NCHW"
-            and (self.colour is None or self.name.endswith(".npy"))
-        ):
+        is_array = self.colour is None or self.name.endswith(".npy")
+        if found is None and is_array and layout == "NCHW":
             found = mismatch.wrong_stack(shape, self.axes, self.name)
         report(options.on_mismatch, found, LayoutWarning)
 
@@ -110,10 +105,11 @@ class PixelCheck:
         is_valid = np.isfinite(sample)
         undone = sample if formula.per_image else _undone(sample, affine, index, shape[2:])
         found = mismatch.wrong_values(formula, source, sample[is_valid], undone[is_valid], name)
-        if found is None and source == "uint16" and sample[is_valid].max(initial=0) < 4096:
+        is_dim = sample[is_valid].max(initial=0) <= mismatch.TWELVE_BITS
+        if found is None and is_dim and mismatch.may_lack_bits(formula, source):
             parts = (self._as_floats(pixels.select(part)) for part in split(shape, 1 << 20))
             peak = max(np.fmax.reduce(part, None, initial=0) for part in parts)
-            found = mismatch.too_few_bits(formula, source, peak, name)
+            found = mismatch.too_few_bits(peak, name)
         report(formula.options.on_mismatch, found, RangeWarning)
         self._has_seen_device |= on_device
 

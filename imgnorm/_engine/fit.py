@@ -10,7 +10,7 @@ import numpy as np
 
 from imgnorm._backends.backend import Backend
 from imgnorm._core import mismatch
-from imgnorm._core.arrays import INTEGER_RANGES, to_numpy, type_name
+from imgnorm._core.arrays import IMAGE_TYPES, INTEGER_RANGES, to_numpy, type_name
 from imgnorm._core.formula import Options
 from imgnorm._core.histogram import Histogram
 from imgnorm._core.layout import Names, to_canonical
@@ -113,10 +113,8 @@ class Kind(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch, pixels: Pixels) -> "Kind":
-        source, n_channels = type_name(pixels.values), pixels.values.shape[1]
-        return cls(
-            source, n_channels, batch.colour, batch.is_physical, batch.max_value, batch.scales
-        )
+        declared = batch.colour, batch.is_physical, batch.max_value, batch.scales
+        return cls(type_name(pixels.values), pixels.values.shape[1], *declared)
 
     @property
     def depth(self) -> str | None:
@@ -140,9 +138,8 @@ class Measurement(NamedTuple):
         if each_image:
             moments = ours.merge(theirs)
         else:
-            moments = Moments(
-                *[field[None] for field in Moments.concatenate([ours, theirs]).pool()]
-            )
+            pooled = Moments.concatenate([ours, theirs]).pool()
+            moments = Moments(*[field[None] for field in pooled])
         histogram = self.histogram and other.histogram and self.histogram.merge(other.histogram)
         return self._replace(moments=[moments], histogram=histogram)
 
@@ -206,7 +203,8 @@ class Pool:
         each = each if weights is None else each.weighted(weights)
         pooled = each.pool()
         if spec.on_mismatch != "ignore":
-            report(spec.on_mismatch, self._find_mismatch(each, pooled), RangeWarning)
+            found = mismatch.wrong_moments(each, pooled, kind.source, self._units, self._names)
+            report(spec.on_mismatch, found, RangeWarning)
         statistics = Statistics(
             pooled.divided(divisor),
             means,
@@ -222,24 +220,6 @@ class Pool:
         self._clear()
         order = spec.units.channel_order(kind.n_channels, kind.colour)
         return [statistics.take(order) if order else statistics]
-
-    def _find_mismatch(self, each: Moments, pooled: Moments) -> Message | None:
-        source, names = self._kind.source, self._names
-        found = mismatch.wrong_max_value(pooled, source, self._units, names[0])
-        if found or source.startswith("uint"):
-            return found
-        low, high = min(pooled.minimum.tolist()), max(pooled.maximum.tolist())
-        if mismatch.unmarked_nodata(low, high, "X"):
-            row = np.fmax(-each.minimum, each.maximum).max(1).argmax()
-            return mismatch.unmarked_nodata(low, high, names[row])
-        # Floats of one kind may still differ in their units.
-        if len(names) == 1 or high < 32 or not (is_dim := each.maximum.max(1) <= 1.25).any():
-            return None
-        dim, bright = [
-            Statistics(each.select(rows).pool(), source=names[rows.argmax()])
-            for rows in (is_dim, ~is_dim)
-        ]
-        return mismatch.mixed_units(dim, bright, Units(), has_max_value=False)
 
 
 class Accumulator:
@@ -324,13 +304,9 @@ class Accumulator:
     def function_for(self, x: np.ndarray) -> Callable[[np.ndarray, Statistics], Statistics] | None:
         """Having taken ``x``, a short way to add more of its form, if no rule needs its values."""
         spec, layout, source = self.spec, self.options.layout, type_name(x)
-        if (
-            source not in ("uint8", "uint16")
-            or x.ndim != len(layout)
-            or self.options.nodata is not None
-        ):
-            return None
-        if spec.spread or spec.histogram or spec.pixel_sums or spec.units.input_order:
+        is_plain = self.options.nodata is spec.units.input_order is None and x.ndim == len(layout)
+        needs_tables = spec.spread or spec.histogram or spec.pixel_sums
+        if source not in IMAGE_TYPES or needs_tables or not is_plain:
             return None
         view, divisor = to_canonical(layout, layout), spec.units.divisor(source)
         if spec.units.max_value is not None and divisor < INTEGER_RANGES[source][1]:

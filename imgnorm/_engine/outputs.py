@@ -1,7 +1,12 @@
 """Where results go: new arrays, the input itself, or an ``out`` that has been checked."""
 
+import contextlib
 import math
+import mmap
+import os
 import sys
+import weakref
+from collections import deque
 from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
@@ -11,7 +16,18 @@ import numpy as np
 
 from imgnorm._backends.host import view_as_array
 from imgnorm._core.arrays import Array, is_store, is_tensor, memory_map_under, numpy_type, type_name
-from imgnorm._engine import memory
+
+# The system zeroes new memory page by page, which takes longer than normalising does, so that of
+# a large result is used again once nothing refers to it. The C allocator sees to smaller blocks.
+_SMALLEST_REUSED = 32 << 20  # bytes
+_MAX_IDLE_BYTES = 1 << 30
+_HUGE_PAGE = 2 << 20
+
+# No lock: a result can die, and so come here, on any thread and in the middle of any function.
+_idle: deque[mmap.mmap] = deque(maxlen=4)
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)
 
 
 def allocate(like: Array, dtype: str, shape: tuple[int, ...] | None = None) -> Array:
@@ -24,7 +40,7 @@ def allocate(like: Array, dtype: str, shape: tuple[int, ...] | None = None) -> A
         kind = numpy_type(dtype)
         if shape is None and 0 in like.strides:
             shape = like.shape
-        if (like.size if shape is None else math.prod(shape)) * kind.itemsize >= memory.SMALLEST:
+        if (like.size if shape is None else math.prod(shape)) * kind.itemsize >= _SMALLEST_REUSED:
             return _large(like, kind, shape)
         return np.empty_like(like, kind) if shape is None else np.empty(shape, kind)
     torch = sys.modules["torch"]
@@ -34,7 +50,7 @@ def allocate(like: Array, dtype: str, shape: tuple[int, ...] | None = None) -> A
 
 
 def is_large(array: Array) -> bool:
-    return isinstance(array, np.ndarray) and array.nbytes >= memory.SMALLEST
+    return isinstance(array, np.ndarray) and array.nbytes >= _SMALLEST_REUSED
 
 
 def allocator(result: Array) -> Callable[[Array], Array]:
@@ -53,8 +69,55 @@ def _large(like: np.ndarray, dtype: np.dtype, shape: tuple[int, ...] | None) -> 
     if shape is None and not like.flags.c_contiguous:
         order.sort(key=lambda axis: -abs(like.strides[axis]))
     lengths = [(like.shape if shape is None else shape)[axis] for axis in order]
-    flat = memory.large_array(math.prod(lengths) * dtype.itemsize).view(dtype)
+    flat = _large_bytes(math.prod(lengths) * dtype.itemsize).view(dtype)
     return flat.reshape(lengths).transpose(np.argsort(order))
+
+
+def _large_bytes(nbytes: int) -> np.ndarray:
+    """Bytes of any content. Every view of them, however it was made, keeps this array alive."""
+    if os.environ.get("IMGNORM_REUSE_MEMORY") == "0" or nbytes > _MAX_IDLE_BYTES:
+        _idle.clear()
+        return np.empty(nbytes, np.uint8)
+    block = _take_idle(nbytes)
+    if block is None:
+        try:
+            block = mmap.mmap(-1, nbytes + -nbytes % _HUGE_PAGE, access=mmap.ACCESS_COPY)
+        except OSError as error:
+            if _idle:  # which may be all that stands in the way
+                _idle.clear()
+                return _large_bytes(nbytes)
+            raise MemoryError(f"There is not enough memory for {nbytes:,} bytes.") from error
+        _advise(block, "MADV_HUGEPAGE")
+    array = np.frombuffer(block, np.uint8, nbytes)
+    weakref.finalize(array, _retire, block).atexit = False
+    return array
+
+
+def _take_idle(nbytes: int) -> mmap.mmap | None:
+    """If none fits, all but the newest are freed, so that ever new sizes do not pile up."""
+    others: list[mmap.mmap] = []
+    with contextlib.suppress(IndexError):
+        while True:
+            block = _idle.pop()
+            if nbytes <= len(block) <= nbytes * 1.25:
+                _idle.extend(others)
+                return block
+            others.append(block)
+    _idle.extend(others[:1])
+    return None
+
+
+def _retire(block: mmap.mmap) -> None:
+    _advise(block, "MADV_FREE")  # the system may take the pages if it runs short
+    _idle.append(block)
+    with contextlib.suppress(IndexError):
+        while sum(map(len, _idle.copy())) > _MAX_IDLE_BYTES:
+            _idle.popleft()
+
+
+def _advise(block: mmap.mmap, advice: str) -> None:
+    with contextlib.suppress(AttributeError, OSError):  # not every system takes it
+        block.madvise(getattr(mmap, advice))
 
 
 def is_writable(array: Array) -> bool:

@@ -10,33 +10,12 @@ import torch
 
 from imgnorm._backends.host import is_tracked, view_as_array
 from imgnorm._backends.torch import devices, fused, plain
-from imgnorm._backends.torch.devices import (
-    Terms,
-    apply_to_host_array,
-    cached_terms,
-    find_device,
-    has_float64,
-    make_terms,
-    send_block,
-    widest_float,
-)
-from imgnorm._backends.torch.plain import histogram
+from imgnorm._backends.torch.devices import Terms, cached_terms, make_terms, send_block
 from imgnorm._core.affine import Affine
 from imgnorm._core.arrays import Array, type_name
 from imgnorm._core.formula import PerImageMethod, PerImageScaling
 from imgnorm._core.moments import Moments, PixelSums, infinity_error
 from imgnorm._core.pixels import Pixels, split
-
-__all__ = [
-    "apply_tracked",
-    "bind",
-    "find_device",
-    "has_float64",
-    "histogram",
-    "moments",
-    "per_image_scaling",
-    "pixel_sums",
-]
 
 Write = Callable[[Pixels, Affine, Array], None]
 
@@ -46,7 +25,7 @@ def bind(pixels: Pixels, affine: Affine, out: Array, device: torch.device, in_pl
     if 0 in out.shape:
         return lambda *_: None
     if isinstance(out, np.ndarray):
-        return partial(apply_to_host_array, device=device, write=_write_once)
+        return partial(devices.apply_to_host_array, device=device, write=_write_once)
     if out.device != device or (in_place and affine.order is not None):
         return partial(_write_through_copy, device=device)
     return _bind_on_device(pixels, out)
@@ -152,7 +131,7 @@ def per_image_scaling(
 def pixel_sums(
     pixels: Pixels, nodata: float | None, weights: np.ndarray | None, device: torch.device
 ) -> PixelSums:
-    shape, real = pixels.values.shape, widest_float(device)
+    shape, real = pixels.values.shape, devices.widest_float(device)
     sums = torch.zeros((2, *shape[1:]), dtype=real, device=device)
     if weights is None:
         factors = sums.new_ones(shape[0])

@@ -9,14 +9,9 @@ import torch
 from imgnorm._backends.host import view_as_array
 from imgnorm._backends.torch import devices
 from imgnorm._backends.torch.devices import Terms, widest_float
+from imgnorm._core import arrays
 from imgnorm._core.affine import Affine
-from imgnorm._core.arrays import (
-    INTEGER_RANGES,
-    INVERSE_TYPES,
-    NARROW_TYPES,
-    saturation_limits,
-    type_name,
-)
+from imgnorm._core.arrays import INTEGER_RANGES, type_name
 from imgnorm._core.formula import Formula, PerImageMethod, PerImageScaling
 from imgnorm._core.histogram import CUT_BITS, MAGNITUDE, MAX_KEYS, Counts, Histogram, flip_negatives
 from imgnorm._core.pixels import Pixels, split
@@ -51,7 +46,7 @@ def apply(pixels: Pixels, affine: Affine, terms: Terms, target: str) -> torch.Te
         y = torch.where(terms.mirror.reshape(-1, 1, *pixel_axes), y.flip(-1), y)
 
     if target in INTEGER_RANGES:
-        y = torch.where(y.isnan(), 0.0, y).clamp(*saturation_limits(target)).round()
+        y = torch.where(y.isnan(), 0.0, y).clamp(*arrays.saturation_limits(target)).round()
     return y.to(getattr(torch, target))
 
 
@@ -181,7 +176,7 @@ def _count(block: Pixels, nodata: float | None, factors: torch.Tensor | None, sh
         seen = np.flatnonzero((tally > 0) & (np.arange(len(tally)) != nodata))
         return Counts.of_values(seen, tally[seen])
 
-    floats = x.float() if type_name(x) in NARROW_TYPES else x.double()
+    floats = x.float() if type_name(x) in arrays.NARROW_TYPES else x.double()
     valid = valid_pixels(block, floats, nodata)
     if factors is not None:
         factors = factors.reshape(-1, *[1] * (x.ndim - 1)).expand(x.shape)
@@ -207,7 +202,7 @@ def refusing_other_types(x: torch.Tensor, formula: Formula) -> torch.Tensor:
         full = {"int32": "uint8", "int64": "uint8"}.get(name, name) if is_auto else None
         return full, formula.options.nodata_in(name) is None
 
-    wrong = [name for name in INVERSE_TYPES if constants(name) != constants(type_name(x))]
+    wrong = [name for name in arrays.INVERSE_TYPES if constants(name) != constants(type_name(x))]
     examples = [torch.empty(0, dtype=getattr(torch, name)) for name in wrong]
     return _refuse(x, examples) if examples else x
 

@@ -64,7 +64,7 @@ def test_a_warm_transform_only_allocates_and_launches(X, monkeypatch):
     with Recorder() as recorder:
         norm.transform(x)
     views = {"view", "expand", "select", "permute", "alias", "_unsafe_view"}
-    assert [name for name in recorder.names if name not in views] == ["empty_like"]
+    assert [name for name in recorder.names if name not in views] == ["new_empty_strided"]
 
 
 def test_host_arrays_travel_in_bounded_blocks_of_bytes_and_are_read_back_once(X, monkeypatch):
@@ -124,8 +124,7 @@ def test_a_device_without_float64(rng, monkeypatch):
             assert getattr(result, "dtype", None) != torch.float64, function
             return result
 
-    for module in (devices, operations):
-        monkeypatch.setattr(module, "has_float64", lambda *_: False)
+    monkeypatch.setattr(devices, "has_float64", lambda *_: False)
     X = rng.normal(1e4, 1, (3, 2, 40, 40)).astype("float32")
     with NoDoubles():
         Y = ZNormalizer(device="cpu").fit_transform(X)
