@@ -27,11 +27,12 @@ def as_labels(groups: object) -> Label | list[Label]:
     if values.ndim > 1:
         raise ValueError(f"groups must be a flat list; got shape {values.shape}.")
     labels = values.ravel().tolist()
-    for position, label in enumerate(labels):
-        if not isinstance(label, str | Integral) or isinstance(label, bool):
+    for kind in dict.fromkeys(map(type, labels)):
+        if kind is bool or not issubclass(kind, str | Integral):
+            position = list(map(type, labels)).index(kind)
             raise ValueError(
                 f"A group must be a string or an integer, but that of image {position} is "
-                f"{label!r:.80}. Give every image a group, or leave that one out."
+                f"{labels[position]!r:.80}. Convert it, or leave out an image that has no group."
             )
     labels = [str(label) if isinstance(label, str) else int(label) for label in labels]
     return labels if values.ndim else labels[0]
@@ -91,9 +92,8 @@ class GroupedAccumulator(Accumulator):
     def __init__(
         self, like: Accumulator, earlier: Callable[[Label], Statistics], sample_weight: object
     ) -> None:
-        super().__init__(
-            like.spec, like.options, like.backend, like.owner, like.total(), sample_weight
-        )
+        self._settings = like.spec, like.options, like.backend, like.owner
+        super().__init__(*self._settings, like.total(), sample_weight)
         self.labels = Labels([])
         self._earlier = earlier
         self._groups: dict[Label, Accumulator] = {}
@@ -109,8 +109,7 @@ class GroupedAccumulator(Accumulator):
         moments = Moments.concatenate(list(self._moments(pixels, True, [batch.name])))
         for label, rows in _rows_by_label(labels).items():
             if label not in self._groups:
-                settings = self.spec, self.options, self.backend, self.owner
-                self._groups[label] = Accumulator(*settings, self._earlier(label))
+                self._groups[label] = Accumulator(*self._settings, self._earlier(label))
             own_weights = None if weights is None else weights[rows]
             own_moments = moments.select(rows)
             if weights is None and self.spec.spread is None:
@@ -178,18 +177,18 @@ class MeanImagesPlan(Plan):
     ) -> Callable[[], Array]:
         if not isinstance(terms, GroupFormulas) or len(terms.positions) <= 1:
             return super().prepare(batch, out, terms, **options)
-        result, regions = self.describe(batch, out), range(len(terms.positions))
+        result = self.describe(batch, out)
         if out is not None:
             outputs.check_out_memory(out, batch.values)
-        rows = [{"N": slice(n, n + 1)} for n in regions]
+        rows = [{"N": slice(n, n + 1)} for n in range(len(terms.positions))]
         jobs = [
             self.prepare(batch.tile(row), None, terms.select(row["N"]), copy=True) for row in rows
         ]
 
         def write() -> Array:
-            target = (
-                outputs.allocate(batch.values, result.dtype, result.shape) if out is None else out
-            )
+            target = out
+            if target is None:
+                target = outputs.allocate(batch.values, result.dtype, result.shape)
             for row, job in zip(rows, jobs, strict=True):
                 target[index_of(row, result.axes)] = job()
             return target

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, overload
 
 import numpy as np
 from sklearn.utils.metadata_routing import UNUSED
-from sklearn.utils.validation import validate_data
 
 from imgnorm._backends.backend import Backend
 from imgnorm._core import parameters
@@ -21,11 +20,11 @@ from imgnorm._core.statistics import NOTHING, Statistics
 from imgnorm._core.typing import Batched, Device, DType, Images, Keys
 from imgnorm._core.units import Units
 from imgnorm._engine.transform import Plan
-from imgnorm._estimators.plan_cache import cached_plan
-from imgnorm._estimators.step import Step
+from imgnorm._estimators.caches import cached_plan
+from imgnorm._estimators.step import State, Step, is_frame
 from imgnorm._export import Constants, mean_std, to_display
 from imgnorm._sources import open_source
-from imgnorm._sources.base import Source, is_column_of_files
+from imgnorm._sources.base import Source
 from imgnorm._sources.xarray import aligned, names_of, other_labels
 
 if TYPE_CHECKING:
@@ -34,12 +33,11 @@ if TYPE_CHECKING:
 
 Self = TypeVar("Self", bound="Normalizer")
 AnyTransformer = TypeVar("AnyTransformer", bound="Transformer")
-State = dict[str, Any]
 
 # Every normaliser, by its name in saved files. A class joins by giving ``saved_as``.
 NORMALIZERS: dict[str, Any] = {}
 
-_NAMES = ("feature_names_in_", "_channel_labels", "_dimensions")
+NAMES = ("feature_names_in_", "_channel_labels", "_dimensions")
 CHANNELS = ("n_features_in_", "feature_names_in_")
 
 # These say how to compute and where to look, so normalisers that differ in them can still merge.
@@ -73,6 +71,8 @@ key : str, int or list of them, default=None
     Where a record's images are. With it, X may also be a mapping, an ``.npz`` or a data frame.
 on_mismatch : {"raise", "warn", "ignore"}, default="raise"
     What to do about input that is all but certainly not as described, such as 0..255 for 0..1.
+verbose : bool, default=False
+    Whether to show a progress bar while fitting.
 """
 
 
@@ -222,21 +222,13 @@ class Transformer(Step):
         X = aligned(X, plan.source_layout, names, plan.formula.options.on_mismatch)
         return open_source(X, plan.source_layout, key=plan.key)
 
-    def _check_columns(self, X: Images) -> None:
-        if "feature_names_in_" in vars(self) and _has_features(X):
-            validate_data(self, X, reset=False, skip_check_array=True)
-
     def _names(self, units: Units | None) -> Names:
         """The labels are kept in the model's order, and given in that of input in these units."""
         state = vars(self)
         labels = state.get("_channel_labels", ())
         # Versions 1 and 2 saved no dimensions, and the labels in the input's order.
-        if (
-            labels
-            and units
-            and "_dimensions" in state
-            and (order := units.channel_order(len(labels)))
-        ):
+        is_in_model_order = labels and "_dimensions" in state
+        if is_in_model_order and units and (order := units.channel_order(len(labels))):
             labels = [labels[channel] for channel in np.argsort(order)]
         return Names(state.get("_dimensions", {}), labels)
 
@@ -244,21 +236,15 @@ class Transformer(Step):
         """What the axes and channels are called, if a data frame or a ``DataArray`` has said."""
         if resume:
             self._check_columns(X)
-            if kept := self._kept_names():
+            if kept := self._picked(NAMES):
                 return kept
-        elif _has_features(X) and getattr(self, "key", None) is None:
-            fresh = self._unfitted()
-            validate_data(fresh, X, skip_check_array=True)
-            return fresh._kept_names()
+        elif is_frame(X) and getattr(self, "key", None) is None:
+            return self._columns_of(X)
         state: State = {"_dimensions": dict(names.dimensions)} if any(names) else {}
         if names.labels:
             order = units.channel_order(len(names.labels)) or range(len(names.labels))
             state["_channel_labels"] = [names.labels[channel] for channel in order]
         return state
-
-    def _kept_names(self) -> State:
-        state = vars(self)
-        return {name: state[name] for name in _NAMES if name in state}
 
     def _saved_params(self) -> State:
         """Those that JSON holds in another form than they were given in."""
@@ -272,7 +258,7 @@ class Transformer(Step):
         """Take those sections back, checking them and the parameters."""
         raise NotImplementedError
 
-    def _check_alike(self, others: tuple[Any, ...]) -> None:
+    def _check_alike(self, others: Sequence["Transformer"]) -> None:
         ours = self._meaning()
         for other in others:
             if type(other) is not type(self):
@@ -287,7 +273,7 @@ class Transformer(Step):
                         f"{ours.get(name)!r} in one and {theirs!r} in another. Make them the same."
                     )
 
-    def _meaning(self) -> dict[str, Any]:
+    def _meaning(self) -> State:
         return {
             name: parse_dtype(value, OUTPUT_TYPES) if name.endswith("dtype") else value
             for name, value in self.get_params().items()
@@ -344,8 +330,12 @@ class Normalizer(Transformer):
         before, marker, after = (cls.__doc__ or "").partition("{shared parameters}")
         if marker:
             indent = before[before.rfind("\n") :]
-            entries = re.split(r"\n(?=\w)", _SHARED_PARAMETERS)
-            new = [entry for entry in entries if f" {entry.split()[0]} : " not in before]
+            entries = {each.split()[0]: each for each in re.split(r"\n(?=\w)", _SHARED_PARAMETERS)}
+            new = [
+                entry
+                for name, entry in entries.items()
+                if hasattr(cls, name) and f" {name} : " not in before
+            ]
             cls.__doc__ = before + indent.join("\n".join(new).splitlines()) + after
 
     def _formula(self, options: Options) -> Formula:
@@ -430,7 +420,7 @@ class Normalizer(Transformer):
             report(self.on_mismatch, other_labels(labels[0], theirs))
         return copy.copy(self)._replace_fitted(self._merged_state(fitted))
 
-    def _merged_state(self, fitted: list[Any]) -> dict[str, Any]:
+    def _merged_state(self: Self, fitted: Sequence[Self]) -> State:
         _check_same("n_features_in_", fitted)
         return copy.deepcopy(fitted[0]._fitted_state()) if fitted else {}
 
@@ -438,9 +428,8 @@ class Normalizer(Transformer):
         return {"dtype": parse_dtype(self.dtype, OUTPUT_TYPES)}
 
     def _saved_state(self) -> tuple[State, State]:
-        state = self._fitted_state()
-        notes = {name[1:]: state[name] for name in self._notes if name in state}
-        return {name: state[name] for name in CHANNELS if name in state}, notes
+        notes = {name[1:]: value for name, value in self._picked(self._notes).items()}
+        return self._picked(CHANNELS), notes
 
     def _restore(self: Self, fitted: State, internal: State) -> Self:
         state, fitted, internal = {}, dict(fitted), dict(internal)
@@ -473,7 +462,7 @@ class Normalizer(Transformer):
             )
 
 
-def _channel_state(fitted: dict[str, Any]) -> dict[str, Any]:
+def _channel_state(fitted: State) -> State:
     n_channels = read_count("n_features_in_", fitted["n_features_in_"], least=1)
     if "feature_names_in_" not in fitted:
         return {"n_features_in_": n_channels}
@@ -503,14 +492,9 @@ def _count_channels(source: Source, plan: Plan, may_be_empty: bool) -> int | Non
     return expected
 
 
-def _check_same(name: str, normalizers: list[Any]) -> None:
+def _check_same(name: str, normalizers: Sequence[Normalizer]) -> None:
     values = [getattr(each, name) for each in normalizers if hasattr(each, name)]
     if not all(_same(values[0], value) for value in values):
         raise ValueError(
             f"Cannot merge normalisers fitted on different channels: {name} is {values}."
         )
-
-
-def _has_features(X: Images) -> bool:
-    """The columns of a data frame are channels, unless it is one column of paths."""
-    return hasattr(X, "columns") and not is_column_of_files(X)

@@ -148,7 +148,8 @@ class ImageNetNormalizer(Normalizer, saved_as="ImageNetNormalizer"):
     _can_jitter = True
 
     def _formula(self, options: Options) -> Formula:
-        return _preset_formula("imagenet", self, options)
+        own = {"max_value": self.max_value, "input_order": self.input_order}
+        return fixed_formula(options, **PRESETS["imagenet"] | own)
 
 
 @dataclass(eq=False, repr=False)
@@ -189,9 +190,5 @@ class VGG16MeanSubtractor(Normalizer, saved_as="VGG16MeanSubtractor"):
     _can_jitter = True
 
     def _formula(self, options: Options) -> Formula:
-        return _preset_formula("vgg16", self, options)
-
-
-def _preset_formula(name: str, normalizer: Any, options: Options) -> Formula:
-    own = {"max_value": normalizer.max_value, "input_order": normalizer.input_order}
-    return fixed_formula(options, **PRESETS[name] | own)
+        own = {"max_value": self.max_value, "input_order": self.input_order}
+        return fixed_formula(options, **PRESETS["vgg16"] | own)

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, overload
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.exceptions import NotFittedError
-from sklearn.utils import Tags
 from sklearn.utils.metadata_routing import UNUSED
 
 from imgnorm._core import parameters
+from imgnorm._core.formula import Formula
 from imgnorm._core.messages import Cure, Message, message_of
 from imgnorm._core.serialization import check_keys
-from imgnorm._core.statistics import NOTHING
+from imgnorm._core.statistics import NOTHING, Statistics
 from imgnorm._core.typing import Batched, DType, Images
 from imgnorm._core.units import Expected
 from imgnorm._engine.groups import (
@@ -26,9 +26,10 @@ from imgnorm._engine.groups import (
     sorted_labels,
 )
 from imgnorm._engine.transform import Plan
-from imgnorm._estimators.base import CHANNELS, State, Transformer, no_data
+from imgnorm._estimators.base import CHANNELS, Transformer, no_data, plan_of
+from imgnorm._estimators.caches import have_same_params, lock_of
 from imgnorm._estimators.learner import Learner, no_valid_pixel
-from imgnorm._estimators.step import lock_of
+from imgnorm._estimators.step import State
 from imgnorm._sources import refuse_stream
 from imgnorm._sources.base import is_array_like
 from imgnorm._sources.groups import find_groups
@@ -85,6 +86,7 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
     __metadata_request__partial_fit: ClassVar = {"groups": True}
     __metadata_request__transform: ClassVar = {"groups": True, "out": UNUSED}
     __metadata_request__inverse_transform: ClassVar = {"groups": True, "dtype": UNUSED}
+    _for_transform_too = ("groups",)
 
     def fit(
         self,
@@ -129,11 +131,6 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
         with lock_of(self):
             return self._holding(self._members | self._learn(X, sample_weight, mask, groups))
 
-    def fit_transform(self, X: Images, y: object = None, **fit_params: Any) -> Any:
-        """Fit to X, then transform it. ``groups`` goes to both."""
-        refuse_stream(X)
-        return self.fit(X, y, **fit_params).transform(X, groups=fit_params.get("groups"))
-
     @overload
     def transform(
         self, X: Batched, *, out: None = None, groups: ArrayLike | None = None
@@ -142,7 +139,7 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
     def transform(self, X: Images, *, out: Any = None, groups: ArrayLike | None = None) -> Any: ...
     def transform(self, X: Images, *, out: Any = None, groups: ArrayLike | None = None) -> Any:
         """Normalise each image as its group's normaliser does. ``groups`` is as for ``fit``."""
-        return self._apply(X, groups, lambda member: member._plan(), out)
+        return self._apply(X, groups, plan_of, out)
 
     @overload
     def inverse_transform(
@@ -174,7 +171,11 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
     @property
     def pooled_(self) -> Learner:
         first, *others = map(self._member, self._fitted_labels())
-        return first.merge(*others)
+        try:
+            return first.merge(*others)
+        except ValueError as error:  # this one is an AttributeError too, which dir() depends on
+            cause = Message("The groups cannot be pooled. ", message_of(error))
+            raise NotFittedError(cause) from None
 
     def to_torch(self, *, plain: bool = True) -> "PlainNormalize":  # type: ignore[override]
         """Make a plain module, called as ``module(x, index)`` with positions in ``groups_``.
@@ -185,7 +186,7 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
 
         if not parameters.check_flag("plain", plain):
             raise ValueError("The module of a GroupedNormalizer is always plain. Leave plain out.")
-        plans = self._plans(self._fitted_labels(), lambda member: member._plan())
+        plans = self._plans(self._fitted_labels(), plan_of)
         pooled = [self.pooled_._plan()] if self.unknown == "pooled" else []
         return PlainNormalize([plan.formula for plan in plans + pooled], n_groups=len(plans))
 
@@ -198,9 +199,12 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
             raise NotFittedError("This GroupedNormalizer has no groups yet. Call fit first.")
         return list(self._members)
 
+    def _requires_fit(self) -> bool:
+        return True
+
     def _learner(self) -> Learner:
         """Asking for it checks the parameters."""
-        if not (isinstance(self.normalizer, Learner) and self.normalizer._learns()):
+        if not (isinstance(self.normalizer, Learner) and self.normalizer._requires_fit()):
             raise TypeError(
                 "normalizer must be one that learns, such as ZNormalizer() or RobustNormalizer(); "
                 f"got {self.normalizer!r:.80}."
@@ -215,7 +219,7 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
         member, learner = self._members[label], self.normalizer
         if type(member) is not type(learner):
             raise NotFittedError("normalizer has been replaced by another kind. Fit again.")
-        return member if member._has_params_of(learner) else learner._with_state_of(member)
+        return member if have_same_params(member, learner) else learner._with_state_of(member)
 
     def _learn(
         self, X: Images, sample_weight: object, mask: object, groups: object
@@ -229,21 +233,20 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
                 "set_transform_request(groups=False)."
             )
         known = self._member(next(iter(members))) if members else blank
-        accumulator = GroupedAccumulator(
-            known._accumulator(known._current_statistics()),
-            lambda label: (
-                self._member(label)._current_statistics() if label in members else NOTHING
-            ),
-            sample_weight,
-        )
+
+        def earlier(label: Label) -> Statistics:
+            return self._member(label)._current_statistics() if label in members else NOTHING
+
+        like = known._accumulator(known._current_statistics())
+        accumulator = GroupedAccumulator(like, earlier, sample_weight)
         X, accumulator.labels = find_groups(X, groups, self.by, accumulator.options)
         names = known._measure(X, accumulator, mask, resume=bool(members))
-        return {
-            label: copy.copy(blank)._replace_fitted(
-                known._state_for(statistics, lazily=True) | names
-            )
-            for label, statistics in accumulator.totals().items()
-        }
+        learned: dict[Label, Learner] = {}
+        for label, statistics in accumulator.totals().items():
+            # Deriving the first group's attributes shows whether the parameters suit the data.
+            state = known._state_for(statistics, lazily=bool(learned))
+            learned[label] = copy.copy(blank)._replace_fitted(state | names)
+        return learned
 
     def _holding(self, members: dict[Label, Learner]) -> "GroupedNormalizer":
         if not members:
@@ -255,25 +258,24 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
         if len(counts) > 1:
             found = " and ".join(f"group {label!r} has {n}" for n, label in counts.items())
             raise ValueError(f"Channel counts differ: {found}. Fit them separately.")
-        shared = {k: v for k, v in vars(members[labels[0]]).items() if k in CHANNELS}
-        ordered = {label: members[label] for label in labels}
-        return self._replace_fitted({"groups_": labels, "normalizers_": ordered, **shared})
+        state = {"groups_": labels, "normalizers_": {label: members[label] for label in labels}}
+        return self._replace_fitted(state | members[labels[0]]._picked(CHANNELS))
 
     def _apply(
-        self, X: Images, groups: object, plan_of: Callable[[Learner], Plan], out: object = None
+        self, X: Images, groups: object, get_plan: Callable[[Learner], Plan], out: object = None
     ) -> Any:
         refuse_stream(X)
         first = self._member(self._fitted_labels()[0])
         X, labels = find_groups(X, groups, self.by, self._learner()._options())
         distinct = labels.distinct() or self._fitted_labels()[:1]
-        plans = self._plans(distinct, plan_of)
+        plans = self._plans(distinct, get_plan)
         plan, formulas = plans[0], [each.formula for each in plans]
         source = first._open(X, plan)
         labels.check_count(source.count())
         if len(plans) == 1:
             return source.apply(plan, out)
-        if len({formula.expected for formula in formulas}) > 1:  # sites may differ in their range
-            plan = replace(plan, formula=replace(plan.formula, expected=Expected()))
+        if (expected := _expected_by_all(formulas)) != plan.formula.expected:
+            plan = replace(plan, formula=replace(plan.formula, expected=expected))
         if plan.formula.mean_image is not None:
             plan = MeanImagesPlan.like(plan)
         positions = {label: position for position, label in enumerate(distinct)}
@@ -284,16 +286,17 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
 
         return source.apply(plan, out, next_terms)
 
-    def _plans(self, labels: list[Label], plan_of: Callable[[Learner], Plan]) -> list[Plan]:
+    def _plans(self, labels: list[Label], get_plan: Callable[[Learner], Plan]) -> list[Plan]:
         unseen = [label for label in labels if label not in self._members]
         if unseen and self.unknown != "pooled":
             cause = f"Group {unseen[0]!r} was not fitted: the groups are {self.groups_!r:.200}. "
             cure = Cure("unknown", "pooled")
             raise ValueError(Message(cause, "Fit on some of its images, or ", cure, "."))
-        plans, stand_ins = [], dict.fromkeys(unseen, self.pooled_) if unseen else {}
+        stand_ins = dict.fromkeys(unseen, self.pooled_) if unseen else {}
+        plans = []
         for label in labels:
             try:
-                plans.append(plan_of(stand_ins.get(label) or self._member(label)))
+                plans.append(get_plan(stand_ins.get(label) or self._member(label)))
             except ValueError as error:
                 raise ValueError(Message(f"Group {label!r}: ", message_of(error))) from None
         return plans
@@ -325,16 +328,15 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
             return self
         check_keys("fitted", fitted, ["groups_", "normalizers_"])
         check_keys("internal", internal, ["normalizers"])
-        labels, states = (
-            as_labels(fitted["groups_"]),
-            (fitted["normalizers_"], internal["normalizers"]),
-        )
+        labels = as_labels(fitted["groups_"])
+        states = fitted["normalizers_"], internal["normalizers"]
         if not isinstance(labels, list) or {len(set(labels)), *map(len, states)} != {len(labels)}:
             raise ValueError("groups_ must be a list with a different label for each normaliser.")
         members = [copy.copy(learner)._restore(*state) for state in zip(*states, strict=True)]
         return self._holding(dict(zip(labels, members, strict=True)))
 
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.requires_fit = True
-        return tags
+
+def _expected_by_all(formulas: list[Formula]) -> Expected:
+    """Sites may differ in their range. Where they agree, the least certain one speaks for all."""
+    each = [formula.expected for formula in formulas]
+    return min(each) if len({expected.full_scale for expected in each}) == 1 else Expected()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import clone
-from sklearn.utils import Tags, check_random_state, get_tags
+from sklearn.utils import check_random_state
 
 from imgnorm._core import parameters
 from imgnorm._core.formula import Jitter, JitterDraws, generator_for_call
@@ -17,10 +17,10 @@ from imgnorm._core.serialization import check_keys, read_count
 from imgnorm._core.statistics import Statistics
 from imgnorm._core.typing import Images, Keys
 from imgnorm._engine.transform import Plan
-from imgnorm._estimators.base import NORMALIZERS, State, Transformer
+from imgnorm._estimators.base import CHANNELS, NORMALIZERS, Normalizer, Transformer
+from imgnorm._estimators.caches import keep_plans, lock_of
 from imgnorm._estimators.learner import Learner
-from imgnorm._estimators.plan_cache import keeping_plans
-from imgnorm._estimators.step import lock_of
+from imgnorm._estimators.step import State
 from imgnorm._sources.base import Source
 from imgnorm._sources.xarray import names_of
 
@@ -37,9 +37,9 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
     Parameters
     ----------
     normalizer : normaliser
-        A ``ZNormalizer``, ``FixedNormalizer``, ``ImageNetNormalizer``, ``VGG16MeanSubtractor`` or
-        ``MeanImageSubtractor``. It supplies the mean and std, the layout, the type and the rest.
-        If it is ready to transform, so is this. It is never changed.
+        A ``ZNormalizer``, ``RobustNormalizer``, ``FixedNormalizer``, ``ImageNetNormalizer``,
+        ``VGG16MeanSubtractor`` or ``MeanImageSubtractor``. It supplies the mean and std, the layout
+        and the rest. If it is ready to transform, so is this. It is never changed.
     max_contrast : float, default=0.0
         The contrast is uniform in ``1 ± max_contrast``. At most 1.
     max_illumination : float, default=0.0
@@ -71,18 +71,19 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
     ((8, 3, 4, 4), (8,))
     """
 
-    normalizer: Any
+    normalizer: Normalizer
     _: KW_ONLY
     max_contrast: float = 0.0
     max_illumination: float = 0.0
     scale: float = 1.0
     mirror: bool | str = False
-    random_state: Any = None
+    random_state: int | np.random.RandomState | np.random.Generator | None = None
     key: Keys = None
     input_order: str | None = None
     on_mismatch: str | None = None
 
     _private_state = ("_n_draws",)
+    _n_draws = 0
 
     def fit(
         self,
@@ -108,7 +109,7 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
         with lock_of(self):
             inner = copy.copy(self._inner())
             inner.partial_fit(X, y, **_metadata(inner, sample_weight, mask))
-            return self._holding(inner, getattr(self, "_n_draws", 0))
+            return self._holding(inner, self._n_draws)
 
     def merge(self, *others: "JitterNormalizer") -> "JitterNormalizer":
         """As ``normalizer``'s ``merge``. The others may have another ``random_state``."""
@@ -134,8 +135,9 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
             for each None in a list. Only with ``return_params``.
         """
         plan, jitter = self._plan(), self._jitter()
-        with _counting, keeping_plans(self):
-            call = self._n_draws = getattr(self, "_n_draws", 0) + 1
+        with _counting:
+            call = self._n_draws = self._n_draws + 1
+            keep_plans(self)
         generator = generator_for_call(self._seed(), call)
         drawn = [np.empty((3, 0))]
 
@@ -167,7 +169,7 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
             raise ValueError("A plain module cannot jitter. Use to_torch() without plain.")
         return super()._module(plain)
 
-    def _inner(self) -> Any:
+    def _inner(self) -> Normalizer:
         """The parameters that ``normalizer`` has now, with what its copy has learned."""
         fitted = getattr(self, "normalizer_", None)
         if fitted is None or type(fitted) is not type(self.normalizer):
@@ -178,7 +180,7 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
         has_names = hasattr(X, "columns") or any(names_of(X, plan.source_layout))
         return self._inner()._open(X, plan) if has_names else super()._open(X, plan)
 
-    def _keyed(self, inner: Any) -> Any:
+    def _keyed(self, inner: Normalizer) -> Normalizer:
         given = {name: value for name in _PASSED_ON if (value := getattr(self, name)) is not None}
         return copy.copy(inner).set_params(**given) if given else inner
 
@@ -187,7 +189,7 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
         return {"normalizer": self._inner()}
 
     def _saved_state(self) -> tuple[State, State]:
-        return {}, {"n_draws": getattr(self, "_n_draws", 0)}
+        return {}, {"n_draws": self._n_draws}
 
     def _restore(self, fitted: State, internal: State) -> "JitterNormalizer":
         self._jitter()
@@ -201,11 +203,9 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
     def _fitted_statistics(self) -> Statistics:
         return self._inner()._statistics
 
-    def _holding(self, inner: object, n_draws: int = 0) -> "JitterNormalizer":
-        shared = {
-            k: v for k, v in vars(inner).items() if k in ("n_features_in_", "feature_names_in_")
-        }
-        return self._replace_fitted({"normalizer_": inner, "_n_draws": n_draws, **shared})
+    def _holding(self, inner: Normalizer, n_draws: int = 0) -> "JitterNormalizer":
+        state = {"normalizer_": inner, "_n_draws": n_draws}
+        return self._replace_fitted(state | inner._picked(CHANNELS))
 
     def _with_state_of(self, other: "JitterNormalizer") -> "JitterNormalizer":
         return copy.copy(self)._holding(self._inner()._with_state_of(other._inner()))
@@ -251,17 +251,14 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
         formula = replace(plan.formula, scale=float(self.scale), mirror=mirror, owner=owner)
         return replace(plan, formula=formula)
 
-    def _meaning(self) -> dict[str, Any]:
+    def _meaning(self) -> State:
         return {name: value for name, value in super()._meaning().items() if name != "random_state"}
 
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self._inner(), "n_features_in_") or not get_tags(self).requires_fit
+    def _requires_fit(self) -> bool:
+        return self._wraps_a_normalizer() and self.normalizer._requires_fit()
 
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        if self._wraps_a_normalizer():
-            tags.requires_fit = get_tags(self.normalizer).requires_fit
-        return tags
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self._inner(), "n_features_in_") or not self._requires_fit()
 
 
 def _check_random_state(state: object) -> None:
@@ -273,7 +270,5 @@ def _check_random_state(state: object) -> None:
         )
 
 
-def _metadata(
-    inner: object, sample_weight: ArrayLike | None, mask: Images | None
-) -> dict[str, Any]:
+def _metadata(inner: Normalizer, sample_weight: object, mask: object) -> State:
     return {"sample_weight": sample_weight, "mask": mask} if isinstance(inner, Learner) else {}

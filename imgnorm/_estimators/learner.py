@@ -1,62 +1,35 @@
 """The base of the normalisers that learn from data."""
 
 import copy
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import KW_ONLY, dataclass, field, fields
-from functools import lru_cache
-from operator import attrgetter, is_
+from dataclasses import KW_ONLY, dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.exceptions import NotFittedError
-from sklearn.utils import Tags
 
-from imgnorm._backends.backend import Backend
-from imgnorm._core import mismatch, parameters
+from imgnorm._core import mismatch, parameters, serialization
 from imgnorm._core.arrays import form_of, keep
 from imgnorm._core.formula import Formula, Options
-from imgnorm._core.messages import report, warn
-from imgnorm._core.serialization import (
-    check_keys,
-    read_count,
-    read_numbers,
-    statistics_from_plain,
-    statistics_to_plain,
-)
+from imgnorm._core.messages import report
+from imgnorm._core.serialization import check_keys, read_count
 from imgnorm._core.statistics import NOTHING, Statistics
 from imgnorm._core.typing import Images
 from imgnorm._core.units import Expected
 from imgnorm._engine.fit import Accumulator, FitSpec
-from imgnorm._engine.transform import Plan
-from imgnorm._estimators.base import CHANNELS, Normalizer, State, no_data
-from imgnorm._estimators.plan_cache import cached_plan, is_immutable
-from imgnorm._estimators.step import lock_of
+from imgnorm._estimators import caches
+from imgnorm._estimators.base import CHANNELS, NAMES, Normalizer, no_data
+from imgnorm._estimators.persistence import read_attributes
+from imgnorm._estimators.step import State
 from imgnorm._formats.json_text import decode, encode
 from imgnorm._sources import open_source
 
 Self = TypeVar("Self", bound="Learner")
 
 _SAVED_STATISTICS = "_summary"  # their key in a pickle
-
-# Checking the parameters takes as long as measuring an image, so plain ones are checked once.
-_checked: dict[Any, tuple[FitSpec, Options, Backend]] = {}
-
-
-@dataclass
-class _Run:
-    """Calls to ``partial_fit``, between which nothing else has changed the estimator."""
-
-    params: tuple[object, ...]
-    statistics: Statistics = NOTHING
-    state: State = field(default_factory=dict)
-    functions: dict[Hashable, Any] = field(default_factory=dict)  # by the form of X
-
-
-_runs: WeakKeyDictionary["Learner", _Run] = WeakKeyDictionary()
 
 
 @dataclass(eq=False, repr=False)
@@ -77,7 +50,7 @@ class Learner(Normalizer):
         """Check the parameters of this class, and say what they need measured."""
         raise NotImplementedError
 
-    def _attributes(self, statistics: Statistics) -> dict[str, Any]:
+    def _attributes(self, statistics: Statistics) -> State:
         raise NotImplementedError
 
     def fit(
@@ -118,42 +91,23 @@ class Learner(Normalizer):
 
         The arguments are those of ``fit``. Height and width may differ from earlier calls.
         """
-        with lock_of(self):
+        with caches.lock_of(self):
             if type(X) is np.ndarray and sample_weight is None and mask is None:
                 return self._replace_fitted(self._learn_array(X))
             return self._replace_fitted(self._learn(X, sample_weight, mask, resume=True))
 
     def _learn_array(self, x: np.ndarray) -> State:
         """As ``_learn``, by a kept function if a run of such calls has met this form before."""
-        kind: type = type(self)
-        run, params, form = _runs.get(self), _parameter_getter(kind)(self), form_of(x)
-        if (
-            run is None
-            or run.statistics is not self._statistics
-            or not all(map(is_, params, run.params))
-        ):
-            run = _runs[self] = _Run(params)
+        run, form = caches.current_run(self, self._statistics), form_of(x)
         if function := run.functions.get(form):
-            run.statistics = function(x, run.statistics)
-            return run.state | {
-                "_statistics": run.statistics,
-                "n_samples_seen_": run.statistics.n_images,
-            }
+            statistics = run.statistics = function(x, run.statistics)
+            return run.state | {"_statistics": statistics, "n_samples_seen_": statistics.n_images}
         state = self._learn(x, None, None, resume=True)
-        if self._statistics.n_images and "_statistics" in state:
+        if self._is_lazy(state):  # so only the statistics and the count change from call to call
             run.state, run.statistics = state, state["_statistics"]
-            if (
-                form not in run.functions
-                and is_immutable(params)
-                and self._derived_last not in state
-            ):
+            if form not in run.functions and caches.is_immutable(run.params):
                 keep(run.functions, form, self._accumulator().function_for(x))
         return state
-
-    def _has_params_of(self, other: "Learner") -> bool:
-        kind: type = type(self)
-        pairs = zip(_parameter_getter(kind)(self), _parameter_getter(kind)(other), strict=True)
-        return all(a is b or (is_immutable((a, b)) and a == b) for a, b in pairs)
 
     def _in_colour(self: Self) -> Self:
         """Grey files count as RGB beside colour ones."""
@@ -162,27 +116,18 @@ class Learner(Normalizer):
         state = self._state_for(self._statistics.take((0, 0, 0)), lazily=True)
         return copy.copy(self)._replace_fitted(state)
 
-    def _learns(self) -> bool:
+    def _requires_fit(self) -> bool:
         return True
 
-    def _accumulator(
-        self, earlier: Statistics = NOTHING, sample_weight: object = None
-    ) -> Accumulator:
+    def _settings(self) -> caches.Settings:
+        options = self._options()
+        return self._fit_spec()._replace(on_mismatch=options.on_mismatch), options, self._backend()
+
+    def _accumulator(self, earlier: Statistics = NOTHING, weights: object = None) -> Accumulator:
         """Making one checks every parameter."""
-        kind: type = type(self)
-        values = _parameter_getter(kind)(self)
-        key = (kind, values, tuple(map(type, values)), self._learned_with.get("model_order"))
-        try:
-            settings = _checked.get(key)
-        except TypeError:  # a list or an array among them
-            settings = None
-        if settings is None:
-            options = self._options()
-            spec = self._fit_spec()._replace(on_mismatch=options.on_mismatch)
-            settings = spec, options, self._backend()
-            if all(map(is_immutable, values)):
-                keep(_checked, key, settings)
-        return Accumulator(*settings, kind.__name__, earlier, sample_weight)
+        order = self._learned_with.get("model_order")
+        settings = caches.cached_settings(self, order, self._settings)
+        return Accumulator(*settings, type(self).__name__, earlier, weights)
 
     def _learn(self, X: Images, sample_weight: object, mask: object, resume: bool) -> State:
         """The fitted state after X. Nothing is changed here."""
@@ -220,34 +165,29 @@ class Learner(Normalizer):
             **({} if lazily else self._attributes(statistics)),
         }
 
+    def _is_lazy(self, state: State) -> bool:
+        return "_statistics" in state and self._derived_last not in state
+
     def _derive(self) -> State:
         """The instance's dict, with the attributes that ``partial_fit`` put off."""
         state = self.__dict__
-        if "_statistics" in state and self._derived_last not in state:
-            then = copy.copy(self)
-            then.__dict__.update(decode(dict(self._learned_with)))
+        if self._is_lazy(state):
+            then = copy.copy(self)  # with the parameters that the statistics were learned with
+            then.__dict__.update(decode(dict(state["_learned_with"])))
             state.update(then._attributes(state["_statistics"]) | state)
         return state
 
     if not TYPE_CHECKING:  # or type checkers would accept any name
 
         def __getattr__(self, name: str) -> object:
-            if (
-                name.endswith("_")
-                and not name.startswith("_")
-                and name in (state := self._derive())
-            ):
+            is_fitted_name = name.endswith("_") and not name.startswith("_")
+            if is_fitted_name and name in (state := self._derive()):
                 return state[name]
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __dir__(self) -> list[str]:
         self._derive()
         return super().__dir__()
-
-    def _plan(self) -> Plan:
-        if self._derived_last not in self.__dict__:
-            self._derive()
-        return cached_plan(self, None, self._build_plan)
 
     def _meaning_now(self) -> State:
         return {name: encode(getattr(self, name), name) for name in self._decide_what_is_learned}
@@ -271,7 +211,7 @@ class Learner(Normalizer):
         in_range = not ((low < -0.25) | (high > 1.25)).any()
         return in_range or self._learned_with["max_value"] is not None
 
-    def _merged_state(self, fitted: list[Any]) -> State:
+    def _merged_state(self: Self, fitted: Sequence[Self]) -> State:
         if not fitted:
             raise NotFittedError("None of these normalisers has seen any data. Fit one first.")
         parts = [
@@ -279,7 +219,7 @@ class Learner(Normalizer):
             for number, each in enumerate(fitted, 1)
         ]
         statistics = self._accumulator().spec.merged(parts)._replace(source=NOTHING.source)
-        return fitted[0]._kept_names() | fitted[0]._state_for(statistics)
+        return fitted[0]._picked(NAMES) | fitted[0]._state_for(statistics)
 
     def _learned(self, name: str) -> np.ndarray:
         """A fitted array that is about to be used, so every channel must have a value."""
@@ -318,11 +258,11 @@ class Learner(Normalizer):
 
     def _saved_state(self) -> tuple[State, State]:
         fitted, internal = super()._saved_state()
-        if not self._learns() or "_statistics" not in self._derive():
+        if not self._requires_fit() or "_statistics" not in self._derive():
             return fitted, internal
         self._current_statistics()
         fitted |= {name: value for name, value in self._fitted_state().items() if name[0] != "_"}
-        plain = statistics_to_plain(self._statistics, packed=True)
+        plain = serialization.statistics_to_plain(self._statistics, packed=True)
         kept = {name: plain[name] for name in ("grey", "depths", "scales", "statistics")}
         return fitted, {"learned_with": dict(self._learned_with), **kept, **internal}
 
@@ -333,13 +273,12 @@ class Learner(Normalizer):
                 'it has fitted attributes, but not the "internal" statistics behind them. Fit it '
                 "again, or give numbers of your own to FixedNormalizer."
             )
-        check_keys(
-            "internal", internal, ["learned_with", "grey", "depths", "statistics"], ["scales"]
-        )
+        required = ["learned_with", "grey", "depths", "statistics"]
+        check_keys("internal", internal, required, optional=["scales"])
         check_keys("learned_with", internal["learned_with"], self._meaning_now())
         check_keys("fitted", fitted, ["n_features_in_", "n_samples_seen_"], open_ended=True)
         self._learned_with = internal["learned_with"]
-        self._statistics = statistics_from_plain(
+        self._statistics = serialization.statistics_from_plain(
             decode(internal)
             | {
                 "n_images": read_count("n_samples_seen_", fitted["n_samples_seen_"], least=1),
@@ -349,45 +288,32 @@ class Learner(Normalizer):
         )
         derived = self._attributes(self._current_statistics())
         check_keys("fitted", fitted, [*derived, "n_samples_seen_"], CHANNELS)
-        written = {name: _attribute(name, fitted[name], like) for name, like in derived.items()}
-        _check_edits(written, derived, self._read_by_transform)
-        if "n_pixels_seen_" in written:  # a count keeps its type
-            written["n_pixels_seen_"] = derived["n_pixels_seen_"]
+        written = read_attributes(fitted, derived, self._read_by_transform)
         return self._fitted_state() | {"n_samples_seen_": self._statistics.n_images, **written}
 
     def _check_usable(self) -> None:
         self._accumulator()
         arrays = [getattr(self, name) for name in self._read_by_transform if hasattr(self, name)]
         is_ready = arrays and not any(np.isnan(a).reshape(len(a), -1).all(1).any() for a in arrays)
-        if is_ready or not self._learns():
+        if is_ready or not self._requires_fit():
             super()._check_usable()
 
     def __getstate__(self) -> State:
         self._derive()
         state = super().__getstate__()
         if "_statistics" in state:
-            state[_SAVED_STATISTICS] = statistics_to_plain(state.pop("_statistics"))
+            state[_SAVED_STATISTICS] = serialization.statistics_to_plain(state.pop("_statistics"))
         return state
 
     def __setstate__(self, state: State) -> None:
         super().__setstate__(state)
         if _SAVED_STATISTICS in state:
-            statistics = statistics_from_plain(self.__dict__.pop(_SAVED_STATISTICS))
+            statistics = serialization.statistics_from_plain(self.__dict__.pop(_SAVED_STATISTICS))
             if "_learned_with" not in state:  # as in versions 1 and 2
                 self._learned_with = self._meaning_now()
                 if statistics.recipe["order"] in ("RGB", "RGBA"):
                     statistics = statistics._replace(recipe={**statistics.recipe, "order": None})
             self._statistics = statistics
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.requires_fit = True
-        return tags
-
-
-@lru_cache(maxsize=64)
-def _parameter_getter(kind: type) -> Callable[[object], tuple[object, ...]]:
-    return attrgetter(*[each.name for each in fields(kind)])
 
 
 def no_valid_pixel(name: str) -> ValueError:
@@ -397,57 +323,10 @@ def no_valid_pixel(name: str) -> ValueError:
     )
 
 
-def pixel_attributes(statistics: Statistics) -> dict[str, Any]:
+def pixel_attributes(statistics: Statistics) -> State:
     moments = statistics.pixels
     minimum, maximum = moments.extremes()
     counts = moments.weight.tolist()
     is_whole = all(map(float.is_integer, counts)) and max(counts) < 2**63
     n_pixels = moments.weight.astype(np.int64 if is_whole else np.float64)
     return {"data_min_": minimum, "data_max_": maximum, "n_pixels_seen_": n_pixels}
-
-
-def _attribute(name: str, value: object, derived: np.ndarray) -> np.ndarray:
-    array = read_numbers(name, decode(value))
-    if array.shape != derived.shape:
-        raise ValueError(f"{name} must have shape {derived.shape}; got {array.shape}.")
-    if np.isinf(array).any() or (np.isnan(array) & ~np.isnan(derived)).any():
-        raise ValueError(f"{name} must hold finite numbers; got {value!r:.80}.")
-    if name in ("var_", "std_") and (array < 0).any():
-        raise ValueError(f"{name} cannot be negative; got {value!r:.80}.")
-    if name == "scale_" and (array <= 0).any():
-        raise ValueError(f"scale_ must be positive; got {value!r:.80}.")
-    return array
-
-
-def _check_edits(
-    written: dict[str, np.ndarray], derived: dict[str, np.ndarray], editable: tuple[str, ...]
-) -> None:
-    """Refuse an edit that would do nothing, and warn of one that more fitting would undo."""
-    if "low_" in written and (written["low_"] > written["high_"]).any():
-        raise ValueError("low_ cannot be above high_.")
-    # The tolerance is for programs that write 15 digits.
-    changed = {
-        name: ~np.isclose(written[name], derived[name], rtol=1e-12, atol=0, equal_nan=True)
-        for name in derived
-    }
-    edited = [name for name in derived if changed[name].any()]
-    for name in edited:
-        if name in ("var_", "std_"):
-            std = np.sqrt(written[name]) if name == "var_" else written[name]
-            follows = changed["scale_"] & np.isclose(std, written["scale_"], rtol=1e-3, atol=0)
-            if (changed[name] & ~follows).any():
-                raise ValueError(
-                    f"{name} does not follow from the statistics, and transform divides by "
-                    "scale_. Change scale_ to match, or fit again if a parameter was changed."
-                )
-        elif name not in editable:
-            raise ValueError(
-                f"{name} only reports on the data, which gave {derived[name].tolist()}. "
-                "Set it back."
-            )
-    if edited:
-        warn(
-            f"The values of {', '.join(edited)} are not those that the data gives under these "
-            "parameters. transform uses them as they are, but partial_fit and merge will discard "
-            "them. If that is not what you meant, fit again."
-        )

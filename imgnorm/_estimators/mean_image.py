@@ -1,21 +1,24 @@
 """Subtracting a mean for each pixel, as Caffe and MXNet do."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 import numpy as np
-from sklearn.utils import Tags
+from numpy.typing import ArrayLike
+from sklearn.exceptions import NotFittedError
 
 from imgnorm._core import parameters
 from imgnorm._core.formula import Formula, Options
 from imgnorm._core.layout import canonical_axes
 from imgnorm._core.serialization import check_keys, read_numbers
 from imgnorm._core.statistics import Statistics
+from imgnorm._core.typing import Images
 from imgnorm._core.units import Expected, Units
 from imgnorm._engine.fit import FitSpec
-from imgnorm._estimators.base import CHANNELS, Normalizer, State
+from imgnorm._estimators.base import CHANNELS, Normalizer
 from imgnorm._estimators.learner import Learner
+from imgnorm._estimators.step import State
 from imgnorm._formats.mean_image import is_caffe_file, read_mean_image
 
 
@@ -39,8 +42,6 @@ class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
     input_order : str, default=None
         The channel order of arrays and tensors, if it is not ``model_order``.
     {shared parameters}
-    verbose : bool, default=False
-        Whether to show a progress bar while fitting.
 
     Attributes
     ----------
@@ -63,9 +64,9 @@ class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
     array([ -1., -10.,   1.,  10.], dtype=float32)
     """
 
-    mean_image: Any = None
+    mean_image: ArrayLike | os.PathLike[str] | None = None
     _: KW_ONLY
-    std: Any = 1.0
+    std: ArrayLike = 1.0
     crop: bool = False
     model_order: str | None = None
 
@@ -87,34 +88,31 @@ class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
 
     def _meaning_now(self) -> State:
         """Without a ``model_order``, the mean keeps the order of the input that it began with."""
-        return {
-            "model_order": self.model_order
-            or self._learned_with.get("model_order", self.input_order)
-        }
+        first = self._learned_with.get("model_order", self.input_order)
+        return {"model_order": self.model_order or first}
 
-    def _learns(self) -> bool:
+    def _requires_fit(self) -> bool:
         return self.mean_image is None
 
-    def _attributes(self, statistics: Statistics) -> dict[str, Any]:
+    def _attributes(self, statistics: Statistics) -> State:
         if statistics.pixel_sums is None:
             raise ValueError("the statistics lack pixel_sums. Fit again.")
         return {"mean_image_": statistics.pixel_sums.average()}
 
-    def _learn(self, X: Any, sample_weight: Any, mask: Any, resume: bool) -> dict[str, Any]:
+    def _learn(self, X: Images, sample_weight: object, mask: object, resume: bool) -> State:
         if self.mean_image is None:
-            return Learner._learn(
-                self if resume else self._unfitted(), X, sample_weight, mask, resume
-            )
+            known = self if resume else self._unfitted()  # a new fit forgets the order
+            return Learner._learn(known, X, sample_weight, mask, resume)
         state = self._fitted_state() if resume and self._has_copy() else self._given_state()
         return state | self._recorded(X, resume and hasattr(self, "n_features_in_"))
 
-    def _merged_state(self, fitted: list[Any]) -> dict[str, Any]:
+    def _merged_state(self, fitted: Sequence["MeanImageSubtractor"]) -> State:
         base = Learner if self.mean_image is None else Normalizer
         return base._merged_state(self, fitted)
 
     def _file(self) -> str | None:
-        is_file = isinstance(self.mean_image, str | os.PathLike)
-        return os.fspath(self.mean_image) if is_file else None
+        given = self.mean_image
+        return os.fspath(given) if isinstance(given, str | os.PathLike) else None
 
     def _file_to_read(self) -> str | None:
         """Until ``fit`` keeps a copy, the mean is whatever the file holds."""
@@ -124,7 +122,7 @@ class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
         """Whether ``mean_image_`` is from the file that ``mean_image`` names now."""
         return hasattr(self, "_order_unknown") and self._copied_from == self._file()
 
-    def _given_state(self) -> dict[str, Any]:
+    def _given_state(self) -> State:
         path = self._file()
         if path is None:
             return {"mean_image_": self._checked(self.mean_image)}
@@ -154,6 +152,8 @@ class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
         units = self._fit_spec().units
         state, statistics = self._fitted_state(), self._current_statistics()
         if self.mean_image is None:
+            if "n_features_in_" in state and not statistics.n_channels:
+                raise NotFittedError("mean_image was given in fit, but is now None. Fit again.")
             state["mean_image_"] = self._learned("mean_image_")
         elif not self._has_copy():
             state = self._given_state()
@@ -178,10 +178,9 @@ class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
         )
 
     def _saved_params(self) -> State:
-        is_array = self.mean_image is not None and self._file() is None
-        return super()._saved_params() | (
-            {"mean_image": self._checked(self.mean_image)} if is_array else {}
-        )
+        if self.mean_image is None or self._file() is not None:
+            return super()._saved_params()
+        return super()._saved_params() | {"mean_image": self._checked(self.mean_image)}
 
     def _saved_state(self) -> tuple[State, State]:
         fitted, internal = super()._saved_state()
@@ -215,8 +214,3 @@ class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
         self._accumulator()
         if self._file_to_read() is None:
             super()._check_usable()
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.requires_fit = self.mean_image is None
-        return tags

@@ -19,7 +19,8 @@ from imgnorm._engine import outputs
 from imgnorm._engine.batch import Batch
 from imgnorm._engine.transform import Plan
 from imgnorm._estimators.base import Transformer, plan_of
-from imgnorm._estimators.step import Step, lock_of
+from imgnorm._estimators.caches import lock_of
+from imgnorm._estimators.step import Step
 from imgnorm._sources import open_source
 from imgnorm._sources.array import ArraySource
 from imgnorm._sources.base import is_array_like, is_column_of_files, is_numbers
@@ -73,10 +74,10 @@ def pad_images(
         )
     plan = None if normalizer is None else _plan_of(normalizer, layout)
     layout = layout if plan is None else plan.source_layout
-    entries = read_entries(images, layout, plan)
-    axes, shape, dtype, like = common_slot(entries, plan)
+    entries = _read_entries(images, layout, plan)
+    axes, shape, dtype, like = _common_slot(entries, plan)
     pad_value = check_pad_value(pad_value, dtype)
-    sizes = sizes_of(entries)
+    sizes = _sizes_of(entries)
     height, width = batch_size(sizes, size, snap_size_to, entries)
 
     target = layout if plan is None else plan.target_layout
@@ -86,10 +87,10 @@ def pad_images(
 
     def fill(n: int, batch: Array, plan: Plan | None) -> None:
         entry, (h, w) = entries[n], sizes[n].tolist()
-        if entry is not None and plan is None:
-            batch[slot(letters, n, h, w)] = entry.values
-        elif entry is not None and plan is not None:
+        if entry is not None and plan is not None:
             plan.write_into(entry, batch, slot(letters, n, h, w))
+        elif entry is not None:
+            batch[slot(letters, n, h, w)] = entry.values
         for margin in margins(letters, n, h, w):
             batch[margin] = pad_value
 
@@ -181,7 +182,7 @@ def valid_mask(sizes: Any, shape: tuple[int, int]) -> Array:
     array([[[ True,  True, False],
             [False, False, False]]])
     """
-    mask = np.zeros((len(sizes), *check_size("shape", shape)), bool)
+    mask = np.zeros((len(sizes), *_check_size("shape", shape)), bool)
     for index in filter(None, slots(Padded(mask, sizes), "NHW")[1]):
         mask[index] = True
     return view_as_tensor(mask).to(sizes.device) if is_tensor(sizes) else mask
@@ -237,20 +238,17 @@ class ImagePadder(Step):
         if size is None:
             raise NotFittedError("This ImagePadder has no size yet. Call fit, or pass size.")
         images = unpad_images(X.images, X.sizes, layout=self.layout) if isinstance(X, Padded) else X
-        padded = pad_images(
-            images, self.pad_value, self.snap_size_to, size=size, layout=self.layout
-        )
-        return padded.images
+        batch = pad_images(images, self.pad_value, self.snap_size_to, size=size, layout=self.layout)
+        return batch.images
 
     def _size_for(self, X: Images, least: tuple[int, int]) -> tuple[int, int]:
-        entries = read_entries(X, self.layout, None)
-        _, _, dtype, _ = common_slot(entries, None)
+        entries = _read_entries(X, self.layout, None)
+        _, _, dtype, _ = _common_slot(entries, None)
         check_pad_value(self.pad_value, dtype)
-        sizes = sizes_of(entries)
-        height, width = batch_size(sizes, self.size, self.snap_size_to, entries)
-        return (
-            (max(height, least[0]), max(width, least[1])) if self.size is None else (height, width)
-        )
+        height, width = batch_size(_sizes_of(entries), self.size, self.snap_size_to, entries)
+        if self.size is not None:
+            return height, width
+        return max(height, least[0]), max(width, least[1])
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -259,7 +257,7 @@ class ImagePadder(Step):
         return tags
 
 
-def read_entries(images: Any, layout: str, plan: Plan | None) -> list[Batch | None]:
+def _read_entries(images: Any, layout: str, plan: Plan | None) -> list[Batch | None]:
     check_layouts(layout)
     if "H" not in layout or "W" not in layout:
         raise ValueError(f"Padding needs a layout with H and W; got {layout!r}.")
@@ -291,7 +289,7 @@ def _as_one_image(image: ArraySource, layout: str, may_lack_channels: bool) -> B
     return image.batch()
 
 
-def common_slot(
+def _common_slot(
     entries: list[Batch | None], plan: Plan | None
 ) -> tuple[str, tuple[int, ...], str, Array]:
     """The axes, shape and type that every entry has in its slot, and one of their arrays."""
@@ -333,7 +331,7 @@ def check_pad_value(pad_value: object, dtype: str = "float64", name: str = "pad_
     return held
 
 
-def sizes_of(entries: list[Batch | None]) -> np.ndarray:
+def _sizes_of(entries: list[Batch | None]) -> np.ndarray:
     pairs = [(0, 0) if e is None else (e.length("H"), e.length("W")) for e in entries]
     return np.array(pairs, dtype=np.int64)
 
@@ -343,7 +341,7 @@ def batch_size(
 ) -> tuple[int, int]:
     step = 1 if snap_size_to is None else parameters.check_count("snap_size_to", snap_size_to)
     snapped = -(-sizes.max(0) // step) * step
-    height, width = snapped.tolist() if size is None else check_size("size", size)
+    height, width = snapped.tolist() if size is None else _check_size("size", size)
     for entry, (h, w) in zip(entries, sizes.tolist(), strict=True):
         if entry is not None and (h > height or w > width):
             raise ValueError(
@@ -353,7 +351,7 @@ def batch_size(
     return height, width
 
 
-def check_size(name: str, size: Any) -> tuple[int, int]:
+def _check_size(name: str, size: Any) -> tuple[int, int]:
     if np.shape(size) != (2,):
         raise ValueError(f"{name} must be (height, width); got {size!r}.")
     height, width = (parameters.check_count(name, n) for n in to_numpy(size).tolist())

@@ -24,6 +24,7 @@ from imgnorm._core.units import Units
 from imgnorm._engine.per_image import PerImageCollector
 from imgnorm._engine.transform import Plan
 from imgnorm._estimators.base import Normalizer
+from imgnorm._estimators.step import State
 from imgnorm._sources import refuse_stream
 from imgnorm._sources.base import Source
 
@@ -80,6 +81,7 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
     __metadata_request__fit: ClassVar = {"mask": UNUSED}
     _notes: ClassVar = {**Normalizer._notes, "_fitted_with_mask": bool}
     _private_state = tuple(_notes)
+    _for_transform_too = ("mask",)
 
     _fitted_with_mask = False
 
@@ -93,11 +95,6 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
         """Record the number of channels, and whether ``transform`` is to expect a mask."""
         note = {} if mask is None else {"_fitted_with_mask": True}
         return self._replace_fitted(self._recorded(X, resume=False) | note)
-
-    def fit_transform(self, X: Images, y: object = None, **fit_params: Any) -> Any:
-        """Fit to X, then transform it. A ``mask`` goes to both."""
-        refuse_stream(X)
-        return self.fit(X, y, **fit_params).transform(X, **fit_params)
 
     @overload
     def transform(self, X: Batched, *, out: None = None, mask: Images | None = None) -> Batched: ...
@@ -161,11 +158,8 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
         images
         """
         pair = parameters.check_numbers("statistics", [to_numpy(each) for each in statistics])
-        if (
-            pair.ndim != 3
-            or len(pair) != 2
-            or not (np.isfinite(pair).all() and (pair[1] > 0).all())
-        ):
+        is_pair = pair.ndim == 3 and len(pair) == 2
+        if not (is_pair and np.isfinite(pair).all() and (pair[1] > 0).all()):
             raise ValueError(
                 "statistics must be a finite offset and a positive scale, each of shape (N, C), "
                 f"as statistics(X) gives; got shape {pair.shape}."
@@ -173,9 +167,8 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
         (offset, scale), plan = pair, self._plan()
         plain = PerImageMethod("z", (0, 100), True, False)
         formula = replace(plan.formula, per_image=plain, n_channels=offset.shape[1])
-        plan = Plan(
-            formula, plan.backend, inverse=True, inverse_type=parse_dtype(dtype, INVERSE_TYPES)
-        )
+        input_type = parse_dtype(dtype, INVERSE_TYPES)
+        plan = Plan(formula, plan.backend, inverse=True, inverse_type=input_type)
         rows = _Rows(PerImageScaling(offset, np.zeros_like(offset), scale, offset, offset))
         restored = self._open(Y, plan).apply(plan, None, rows.take)
         if rows.n_taken < len(offset):
@@ -195,7 +188,7 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
                 "metadata routing and call set_transform_request(mask=True).",
             )
 
-    def _recorded(self, X: Images, resume: bool) -> dict[str, Any]:
+    def _recorded(self, X: Images, resume: bool) -> State:
         return (self._fitted_state() if resume else {}) | super()._recorded(X, resume)
 
     def _measure(self, X: Images, mask: Images | None) -> tuple[Plan, Source, PerImageScaling]:
@@ -214,14 +207,8 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
         n_channels = parameters.count_pairs("percentiles", own.percentiles, None)
         if n_channels is not None and not own.per_channel:
             raise ValueError("With per_channel=False the channels share one pair of percentiles.")
-        return Formula(
-            np.zeros(()),
-            np.ones(()),
-            options,
-            Units.for_rgb(self.input_order),
-            n_channels,
-            per_image=own,
-        )
+        units = Units.for_rgb(self.input_order)
+        return Formula(np.zeros(()), np.ones(()), options, units, n_channels, per_image=own)
 
 
 class _Rows:

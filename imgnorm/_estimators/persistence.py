@@ -4,6 +4,9 @@ import inspect
 import os
 from typing import Any
 
+import numpy as np
+
+from imgnorm._core.messages import warn
 from imgnorm._core.serialization import (
     FORMAT_VERSION,
     check_format_version,
@@ -11,6 +14,7 @@ from imgnorm._core.serialization import (
     read_numbers,
 )
 from imgnorm._estimators.base import NORMALIZERS, Normalizer, Transformer
+from imgnorm._estimators.step import State
 from imgnorm._formats.atomic import atomic_write
 from imgnorm._formats.json_text import MAX_BYTES, decode, encode, read_json, to_text
 
@@ -85,7 +89,7 @@ def load(path: str | os.PathLike[str]) -> Transformer:
         raise ValueError(f"Cannot load {path}: {error}") from None
 
 
-def describe(normalizer: Transformer) -> dict[str, Any]:
+def describe(normalizer: Transformer) -> State:
     if type(normalizer) not in NORMALIZERS.values():
         raise TypeError(
             f"save takes one of {', '.join(NORMALIZERS)}; got {type(normalizer).__name__}. "
@@ -129,3 +133,54 @@ def _parameter(name: str, value: object) -> object:
         return decode(value)
     array = read_numbers(name, decode(value))
     return array if name == "mean_image" else decode(value)
+
+
+def read_attributes(fitted: State, derived: State, editable: tuple[str, ...]) -> State:
+    """Refuse an edit that would do nothing, and warn of one that more fitting would undo."""
+    written = {name: _attribute(name, fitted[name], like) for name, like in derived.items()}
+    if "low_" in written and (written["low_"] > written["high_"]).any():
+        raise ValueError("low_ cannot be above high_.")
+    changed = {name: _differs(name, written[name], derived[name]) for name in derived}
+    edited = [name for name in derived if changed[name].any()]
+    for name in edited:
+        if name in ("var_", "std_"):
+            std = np.sqrt(written[name]) if name == "var_" else written[name]
+            follows = changed["scale_"] & np.isclose(std, written["scale_"], rtol=1e-3, atol=0)
+            if (changed[name] & ~follows).any():
+                raise ValueError(
+                    f"{name} does not follow from the statistics, and transform divides by "
+                    "scale_. Change scale_ to match, or fit again if a parameter was changed."
+                )
+        elif name not in editable:
+            raise ValueError(
+                f"{name} only reports on the data, which gave {derived[name].tolist()}. "
+                "Set it back."
+            )
+    if edited:
+        warn(
+            f"The values of {', '.join(edited)} are not those that the data gives under these "
+            "parameters. transform uses them as they are, but partial_fit and merge will discard "
+            "them. If that is not what you meant, fit again."
+        )
+    if "n_pixels_seen_" in written:  # a count keeps its type
+        written["n_pixels_seen_"] = derived["n_pixels_seen_"]
+    return written
+
+
+def _differs(name: str, written: np.ndarray, derived: np.ndarray) -> np.ndarray:
+    """Some programs write 15 digits, and versions 1 and 2 kept percentiles to float32's."""
+    tolerance = 2**-22 if name in ("low_", "high_") else 1e-12
+    return ~np.isclose(written, derived, rtol=tolerance, atol=0, equal_nan=True)
+
+
+def _attribute(name: str, value: object, derived: np.ndarray) -> np.ndarray:
+    array = read_numbers(name, decode(value))
+    if array.shape != derived.shape:
+        raise ValueError(f"{name} must have shape {derived.shape}; got {array.shape}.")
+    if np.isinf(array).any() or (np.isnan(array) & ~np.isnan(derived)).any():
+        raise ValueError(f"{name} must hold finite numbers; got {value!r:.80}.")
+    if name in ("var_", "std_") and (array < 0).any():
+        raise ValueError(f"{name} cannot be negative; got {value!r:.80}.")
+    if name == "scale_" and (array <= 0).any():
+        raise ValueError(f"scale_ must be positive; got {value!r:.80}.")
+    return array

@@ -12,9 +12,9 @@ from sklearn.utils.validation import check_array, validate_data
 
 from imgnorm._core.arrays import Array, is_tensor
 from imgnorm._core.typing import Images
-from imgnorm._estimators.step import Step
+from imgnorm._estimators.step import Step, is_frame
 from imgnorm._sources import open_source
-from imgnorm._sources.base import is_column_of_files, is_dask_array
+from imgnorm._sources.base import is_dask_array
 
 
 @dataclass(eq=False, repr=False)
@@ -40,30 +40,29 @@ class Flatten(Step, gives_rows=True):
         """Record the shape of one image."""
         shape = tuple(_as_batch(X, fitting=True).shape[1:])
         state = {"image_shape_": shape, "n_features_in_": shape[0]}
-        return self._replace_fitted(_columns_of(X, self) | state)
+        return self._replace_fitted(self._columns_of(X) | state)
 
     set_output = TransformerMixin.set_output
 
     def transform(self, X: Images) -> Array:
         """Make a row of each image in a batch, a list or a folder."""
-        given, X = X, _as_batch(X)
-        expected = tuple(getattr(self, "image_shape_", X.shape[1:]))
-        if X.ndim == 2 and len(expected) == 1:
-            validate_data(
-                self, given if _is_frame(given) else X, reset=False, skip_check_array=True
-            )
-        if tuple(X.shape[1:]) != expected:
+        batch = _as_batch(X)
+        shape = tuple(batch.shape[1:])
+        expected = tuple(getattr(self, "image_shape_", shape))
+        if len(shape) == len(expected) == 1:
+            validate_data(self, X if is_frame(X) else batch, reset=False, skip_check_array=True)
+        if shape != expected:
             raise ValueError(
-                f"X has images of shape {tuple(X.shape[1:])}, but Flatten was fitted on "
-                f"{expected}, so the features would not line up. Resize them, or use ImagePadder."
+                f"X has images of shape {shape}, but Flatten was fitted on {expected}, so the "
+                "features would not line up. Resize them, or use ImagePadder."
             )
-        return _flattened(X)
+        return _flattened(batch)
 
     def inverse_transform(self, X: Any) -> Array:
         """Give each row the shape that ``fit`` saw."""
         if not hasattr(self, "image_shape_"):
             raise NotFittedError("Flatten needs fit to know the shape. Or use Unflatten(shape).")
-        if _is_frame(X) and set(X.columns) == set(names := self.get_feature_names_out().tolist()):
+        if is_frame(X) and set(X.columns) == set(names := self.get_feature_names_out().tolist()):
             X = X[names]
         return _unflattened(_as_batch(X), self.image_shape_, self)
 
@@ -105,28 +104,17 @@ class Unflatten(Step):
         """Check that the rows fit ``shape``."""
         rows = _as_batch(X, fitting=True)
         _unflattened(rows, self.shape, self)
-        return self._replace_fitted(_columns_of(X, self) | {"n_features_in_": rows.shape[1]})
+        return self._replace_fitted(self._columns_of(X) | {"n_features_in_": rows.shape[1]})
 
     def transform(self, X: Images) -> Array:
         """Make an image of each row."""
         rows = _as_batch(X)
-        validate_data(self, X if _is_frame(X) else rows, reset=False, skip_check_array=True)
+        validate_data(self, X if is_frame(X) else rows, reset=False, skip_check_array=True)
         return _unflattened(rows, self.shape, self)
 
     def inverse_transform(self, X: Images) -> Array:
         """Flatten each image again."""
         return _flattened(_as_batch(X))
-
-
-def _is_frame(X: object) -> bool:
-    return hasattr(X, "columns") and not is_column_of_files(X)
-
-
-def _columns_of(X: object, step: Step) -> dict[str, Any]:
-    fresh = step._unfitted()
-    if _is_frame(X):
-        validate_data(fresh, X, skip_check_array=True)
-    return fresh._fitted_state()
 
 
 def _as_batch(X: Any, fitting: bool = False) -> Array:
@@ -146,7 +134,7 @@ def _flattened(X: Array) -> Array:
     return X.reshape(X.shape[0], math.prod(X.shape[1:]))
 
 
-def _unflattened(X: Array, shape: Any, step: Step) -> Array:
+def _unflattened(X: Array, shape: tuple[int, ...], step: Step) -> Array:
     lengths = list(shape) if isinstance(shape, list | tuple | np.ndarray) else []
     valid = all(isinstance(n, Integral) and (int(n) > 0 or n == -1) for n in lengths)
     if not lengths or not valid or lengths.count(-1) > 1:

@@ -1,7 +1,6 @@
 """The normalisers that learn a centre and a scale for each channel."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,6 +14,7 @@ from imgnorm._core.statistics import Statistics
 from imgnorm._core.units import Units
 from imgnorm._engine.fit import FitSpec
 from imgnorm._estimators.learner import Learner, pixel_attributes
+from imgnorm._estimators.step import State
 
 _SPREADS = {"pooled": None, "mean_of_variances": "variance", "mean_of_stds": "std"}
 
@@ -41,8 +41,6 @@ class ZNormalizer(Learner, saved_as="ZNormalizer"):
         Learn these percentiles too, and clip to them before normalising.
         The mean and standard deviation are still those of the unclipped pixels.
     {shared parameters}
-    verbose : bool, default=False
-        Whether to show a progress bar while fitting.
 
     Attributes
     ----------
@@ -98,7 +96,7 @@ class ZNormalizer(Learner, saved_as="ZNormalizer"):
             has_max_value=True,
         )
 
-    def _attributes(self, statistics: Statistics) -> dict[str, Any]:
+    def _attributes(self, statistics: Statistics) -> State:
         pixels = statistics.pixels
         if self.std_method == "pooled":
             mean, variance = pixels.average(), pixels.variance(self.ddof)
@@ -155,21 +153,13 @@ class MinMaxNormalizer(Learner, saved_as="MinMaxNormalizer"):
     clip : bool, default=False
         Whether to clip the result to ``feature_range``.
     {shared parameters}
-    verbose : bool, default=False
-        Whether to show a progress bar while fitting.
 
     Attributes
     ----------
     low_, high_ : ndarray of shape (n_channels,)
         The values at ``percentiles``.
-    data_min_, data_max_ : ndarray of shape (n_channels,)
-        The extremes of the valid pixels.
-    n_pixels_seen_ : ndarray of shape (n_channels,)
-        The valid pixels, each counted by its image's weight.
-    n_samples_seen_ : int
-        The number of images.
-    n_features_in_ : int
-        The number of channels.
+    data_min_, data_max_, n_pixels_seen_, n_samples_seen_, n_features_in_
+        As for ``ZNormalizer``.
 
     Examples
     --------
@@ -197,7 +187,7 @@ class MinMaxNormalizer(Learner, saved_as="MinMaxNormalizer"):
         percentiles = parameters.check_percentiles("percentiles", self.percentiles)
         return FitSpec(Units.for_rgb(self.input_order), histogram=percentiles != (0, 100))
 
-    def _attributes(self, statistics: Statistics) -> dict[str, Any]:
+    def _attributes(self, statistics: Statistics) -> State:
         low, high = statistics.percentiles("percentiles", self.percentiles)
         return {"low_": low, "high_": high} | pixel_attributes(statistics)
 
@@ -210,9 +200,8 @@ class MinMaxNormalizer(Learner, saved_as="MinMaxNormalizer"):
             levels = INTEGER_RANGES[options.dtype][1]
             bottom, top = np.array(bottom / levels), np.array(top / levels)
         std = np.where(high - low > NOISE * abs(low), high - low, 1) / (top - bottom)
-        return self._formula_of(
-            options, low - bottom * std, std, (bottom, top) if self.clip else None
-        )
+        clip = (bottom, top) if self.clip else None
+        return self._formula_of(options, low - bottom * std, std, clip)
 
 
 @dataclass(eq=False, repr=False)
@@ -231,8 +220,6 @@ class RobustNormalizer(Learner, saved_as="RobustNormalizer"):
     unit_variance : bool, default=False
         Whether to adjust the spread so that normally distributed pixels get a variance of 1.
     {shared parameters}
-    verbose : bool, default=False
-        Whether to show a progress bar while fitting.
 
     Attributes
     ----------
@@ -270,7 +257,7 @@ class RobustNormalizer(Learner, saved_as="RobustNormalizer"):
             raise ValueError("unit_variance needs a quantile_range that is inside 0 to 100.")
         return FitSpec(Units.for_rgb(self.input_order), histogram=True)
 
-    def _attributes(self, statistics: Statistics) -> dict[str, Any]:
+    def _attributes(self, statistics: Statistics) -> State:
         if statistics.histogram is None:
             raise ValueError("the statistics lack a histogram. Fit again.")
         tables = statistics.histogram.channels
@@ -280,13 +267,11 @@ class RobustNormalizer(Learner, saved_as="RobustNormalizer"):
         else:
             low, high = statistics.percentiles("quantile_range", self.quantile_range)
             spread, normal = high - low, np.diff(ndtri(np.divide(self.quantile_range, 100))).ravel()
-        scale = np.where(
-            spread <= NOISE * abs(median), 1, spread / (normal if self.unit_variance else 1)
-        )
+        scale = spread / (normal if self.unit_variance else 1)
+        scale[spread <= NOISE * abs(median)] = 1
         return {"center_": median, "scale_": scale} | pixel_attributes(statistics)
 
     def _formula(self, options: Options) -> Formula:
         centre, scale = self._learned("center_"), self._learned("scale_")
-        return self._formula_of(
-            options, centre, parameters.check_per_channel("scale_", scale, positive=True)
-        )
+        parameters.check_per_channel("scale_", scale, positive=True)
+        return self._formula_of(options, centre, scale)
