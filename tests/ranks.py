@@ -8,13 +8,21 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
+from sklearn.base import clone
 
-from imgnorm import ImageNetNormalizer, MinMaxNormalizer, ZNormalizer
+from imgnorm import (
+    GroupedNormalizer,
+    ImageNetNormalizer,
+    MinMaxNormalizer,
+    RobustNormalizer,
+    ZNormalizer,
+)
 from imgnorm.distributed import merge_across_ranks
 from tests.sources.cases import LEARNERS, unlike_images
 
 IMAGES = unlike_images(np.random.default_rng(0))
 OFFSET = (1e4 + np.random.default_rng(0).standard_normal((7, 2, 8, 8))).astype(np.float32)
+SITES = np.array(["a", *"ab" * len(IMAGES)])[: len(IMAGES)]  # rank 0 sees only the first
 
 
 def normalizers(rank, size, device):
@@ -23,6 +31,8 @@ def normalizers(rank, size, device):
     def shard(X):
         return torch.from_numpy(np.split(X, range(1, size))[rank]).to(device)
 
+    sites = np.split(SITES, range(1, size))[rank]
+    grouped = GroupedNormalizer(ZNormalizer(n_threads=rank + 1))
     pitfall = np.array([4.0] if rank else [0.0, 0.0, 0.0]).reshape(-1, 1, 1, 1)
     # The errors come first, so that the other cases show that the group is still in step.
     cases = {
@@ -35,6 +45,9 @@ def normalizers(rank, size, device):
         "pitfall": ZNormalizer().fit(pitfall),
         "offset": ZNormalizer(n_threads=rank + 1).fit(shard(OFFSET)),
         "nothing to learn": ImageNetNormalizer(),
+        "median": RobustNormalizer().fit(shard(IMAGES)),
+        "groups": clone(grouped).fit(shard(IMAGES), groups=sites),
+        "rank 0 has no group": grouped.fit(IMAGES, groups=SITES) if rank else grouped,
     }
     for name, make in LEARNERS.items():
         cases["uneven", name] = make().fit(shard(IMAGES))

@@ -15,8 +15,8 @@ from sklearn.exceptions import NotFittedError
 
 import imgnorm
 from imgnorm.distributed import merge_across_ranks
-from tests.oracle import assert_close, assert_exact_statistics, from_nchw, imagenet
-from tests.ranks import IMAGES, OFFSET
+from tests.oracle import assert_close, assert_exact_statistics, from_nchw, imagenet, standardised
+from tests.ranks import IMAGES, OFFSET, SITES
 from tests.sources.cases import LEARNERS, assert_learned
 
 ROOT = Path(__file__).parents[1]
@@ -59,6 +59,22 @@ def test_ranks_count_by_their_pixels_and_not_equally(outcomes):
 def test_every_rank_gets_the_whole_array_statistics(outcomes, case, name):
     for norm in outcomes[case, name]:
         assert_learned(norm, name, IMAGES)
+
+
+def test_every_rank_gets_the_whole_arrays_median(outcomes):
+    low, median, high = np.percentile(IMAGES, (25, 50, 75), (0, 2, 3))
+    for norm in outcomes["median"]:
+        np.testing.assert_array_equal([norm.center_, norm.scale_], [median, high - low])
+
+
+@pytest.mark.parametrize("case", ["groups", "rank 0 has no group"])
+def test_every_rank_gets_every_group(outcomes, case):
+    for rank, norm in enumerate(outcomes[case]):
+        assert norm.groups_ == ["a", "b"]
+        Y = norm.transform(IMAGES, groups=SITES)
+        for site, member in norm.normalizers_.items():
+            assert_close(Y[site == SITES], standardised(IMAGES[site == SITES]))
+            assert member.n_threads == rank + 1
 
 
 def test_ranks_agree_to_the_last_bit(outcomes):

@@ -234,3 +234,27 @@ def test_a_group_of_grey_files_counts_as_rgb_beside_colour(folder):
     norm = GroupedNormalizer(ZNormalizer(), by="folder").fit(folder)
     assert_close(norm.normalizers_["c"].std_, [X[8:, 0].std()] * 3)
     assert_close(np.stack(norm.transform(folder)[8:]), standardised(X[8:, [0, 0, 0]]))
+
+
+def test_groups_that_cannot_be_pooled_can_still_be_inspected():
+    norm = GroupedNormalizer(ZNormalizer()).fit([X[:8], X[8:] * np.uint16(257)], groups=SITES)
+    assert "normalizers_" in dir(norm)
+    assert "GroupedNormalizer" in norm._repr_html_()
+    with pytest.raises(ValueError, match="cannot be pooled. Bit depths differ"):
+        norm.set_params(unknown="pooled").transform(X, groups="d")
+
+
+def test_a_wrong_range_stops_though_one_site_is_less_clear_about_its_own():
+    F = np.concatenate([X / 255, X / 255 * 0.777])
+    sites = np.repeat(["whole", "resized"], 12)
+    norm = GroupedNormalizer(ZNormalizer()).fit(F, groups=sites)
+    with pytest.raises(ValueError, match="on_mismatch"):
+        norm.transform(np.concatenate([X, X]).astype("f4"), groups=sites)
+    assert_close(norm.transform(F, groups=sites), by_group(x=F, sites=sites))
+
+
+def test_parameters_that_do_not_suit_the_channels_stop_the_fit():
+    norm = GroupedNormalizer(imgnorm.MinMaxNormalizer(percentiles=[(1, 99), (2, 98)]))
+    with pytest.raises(ValueError, match="2 pairs, but there are 3"):
+        norm.fit(X, groups=SITES)
+    assert not hasattr(norm, "groups_")

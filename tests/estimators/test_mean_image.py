@@ -248,3 +248,11 @@ def test_sparse_images_are_not_out_of_their_own_range(dtype, bright):
     X.reshape(256, 256)[np.arange(256), np.arange(256)] = bright
     Y = MeanImageSubtractor().fit(X).transform(X[:1])
     assert_close(Y, X[:1] - X.mean(0))
+
+
+def test_a_given_mean_does_not_pass_for_a_learned_one():
+    X = np.arange(24.0).reshape(2, 1, 3, 4)
+    norm = MeanImageSubtractor(X[0]).fit(X).set_params(mean_image=None)
+    with pytest.raises(ValueError, match="Fit again"):
+        norm.transform(X)
+    np.testing.assert_array_equal(norm.fit_transform(X), X - X.mean(0))

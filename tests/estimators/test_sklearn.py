@@ -21,6 +21,7 @@ from sklearn.utils.validation import check_is_fitted
 from imgnorm import (
     FixedNormalizer,
     Flatten,
+    GroupedNormalizer,
     ImageNetNormalizer,
     JitterNormalizer,
     MeanImageSubtractor,
@@ -74,6 +75,25 @@ def test_common_checks(estimator):
     n_stateless = 45 if parse_version(sklearn.__version__) >= parse_version("1.9") else 44
     assert len(results) >= (52 if get_tags(estimator).requires_fit else n_stateless)
     assert sum(r["status"] == "skipped" for r in results) <= 1  # the array API, unless switched on
+
+
+class OneGroup(GroupedNormalizer):
+    """The common checks pass no groups."""
+
+    def fit(self, X, y=None, sample_weight=None):
+        return super().fit(X, y, sample_weight, groups=0)
+
+    def partial_fit(self, X, y=None, sample_weight=None):
+        return super().partial_fit(X, y, sample_weight, groups=0)
+
+    def transform(self, X, groups=None):
+        return super().transform(X, groups=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_common_checks_of_a_grouped_normalizer():
+    results = check_estimator(OneGroup(ZNormalizer()))
+    assert sum(r["status"] == "passed" for r in results) >= 51
 
 
 @pytest.fixture

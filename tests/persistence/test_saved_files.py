@@ -13,7 +13,7 @@ import torch
 import imgnorm
 from imgnorm._core.serialization import FORMAT_VERSION
 from tests.fixtures import make
-from tests.fixtures.make import FITTED, LATER, QUERY, RAGGED
+from tests.fixtures.make import FITTED, LATER, QUERY, RAGGED, SITES
 from tests.oracle import standardised
 from tests.recipes import RECIPES, Recipe
 
@@ -82,11 +82,11 @@ def test_the_current_folder_lacks_no_file_and_is_never_overwritten(tmp_path):
 
 def test_no_file_goes_unopened():
     endings = (".joblib", ".json", ".state_dict.pt", ".module.pt")
-    opened = {name + ending for name in KINDS for ending in endings} | {"plain.module.pt"}
+    opened = {name + ending for name in (*KINDS, "grouped", "plain") for ending in endings}
     assert {path.name for path in FILES} <= opened | {f"{name}.joblib" for name in OTHERS}
 
 
-@each_file("*", kinds={*KINDS, *OTHERS, "plain"})
+@each_file("*", kinds={*KINDS, *OTHERS, "grouped", "plain"})
 def test_no_file_names_a_private_module_or_a_path_of_its_maker(path):
     content = path.read_bytes()
     if path.suffix == ".pt":
@@ -128,6 +128,15 @@ def test_saved_jitter_does_not_repeat_its_draws(path):
     assert_close(Y, (((QUERY - mean) * contrast + light) * 0.5 / std)[..., ::-1])
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_packed_table_of_coarse_bins_from_version_2_still_goes_on_fitting():
+    X = (np.arange(140_000, dtype=np.float32) / -(2**17) - 1).reshape(2, 1, 280, 250)
+    norm = imgnorm.load(make.HERE / "coarse_table_v2.json")  # fitted on the first
+    np.testing.assert_allclose([*norm.low_, *norm.high_], np.percentile(X[0], (2, 98)), 1e-4)
+    norm.partial_fit(X[1:])
+    np.testing.assert_allclose([*norm.low_, *norm.high_], np.percentile(X, (2, 98)), 1e-4)
+
+
 @each_file("*.state_dict.pt")
 def test_a_saved_state_dict_still_replaces_other_statistics(path):
     module = KINDS[kind(path)].make().fit(laid_out(path, LATER)).to_torch().eval()
@@ -161,11 +170,43 @@ def test_a_pickled_module_still_runs_and_needs_no_class_but_its_own(path):
     check(path, module(torch.from_numpy(laid_out(path, QUERY))).numpy(), FITTED)
 
 
-@each_file("*", kinds={"plain"})
+@each_file("*.module.pt", kinds={"plain"})
 def test_a_pickled_plain_module_still_runs(path):
     with torch.serialization.safe_globals([imgnorm.nn.PlainNormalize, set]):
         module = torch.load(path, weights_only=True)
     check(path.with_name("fixed"), module(torch.from_numpy(QUERY)).numpy(), FITTED)
+
+
+@each_file("*.state_dict.pt", kinds={"plain"})
+def test_a_plain_modules_state_dict_still_replaces_other_constants(path):
+    module = RECIPES["fixed"].make().set_params(mean=(0, 0, 0)).to_torch(plain=True)
+    module.load_state_dict(torch.load(path, weights_only=True))
+    check(path.with_name("fixed"), module(torch.from_numpy(QUERY)).numpy(), FITTED)
+
+
+def check_groups(Y, *seen):
+    """QUERY's images are of the groups "a" and "b", and of one that was not fitted."""
+    sites, seen = np.array(SITES * len(seen)), np.concatenate(seen).astype(np.float64)
+    for y, x, own in zip(Y, QUERY, (seen[sites == "a"], seen[sites == "b"], seen), strict=True):
+        assert_close(y, RECIPES["robust"].formula(x[None], own, 255)[0])
+
+
+@each_file("*.joblib", "*.json", kinds={"grouped"})
+def test_saved_groups_still_transform_and_go_on_fitting(path):
+    norm, groups = load(path), ["a", "b", "c"]
+    check_groups(norm.transform(QUERY, groups=groups), FITTED)
+    norm.partial_fit(LATER, groups=SITES)
+    check_groups(norm.transform(QUERY, groups=groups), FITTED, LATER)
+
+
+@each_file("*.module.pt", kinds={"grouped"})
+def test_a_saved_module_of_groups_still_runs_and_its_state_dict_loads(path):
+    with torch.serialization.safe_globals([imgnorm.nn.PlainNormalize, set]):
+        pickled = torch.load(path, weights_only=True)
+    other = load(path.with_name("grouped.json")).fit(LATER, groups=SITES).to_torch()
+    other.load_state_dict(torch.load(path.with_name("grouped.state_dict.pt"), weights_only=True))
+    for module in (pickled, other):
+        check_groups(module(torch.from_numpy(QUERY), torch.tensor([0, 1, -1])).numpy(), FITTED)
 
 
 @each_file("*", kinds={"flatten", "unflatten"})
