@@ -32,7 +32,7 @@ def run(options: Namespace) -> str:
     if not isinstance(normalizer, JitterNormalizer):
         return "\n\n".join([repr(normalizer), *_paragraphs(normalizer)])
     # The line for the normaliser inside would leave out the jitter, the scale and the mirror.
-    inner = _paragraphs(getattr(normalizer, "normalizer_", normalizer.normalizer))
+    inner = _paragraphs(vars(normalizer).get("normalizer_", normalizer.normalizer))
     return "\n\n".join([repr(normalizer), *(p for p in inner if not p.startswith(_CODE_HEADING))])
 
 

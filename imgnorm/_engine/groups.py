@@ -106,12 +106,13 @@ class GroupedAccumulator(Accumulator):
         pixels = self._pixels(batch)
         kind = Kind.of(batch, pixels)
         self._n_channels = self._n_channels if batch.colour else kind.n_channels
-        moments = Moments.concatenate(list(self._moments(pixels, True, [batch.name])))
+        # As one array, (6, N, C), from which a group's rows are quick to take.
+        table = np.concatenate(list(self._moments(pixels, True, [batch.name])), axis=1)
         for label, rows in _rows_by_label(labels).items():
             if label not in self._groups:
                 self._groups[label] = Accumulator(*self._settings, self._earlier(label))
             own_weights = None if weights is None else weights[rows]
-            own_moments = moments.select(rows)
+            own_moments = Moments(*table.take(rows, axis=1))
             if weights is None and self.spec.spread is None:
                 own_moments = pooled(own_moments)
             measured = Measurement([own_moments], own_weights, None, None)
