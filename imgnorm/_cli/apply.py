@@ -30,8 +30,8 @@ from imgnorm._io import Declared, check_files, decode_files, every_file, subset,
 from imgnorm._io.names import is_archive, is_url, shown
 from imgnorm._io.streaming import stored_order
 from imgnorm._io.writers import Note, Origin, is_nifti_name
-from imgnorm._sources.files import PictureSource, colour_of
 from imgnorm._sources.groups import groups_in_paths
+from imgnorm._sources.pictures import PictureSource, colour_of
 
 Result = tuple[np.ndarray, Note, Declared]  # What is written to a file.
 

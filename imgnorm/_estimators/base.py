@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, overload
 
 import numpy as np
@@ -219,8 +220,9 @@ class Transformer(Step):
         if not plan.inverse:
             self._check_columns(X)
         names = self._names(None if plan.inverse else plan.formula.units)
-        X = aligned(X, plan.source_layout, names, plan.formula.options.on_mismatch)
-        return open_source(X, plan.source_layout, key=plan.key)
+        layout, on_mismatch = plan.source_layout, plan.formula.options.on_mismatch
+        align = partial(aligned, layout=layout, names=names, on_mismatch=on_mismatch)
+        return open_source(align(X), layout, key=plan.key, align=align)
 
     def _names(self, units: Units | None) -> Names:
         """The labels are kept in the model's order, and given in that of input in these units."""

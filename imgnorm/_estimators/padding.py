@@ -267,7 +267,7 @@ def _read_entries(images: Any, layout: str, plan: Plan | None) -> list[Batch | N
             raise ValueError(f"Pass a list of images: a batch in layout={layout!r} is not one.")
         images = iter(images)
     key = None if plan is None else plan.key
-    found = open_source(images, layout, "images", key=key).images()
+    found = open_source(images, layout, "images", key=key).images(plan)
     entries = [
         None if each is None else _as_one_image(each, layout, plan is None) for each in found
     ]

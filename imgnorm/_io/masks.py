@@ -40,12 +40,6 @@ class MaskFiles(ImageFiles):
         return Decoded(selected, raster.declared, raster.caveat)
 
 
-def read_mask(file: File) -> np.ndarray:
-    """The pixels that one file selects, without an axis for channels."""
-    (mask,) = MaskFiles([file])
-    return in_any_channel(np.asarray(mask))[0]
-
-
 def masks_of(files: ImageFiles, source: File | Iterable[File] | ImageFiles) -> ImageFiles:
     """The masks in ``source``, one for each of ``files`` and in their order."""
     if isinstance(source, MaskFiles) and len(source) == len(files):

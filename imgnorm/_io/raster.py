@@ -81,6 +81,15 @@ def whole_file(file: BinaryIO, head: bytes, ending: bytes) -> bytes:
     return head if len(head) < HEAD_BYTES and head.endswith(ending) else head + file.read()
 
 
+def read_into(array: np.ndarray, file: Any) -> int:
+    """Fill a contiguous array, and return the number of bytes that the file lacked."""
+    unread = array.reshape(-1).view(np.uint8)
+    # In steps: gzip copies what it gives, and one system call gives at most 2 GB.
+    while unread.size and (count := file.readinto(unread[: 1 << 20])):
+        unread = unread[count:]
+    return unread.size
+
+
 def channels_first(pixels: np.ndarray) -> np.ndarray:
     """View (H, W) or (H, W, C) as (C, H, W)."""
     return pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -30,12 +30,18 @@ PIECE_BYTES = 16 << 20
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Reserve = Callable[[int], None]
-# Takes what must be done on the caller's thread, and in the order of the files.
 Later = Callable[[Callable[[], None]], None]
 
 _AHEAD_PER_THREAD = 8
 _PATIENCE_SECONDS = 0.5
 _GLANCE_SECONDS = 0.003
+
+
+class Job(NamedTuple):
+    """How one item's work keeps in step with the others'. By default there are no others."""
+
+    reserve: Reserve = lambda nbytes: None  # See ``ordered_map``.
+    later: Later = lambda action: action()  # For the caller's thread, in the order of the files.
 
 
 class FileReader:
@@ -53,9 +59,9 @@ class FileReader:
         piecewise = piecewise and files.reader is None and not files._stacks
         self._decode = self._decode_unless_large if piecewise else files._decode
 
-    def read(self, path: str, reserve: Reserve, later: Later) -> "Decoded | ImagePieces | None":
+    def read(self, path: str, job: Job) -> "Decoded | ImagePieces | None":
         """Return None if the file is skipped."""
-        options = self.options
+        options, (reserve, later) = self.options, job
 
         def admit(nbytes: int) -> None:
             options.check_size(nbytes)
@@ -101,13 +107,10 @@ class FileReader:
         elif caveat and on_mismatch:
             report(on_mismatch, Message(f"{path} ", caveat))
 
-    @property
-    def has_stream(self) -> bool:
-        return self.files._storage.has_stream
-
     def fetch(self, path: str) -> None:
         """See ``ordered_map``."""
-        self.files._storage.fetch(self.files._files_of(path), self.options.max_bytes)
+        if (storage := self.files._storage).has_stream:
+            storage.fetch(self.files._files_of(path), self.options.max_bytes)
 
 
 def _moved_nodata(decoded: Decoded, nodata: float | tuple[float, ...] | None) -> Message | None:
@@ -127,7 +130,7 @@ def _moved_nodata(decoded: Decoded, nodata: float | tuple[float, ...] | None) ->
 
 
 class ImagePieces:
-    """Iterates over arrays, with all the channels, that cover each pixel of a file once.
+    """A large file, which is ``decoded`` in pieces that have all the channels, each pixel once.
 
     ``shape`` is that of the whole image, as stored: the orientation is ignored. The file is open
     only during an iteration. If it turns out to be damaged and is skipped, iteration raises
@@ -138,9 +141,6 @@ class ImagePieces:
         self._reader, self._path = reader, path
         corner, self.declared, _ = reader.options.render(image.read(*[range(1)] * len(image.size)))
         self.shape, self.dtype = (len(corner), *image.size), corner.dtype
-
-    def __iter__(self) -> Generator[np.ndarray, None, None]:
-        return (piece.pixels for piece in self.decoded(lambda action: action()))
 
     def decoded(self, later: Later) -> Generator[Decoded, None, None]:
         try:
@@ -187,8 +187,7 @@ def decode_files(
     """
     reader = FileReader(files, n_threads, piecewise=piecewise, options=options)
     paths = files.paths if order is None else [files.paths[index] for index in order]
-    fetch = reader.fetch if reader.has_stream else None
-    with closing(map_files(reader.read, paths, n_threads, fetch)) as images:
+    with closing(map_files(reader.read, paths, n_threads, reader.fetch)) as images:
         for path, image in zip(paths, images, strict=True):
             if isinstance(image, Decoded):
                 yield path, image.pixels, image.declared
@@ -197,17 +196,17 @@ def decode_files(
 
 
 def map_files(
-    function: Callable[[Item, Reserve, Later], Result],
+    function: Callable[[Item, Job], Result],
     items: Sequence[Item],
     n_threads: int,
-    fetch: Callable[[Item], None] | None,
+    fetch: Callable[[Item], None],
     is_quick: Callable[[], bool] = lambda: False,
 ) -> Generator[Result, None, None]:
     """``ordered_map`` for a function that decodes files, and leaves some things for ``later``."""
 
     def call(item: Item, reserve: Reserve) -> tuple[Result, list[Callable[[], None]]]:
         actions: list[Callable[[], None]] = []
-        return function(item, reserve, actions.append), actions
+        return function(item, Job(reserve, actions.append)), actions
 
     # glibc keeps freed memory for reuse up to twice the largest block that it has seen freed.
     # Without this untouched one, it gives back and faults in the pages of most images.
@@ -240,7 +239,7 @@ def ordered_map(
     items: Sequence[Item],
     n_threads: int,
     budget: int,
-    fetch: Callable[[Item], None] | None = None,
+    fetch: Callable[[Item], None] = lambda item: None,
     is_quick: Callable[[], bool] = lambda: False,
 ) -> Generator[Result, None, None]:
     """Yield ``function(item, reserve)`` for each item, in order, working ahead on threads.
@@ -263,8 +262,6 @@ def ordered_map(
     turn = threading.Lock()
 
     def next_index() -> int:
-        if fetch is None:
-            return indices.get()
         with turn:
             if (index := indices.get()) < len(items) and not room.is_stopped:
                 fetch(items[index])

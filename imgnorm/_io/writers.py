@@ -17,8 +17,8 @@ import tifffile
 
 from imgnorm._core.messages import report
 from imgnorm._formats.atomic import atomic_write
-from imgnorm._io.decoders.geotiff import NODATA_TAG, geotags
 from imgnorm._io.decoders.nifti import unzipped
+from imgnorm._io.decoders.tiff import NODATA_TAG, geotags
 from imgnorm._io.errors import ignoring_log
 from imgnorm._io.image_files import ImageFiles, storage_of
 from imgnorm._io.names import extension_of, folder_of, is_url, without_query

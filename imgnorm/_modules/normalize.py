@@ -25,7 +25,7 @@ from imgnorm._modules.buffers import DevicePlan
 from imgnorm._modules.checkpoint import BUFFERS, StatefulModule
 from imgnorm._modules.samples import map_images
 from imgnorm._sources import open_source
-from imgnorm._sources.files import PictureSource
+from imgnorm._sources.pictures import PictureSource
 
 
 class Normalize(StatefulModule):

@@ -12,17 +12,10 @@ from typing import Any
 import numpy as np
 from sklearn.utils import check_array
 
-from imgnorm._core.arrays import (
-    REAL_TYPES,
-    Array,
-    is_store,
-    is_tensor,
-    memory_map_under,
-    numpy_type,
-    type_name,
-)
+from imgnorm._core import arrays
+from imgnorm._core.arrays import REAL_TYPES, Array, is_tensor, type_name
 from imgnorm._core.formula import PerImageTerms
-from imgnorm._core.layout import axes_of
+from imgnorm._core.layout import axes_of, unchanged
 from imgnorm._core.pixels import split
 from imgnorm._engine import outputs
 from imgnorm._engine.batch import Batch, index_of
@@ -121,7 +114,7 @@ class LazyArraySource(ArraySource):
     def _converted(self) -> tuple[Array, np.ndarray | None]:
         return self.X, None
 
-    def load(self, n_threads: int | None = None) -> ArraySource:
+    def load(self, plan: Plan | None = None) -> ArraySource:
         return ArraySource(np.asanyarray(self.X), self.layout, self.name, self.is_entry)
 
 
@@ -157,7 +150,7 @@ def is_read_in_tiles(array: Array) -> bool:
     """Whether touching all of an array at once would bring all of it into memory."""
     if isinstance(array, np.ndarray):
         return array.nbytes > TILE_BYTES and _shared_mapping(array) is not None
-    return is_store(array)
+    return arrays.is_store(array)
 
 
 def apply_in_tiles(plan: Plan, batch: Batch, out: Any, terms: PerImageTerms | None) -> Array:
@@ -170,7 +163,7 @@ def apply_in_tiles(plan: Plan, batch: Batch, out: Any, terms: PerImageTerms | No
         return plan(batch, None, terms)
     result = plan.describe(batch, out)
     if out is None:
-        out = np.empty(result.shape, numpy_type(result.dtype))
+        out = np.empty(result.shape, arrays.numpy_type(result.dtype))
     outputs.check_out_memory(out, batch.values)
     if not plan.inverse:  # a tile for a store is computed apart from it, but in its type
         plan = plan.with_options(dtype=result.dtype)
@@ -257,7 +250,7 @@ def release_pages(array: object) -> None:
 
 
 def _shared_mapping(array: object) -> mmap.mmap | None:
-    whole = memory_map_under(array)
+    whole = arrays.memory_map_under(array)
     # Changes to a copy-on-write map exist only in its pages.
     shared = whole is not None and whole.mode != "c"
     return whole.base if shared and isinstance(whole.base, mmap.mmap) else None
@@ -269,10 +262,13 @@ class ForeignArraySource(Source):
     @staticmethod
     def accepts(X: object) -> bool:
         is_foreign = hasattr(X, "__dlpack__") and not isinstance(X, np.ndarray)
-        return is_foreign and hasattr(_library_of(X), "from_dlpack")
+        return is_foreign and (
+            hasattr(_library_of(X), "from_dlpack") or not hasattr(X, "__array__")
+        )
 
     def _shared(self) -> ArraySource:
-        if self.X.__dlpack_device__()[0] == _DLPACK_CPU and "bfloat16" not in str(self.X.dtype):
+        is_on_cpu = self.X.__dlpack_device__()[0] == _DLPACK_CPU
+        if is_on_cpu and "bfloat16" not in str(getattr(self.X, "dtype", "")):
             values: Array = np.from_dlpack(self.X)
         else:
             import torch
@@ -286,9 +282,11 @@ class ForeignArraySource(Source):
     def apply(self, plan: Plan, out: object = None, next_terms: NextTerms | None = None) -> Any:
         plan = plan if plan.copy else replace(plan, copy=True)  # its memory may be immutable
         result = self._shared().apply(plan, out, next_terms)
-        return _library_of(self.X).from_dlpack(result) if out is None else out
+        return (
+            getattr(_library_of(self.X), "from_dlpack", unchanged)(result) if out is None else out
+        )
 
-    def images(self) -> Iterator[ArraySource | None]:
+    def images(self, plan: Plan | None = None) -> Iterator[ArraySource | None]:
         yield self._shared()
 
     def peek(self) -> Iterator[Batch | None]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from numbers import Number
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from imgnorm._core.arrays import Array, is_instance
 from imgnorm._core.formula import PerImageTerms
+from imgnorm._core.layout import unchanged
 from imgnorm._core.parameters import Key
 from imgnorm._engine.batch import Batch
 from imgnorm._engine.fit import Accumulator
@@ -20,15 +22,23 @@ if TYPE_CHECKING:
     from imgnorm._sources.array import ArraySource
 
 NextTerms = Callable[[int], PerImageTerms]  # for the next so many images
+Paths = list[str | os.PathLike[str] | None]
+Align = Callable[[Any], Any]  # gives DataArrays the fitted order of axes and channels
 
 
+@dataclass(eq=False, repr=False)
 class Source:
     """One X, opened but not yet read. ``name`` stands for it in messages."""
 
+    X: Any
+    layout: str
+    name: str = "X"
+    is_entry: bool = False  # of a list or a stream
     key: Key = None  # where the images of its records are
+    align: Align = unchanged  # for the images that are found in them
 
-    def __init__(self, X: Any, layout: str, name: str = "X", is_entry: bool = False) -> None:
-        self.X, self.layout, self.name, self.is_entry = X, layout, name, is_entry
+    def __post_init__(self) -> None:
+        """For a kind that has to open X."""
 
     @staticmethod
     def accepts(X: object) -> bool:
@@ -42,19 +52,19 @@ class Source:
         """The transformed images, as the same kind of thing."""
         raise NotImplementedError
 
-    def load(self, n_threads: int | None = None) -> Any:
-        """A source that is in memory, or a list of what its entries load as."""
+    def load(self, plan: Plan | None = None) -> Any:
+        """A source that is in memory, or a list of what its entries load as, for that plan."""
         return self
 
-    def images(self) -> Iterator["ArraySource | None"]:
+    def images(self, plan: Plan | None = None) -> Iterator["ArraySource | None"]:
         """What takes a slot each in a padded batch, in memory. None is an absent image."""
-        yield self.load()
+        yield self.load(plan)
 
     def stacked(self) -> Array:
         """As one array, with the axes that it has, for ``Flatten``."""
         return self.X
 
-    def paths(self) -> list[Any] | None:
+    def paths(self) -> Paths | None:
         """The path of each image, or None for an absent one, if it holds nothing but paths."""
         return None
 

@@ -7,17 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from imgnorm._core.arrays import (
-    INTEGER_RANGES,
-    Array,
-    is_instance,
-    is_tensor,
-    namespace,
-    saturation_limits,
-    to_numpy,
-    type_name,
-)
-from imgnorm._core.layout import Padded, batch_axes, margins, rearrange, slot, slots
+from imgnorm._core import arrays
+from imgnorm._core.arrays import Array, is_instance, is_tensor
+from imgnorm._core.layout import Padded, batch_axes, margins, rearrange, slot, slots, unchanged
 from imgnorm._core.parameters import Key
 from imgnorm._core.statistics import Statistics
 from imgnorm._engine import outputs
@@ -25,34 +17,20 @@ from imgnorm._engine.batch import Batch
 from imgnorm._engine.fit import Accumulator
 from imgnorm._engine.transform import Plan
 from imgnorm._io import ImageFiles
-from imgnorm._io.masks import read_mask
+from imgnorm._io.masks import MaskFiles
 from imgnorm._io.storage import is_file
-from imgnorm._sources import masks, records
+from imgnorm._sources import base, masks, records
 from imgnorm._sources.array import ArraySource, ForeignArraySource, StoreSource
-from imgnorm._sources.base import (
-    NextTerms,
-    Source,
-    is_array_like,
-    is_dask_array,
-    is_numbers,
-    is_path,
-    is_pil,
-    is_xarray,
-)
-from imgnorm._sources.composite import CompositeSource, refuse_out
+from imgnorm._sources.base import Align, NextTerms, Paths, Source, is_array_like, is_path
+from imgnorm._sources.composite import CompositeSource, measure_each, refuse_out
 from imgnorm._sources.dask import FAN_IN, DaskArraySource, ShowsDasksProgress
-from imgnorm._sources.files import (
-    FileSource,
-    FilesSource,
-    PictureSource,
-    may_be_files,
-    measure_paths,
-)
+from imgnorm._sources.files import FileSource, FilesSource, may_be_files, with_mask_files
+from imgnorm._sources.pictures import PictureSource
 from imgnorm._sources.xarray import DataArraySource
 
 _MOST_EPOCHS = 100
 
-Item = tuple[str, Any]  # with its name
+Item = tuple[str, object]  # with its name
 
 
 class ListSource(CompositeSource):
@@ -63,64 +41,52 @@ class ListSource(CompositeSource):
         return isinstance(X, list | tuple) and not records.is_array_of_numbers(X)
 
     def entries(self) -> Iterator[Source | None]:
-        return self._open_each(self._items())
-
-    def _open_each(
-        self, items: Iterable[Item], as_records: bool = False
-    ) -> Iterator[Source | None]:
-        if isinstance(self.X, list | tuple):
-            records.refuse_labels(self.X, self.name)
-        for name, item in items:
-            yield self._open(item, name, as_records)
+        return (self._open(item, name) for name, item in self._items())
 
     def _items(self) -> Iterator[Item]:
-        return ((f"{self.name}[{number}]", item) for number, item in enumerate(self.X))
+        if isinstance(self.X, list | tuple):
+            records.refuse_labels(self.X, self.name)
+        for number, item in enumerate(items_of(self.X)):
+            yield f"{self.name}[{number}]", item
 
     def _open(self, item: object, name: str, as_record: bool = False) -> Source | None:
         if type(item) is np.ndarray and item.ndim and not as_record:  # the commonest, so first
             return open_source(item, self.layout, name, is_entry=True)
         if (as_record or self.key is not None) and records.is_record(item):
-            record = RecordSource(item, self.layout, name, True)
-            record.key = self.key
-            return record
+            return RecordSource(item, self.layout, name, True, self.key, self.align)
         if as_record and item is not None:
             raise TypeError(
                 f"mask names an entry of each record, but {name} is {records.describe(item)}. "
                 "Pass the masks themselves, as a list."
             )
-        return _open_entry(records.images_in(item, self.layout, name), self.layout, name)
+        images = records.images_in(item, self.layout, name)
+        return _open_entry(images if images is item else self.align(images), self.layout, name)
 
     def measure(self, accumulator: Accumulator, mask: object) -> None:
         items = self._items()
         if may_be_files(mask):
             paths, items = self._look_for_paths(items, mask)
             if any(paths):
-                measure_paths(paths, mask, self.layout, accumulator)
+                measure_each(with_mask_files(paths, mask, self.layout), accumulator)
                 return
-        if not names_an_entry(mask):
-            CompositeSource(self._open_each(items), self.layout, self.name).measure(
-                accumulator, mask
+        if names_an_entry(mask):
+            measure_each(
+                ((self._open(item, name, True), mask) for name, item in items), accumulator
             )
-            return
-        for record in self._open_each(items, as_records=True):
-            if record is None:
-                accumulator.skip()
-            else:
-                record.measure(accumulator, mask)
+        else:
+            entries = (self._open(item, name) for name, item in items)
+            measure_each(masks.paired(entries, mask, self.layout), accumulator)
 
-    def _look_for_paths(
-        self, items: Iterator[Item], mask: object
-    ) -> tuple[list[Any], Iterator[Item]]:
+    def _look_for_paths(self, items: Iterator[Item], mask: object) -> tuple[Paths, Iterator[Item]]:
         """All the images' paths, or none if an item has pixels or that key; and the items again."""
-        paths: list[Any] = []
+        paths: Paths = []
         seen: list[Item] = []
         for name, item in items:
             seen.append((name, item))
-            has_key = isinstance(mask, str) and records.holds_anywhere(item, mask)
-            own = (
-                None if has_key else CompositeSource([self._open(item, name)], self.layout).paths()
-            )
-            if own is None:
+            if isinstance(mask, str) and records.holds_anywhere(item, mask):
+                return [], itertools.chain(seen, items)
+            entry = self._open(item, name)
+            if (own := entry.paths() if entry else [None]) is None:
                 return [], itertools.chain(seen, items)
             paths += own
         return paths, iter(seen)
@@ -144,10 +110,6 @@ class StreamSource(ListSource):
             "have to be held whole. Use map(normalizer.transform, batches), or put "
             "normalizer.to_torch() in your model or dataset."
         )
-
-    def _items(self) -> Iterator[Item]:
-        items = items_of(self.X)
-        return ((f"{self.name}[{number}]", item) for number, item in enumerate(items))
 
     def measure(self, accumulator: Accumulator, mask: object) -> None:
         is_dataset = is_instance(self.X, "torch.utils.data", "Dataset")
@@ -204,16 +166,16 @@ class RecordSource(CompositeSource):
         is_mapping = records.is_record(X) and not isinstance(X, list | tuple)
         return is_npz or is_mapping or hasattr(X, "columns")
 
-    def __init__(self, X: Any, layout: str, name: str = "X", is_entry: bool = False) -> None:
-        super().__init__(np.load(X) if is_path(X) else X, layout, name, is_entry)
+    def __post_init__(self) -> None:
+        self.X = np.load(self.X) if is_path(self.X) else self.X
 
     def entries(self) -> Iterator[Source | None]:
         if self.key is None:
             images = records.images_in(self.X, self.layout, self.name)
-            yield _open_entry(images, self.layout, self.name)
+            yield _open_entry(self.align(images), self.layout, self.name)
             return
         for key in self.key if isinstance(self.key, tuple) else (self.key,):
-            value, name = self._entry(key), f"{self.name}[{key!r}]"
+            value, name = self.align(self._entry(key)), f"{self.name}[{key!r}]"
             if self.is_entry:
                 yield _open_entry(records.read_whole(value, self.layout, name), self.layout, name)
             else:
@@ -228,14 +190,10 @@ class RecordSource(CompositeSource):
         keys = getattr(self.X, "columns", self.X)
         if names_an_entry(mask) and (self.is_entry or mask in keys or not may_be_files(mask)):
             mask = _nonzero(self._entry(mask))
-        for entry in self.entries():
-            if entry is None:
-                accumulator.skip()
-            else:
-                entry.measure(accumulator, mask)
+        measure_each(((entry, mask) for entry in self.entries()), accumulator)
 
-    def load(self, n_threads: int | None = None) -> Any:
-        loaded = super().load(n_threads)
+    def load(self, plan: Plan | None = None) -> Any:
+        loaded = super().load(plan)
         return (
             dict(zip(self.key, loaded, strict=True)) if isinstance(self.key, tuple) else loaded[0]
         )
@@ -251,19 +209,19 @@ def names_an_entry(mask: object) -> bool:
     return isinstance(mask, str | int) and not isinstance(mask, bool)
 
 
-def _nonzero(labels: Any) -> Array | list[Any] | None:
-    if isinstance(labels, list | tuple) and not is_numbers(labels):
+def _nonzero(labels: Any) -> object:
+    if isinstance(labels, list | tuple) and not base.is_numbers(labels):
         return [_nonzero(each) for each in labels]
-    if is_pil(labels):  # a palette gives its indices
+    if base.is_pil(labels):  # a palette gives its indices
         colours = np.atleast_3d(labels)[..., [band != "A" for band in labels.getbands()]]
         return (colours > (127 if labels.format == "JPEG" else 0)).any(-1)
     if is_file(labels):
-        return read_mask(labels)
+        return next(masks.read(MaskFiles([labels])))
     if labels is None:
         return None
     if np.ma.isMaskedArray(labels):
         labels = labels.filled(0)
-    if not (is_tensor(labels) or is_dask_array(labels) or is_xarray(labels)):
+    if not (is_tensor(labels) or base.is_dask_array(labels) or base.is_xarray(labels)):
         labels = np.asarray(labels)
     return (labels != 0) & (labels == labels)  # NaN selects nothing
 
@@ -311,7 +269,7 @@ class PaddedSource(Source):
         x = rearrange(whole.values, whole.axes, axes)
         keeps_layout = plan.formula.options.output_layout is None
         out = outputs.allocate(x, result.dtype, None if keeps_layout else tuple(x.shape))
-        for n, (height, width) in enumerate(to_numpy(self.X.sizes).tolist()):
+        for n, (height, width) in enumerate(arrays.to_numpy(self.X.sizes).tolist()):
             for margin in margins(axes, n, height, width):
                 out[margin] = _saturated(x[margin], result.dtype)
             terms = None if next_terms is None else next_terms(1)
@@ -319,14 +277,10 @@ class PaddedSource(Source):
                 plan.write_into(image, out, slot(axes, n, height, width), terms)
         return Padded(out, self.X.sizes)
 
-    def images(self) -> Iterator[ArraySource | None]:
+    def images(self, plan: Plan | None = None) -> Iterator[ArraySource | None]:
         for n, index in enumerate(slots(self.X, self.layout)[1]):
             name = f"{self.name}[{n}]"
-            yield (
-                None
-                if index is None
-                else ArraySource(self.X.images[index], self.layout, name, True)
-            )
+            yield ArraySource(self.X.images[index], self.layout, name, True) if index else None
 
     def stacked(self) -> Array:
         return self.X.images
@@ -340,10 +294,11 @@ class PaddedSource(Source):
 
 def _saturated(padding: Array, target: str) -> Array:
     padding = padding.detach() if is_tensor(padding) else padding
-    if target not in INTEGER_RANGES or type_name(padding) == target:
+    if target not in arrays.INTEGER_RANGES or arrays.type_name(padding) == target:
         return padding
     floats = padding.float() if is_tensor(padding) else padding.astype(np.float64)
-    return namespace(floats).nan_to_num(floats).clip(*saturation_limits(target)).round()
+    low, high = arrays.saturation_limits(target)
+    return arrays.namespace(floats).nan_to_num(floats).clip(low, high).round()
 
 
 class DaskBagSource(ShowsDasksProgress, StreamSource):
@@ -394,14 +349,18 @@ _KINDS_WITH_KEY: tuple[type[Source], ...] = (RecordSource, *_KINDS)
 
 
 def open_source(
-    X: object, layout: str, name: str = "X", *, is_entry: bool = False, key: Key = None
+    X: object,
+    layout: str,
+    name: str = "X",
+    *,
+    is_entry: bool = False,
+    key: Key = None,
+    align: Align = unchanged,
 ) -> Source:
     """X as a source of images. An entry of a list or a stream may be one image, and is no table."""
     for kind in _KINDS if key is None else _KINDS_WITH_KEY:
         if kind.accepts(X):
-            source = kind(X, layout, name, is_entry)
-            source.key = key
-            return source
+            return kind(X, layout, name, is_entry, key, align)
     if isinstance(X, Mapping) and not is_array_like(X):  # a sparse DOK array is both
         raise TypeError(
             f"{name} is a mapping with the keys {list(X)!r:.200}. Name its images with key, "
@@ -420,7 +379,7 @@ def _open_entry(images: object, layout: str, name: str) -> Source | None:
     """For what has been found in an item or a record."""
     if images is None:
         return None
-    if isinstance(images, list) and not is_numbers(images):
+    if isinstance(images, list) and not base.is_numbers(images):
         return CompositeSource([_open_entry(each, layout, name) for each in images], layout, name)
     if is_file(images):
         return FileSource(images, layout, str(images) if is_path(images) else name)

@@ -6,13 +6,16 @@ from typing import Any
 import numpy as np
 
 from imgnorm._core.arrays import Array, is_tensor, namespace
+from imgnorm._core.formula import Options
+from imgnorm._core.layout import canonical_axes
+from imgnorm._core.messages import ForPython, Message, report
 from imgnorm._engine import outputs
 from imgnorm._engine.batch import Batch
 from imgnorm._engine.fit import Accumulator
 from imgnorm._engine.transform import Plan
 from imgnorm._sources import masks
 from imgnorm._sources.array import ArraySource
-from imgnorm._sources.base import NextTerms, Source
+from imgnorm._sources.base import NextTerms, Paths, Source, is_pil
 
 
 class CompositeSource(Source):
@@ -23,20 +26,19 @@ class CompositeSource(Source):
         return self.X
 
     def measure(self, accumulator: Accumulator, mask: object) -> None:
-        for entry, own_mask in masks.paired(self.entries(), mask, self.layout):
-            if entry is None:
-                accumulator.skip()
-            else:
-                entry.measure(accumulator, own_mask)
+        measure_each(masks.paired(self.entries(), mask, self.layout), accumulator)
 
-    def load(self, n_threads: int | None = None) -> list[Any]:
-        return [entry and entry.load(n_threads) for entry in self.entries()]
+    def load(self, plan: Plan | None = None) -> list[Any]:
+        return [entry and entry.load(plan) for entry in self.entries()]
 
     def apply(self, plan: Plan, out: object = None, next_terms: NextTerms | None = None) -> Any:
         """Every entry is checked before any is written, so that an error leaves them all intact."""
         refuse_out(out)
-        loaded = self.load(plan.backend.n_threads)
+        loaded = self.load(plan)
         batches = {leaf: leaf.batch() for leaf in _leaves(loaded) if isinstance(leaf, ArraySource)}
+        if plan.formula.per_image is not None and next_terms is None:
+            files = [leaf for leaf, batch in batches.items() if batch.colour and not is_pil(leaf.X)]
+            check_volumes([each.name for each in files if each.X.ndim == 3], plan.formula.options)
         in_colour = any(batch.colour == "RGB" for batch in batches.values())
         # An array that is listed twice would be normalised twice in place.
         copy = plan.copy or outputs.any_overlap([batch.values for batch in batches.values()])
@@ -60,15 +62,15 @@ class CompositeSource(Source):
 
         return prepare(loaded)()
 
-    def images(self) -> Iterator[ArraySource | None]:
+    def images(self, plan: Plan | None = None) -> Iterator[ArraySource | None]:
         for entry in self.entries():
-            yield from [None] if entry is None else entry.images()
+            yield from [None] if entry is None else entry.images(plan)
 
     def stacked(self) -> Array:
         return stack([entry and entry.stacked() for entry in self.entries()])
 
-    def paths(self) -> list[Any] | None:
-        paths: list[Any] = []
+    def paths(self) -> Paths | None:
+        paths: Paths = []
         for entry in self.entries():
             if (own := [None] if entry is None else entry.paths()) is None:
                 return None
@@ -83,12 +85,34 @@ class CompositeSource(Source):
             yield from entry.peek()
 
 
+def measure_each(pairs: Iterable[tuple[Source | None, object]], accumulator: Accumulator) -> None:
+    """For entries with their masks."""
+    for entry, mask in pairs:
+        if entry is None:
+            accumulator.skip()
+        else:
+            entry.measure(accumulator, mask)
+
+
 def refuse_out(out: object) -> None:
     if out is not None:
         raise ValueError(
             "out takes one array, but X is a collection. Stack its images, or use "
             "pad_images(X, normalizer=...) to normalise them into one batch."
         )
+
+
+def check_volumes(slices: list[str], options: Options) -> None:
+    """For statistics of each image, given the files that hold only one slice."""
+    if len(slices) > 1 and len(canonical_axes(options.layout)) > 4:
+        grouped = "GroupedNormalizer(ZNormalizer(), by='folder')"
+        message = Message(
+            f"{slices[0]} and {slices[1]} are single slices, and each would be normalised alone, "
+            f"not with its volume. For the statistics of each series, use {grouped}",
+            ForPython(". For those of each slice, pass layout='NCHW'"),
+            ".",
+        )
+        report(options.on_mismatch, message)
 
 
 def stack(images: list[Any]) -> Array:

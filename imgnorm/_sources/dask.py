@@ -33,7 +33,7 @@ class ShowsDasksProgress:
 class DaskArraySource(ShowsDasksProgress, LazyArraySource):
     accepts = staticmethod(is_dask_array)
 
-    def load(self, n_threads: int | None = None) -> ArraySource:
+    def load(self, plan: Plan | None = None) -> ArraySource:
         return ArraySource(self.X.compute(), self.layout, self.name, self.is_entry)
 
     def measure(self, accumulator: Accumulator, mask: object) -> None:

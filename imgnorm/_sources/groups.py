@@ -9,7 +9,7 @@ from typing import Any
 from imgnorm._core.formula import Options
 from imgnorm._core.messages import Cure, Message
 from imgnorm._engine.groups import Label, Labels, as_labels
-from imgnorm._io import ImageFiles
+from imgnorm._io.image_files import ImageFiles, storage_of
 from imgnorm._io.names import folder_of, is_url, shown
 from imgnorm._sources import records
 from imgnorm._sources.collections import ListSource, RecordSource, StreamSource, items_of
@@ -23,9 +23,14 @@ def find_groups(
     if groups is not None:
         return X, Labels(as_labels(groups))
     if by is not None and options.key is not None and RecordSource.accepts(X):
-        return X, Labels(as_labels(records.entry_of(RecordSource(X, "").X, by, "X")))
+        own = as_labels(records.entry_of(RecordSource(X, "").X, by, "X"))
+        return X, Labels(own * _count_keys(options) if isinstance(own, list) else own)
     if isinstance(by, str) and FilesSource.accepts(X):
         files = X if isinstance(X, ImageFiles) else ImageFiles(X)
+        if storage_of(files).encoded:
+            raise ValueError(
+                f"by={by!r} looks in paths, and encoded images have none. Pass groups."
+            )
         return files, Labels(groups_in_paths(files.paths, by))
     if by is None or not (ListSource.accepts(X) or StreamSource.accepts(X)):
         raise ValueError(
@@ -45,15 +50,21 @@ def find_groups(
 
 def _groups_in(record: object, by: str | int, options: Options, name: str) -> list[Label]:
     if not records.is_record(record):
-        raise ValueError(f"by={by!r} names a record's entry, but {name} is no record. Pass groups.")
-    source = ListSource([record], options.layout)
-    source.key = options.key
+        raise ValueError(
+            f"by={by!r} names a record's entry, but {name} is no record. Pass groups, or give "
+            "paths as a list with nothing else in it."
+        )
+    source = ListSource([record], options.layout, key=options.key)
     n_images, own = source.count() or 0, as_labels(records.entry_of(record, by, name))
     labels = own if isinstance(own, list) else [own]
-    n_keys = len(options.key) if isinstance(options.key, tuple) else 1
+    n_keys = _count_keys(options)
     if len(labels) != 1 and len(labels) * n_keys != n_images:
         raise ValueError(f"{name} has {n_images} image(s), but {len(labels)} groups under {by!r}.")
     return labels * (n_images if len(labels) == 1 else n_keys)
+
+
+def _count_keys(options: Options) -> int:
+    return len(options.key) if isinstance(options.key, tuple) else 1
 
 
 def groups_in_paths(paths: list[str], by: str) -> list[Label]:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,26 @@ from imgnorm._backends.host import view_as_array, view_as_tensor
 from imgnorm._core.arrays import Array, is_store, is_tensor, type_name
 from imgnorm._core.layout import rearrange, rearranged_shape
 from imgnorm._engine.batch import Batch, index_of
-from imgnorm._io import shown
+from imgnorm._io import Declared, ImageFiles, decode_files, shown
 from imgnorm._sources.base import is_dask_array, is_path, is_xarray
+
+
+@dataclass(frozen=True)
+class MaskFile:
+    """A mask that has been read, with what its file says of where it lies."""
+
+    path: str
+    valid: np.ndarray  # with channels first
+    declared: Declared
+
+    def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
+        """For an image that is no file, whose channels may be on any axis."""
+        return np.asarray(self.valid.any(axis=0))
+
+
+def read(files: ImageFiles) -> Iterator[MaskFile]:
+    for path, valid, declared in decode_files(files, 1, piecewise=False):
+        yield MaskFile(path, np.asarray(valid), declared)
 
 
 def checked(mask: Any, batch: Batch) -> Array:
@@ -63,7 +82,7 @@ def part_of(mask: Array | None, region: dict[str, Any], axes: str) -> Array | No
 
 
 def applied(mask: Array | None, batch: Batch) -> Batch:
-    """The batch with a checked mask, which moves to where the pixels are."""
+    """The batch with a checked mask, which moves to where the pixels are, and joins its own."""
     if mask is None:
         return batch
     values, axes = batch.values, axes_of_mask(mask, batch.axes)
@@ -74,10 +93,10 @@ def applied(mask: Array | None, batch: Batch) -> Batch:
         if not is_tensor(mask):
             mask = view_as_tensor(np.require(mask, requirements=["C", "W"]))
         valid = rearrange(mask.to(values.device), axes, batch.axes).expand(values.shape)
-    return batch._replace(valid=valid)
+    return batch._replace(valid=valid if batch.valid is None else valid & batch.valid)
 
 
-def paired(entries: Iterable[Any], masks: Any, layout: str = "") -> Iterator[tuple[Any, Any]]:
+def paired(entries: Iterable[Any], masks: Any, layout: str) -> Iterator[tuple[Any, Any]]:
     """Each entry of a list with its own mask. One that has only the pixel axes serves all."""
     if is_path(masks):
         raise ValueError(
@@ -86,7 +105,7 @@ def paired(entries: Iterable[Any], masks: Any, layout: str = "") -> Iterator[tup
         )
     n_pixel_axes = len(set(layout) - set("NC"))
     is_shared = n_pixel_axes > 0 and getattr(masks, "ndim", 0) == n_pixel_axes
-    if masks is None or (is_shared and type_name(masks) == "bool"):
+    if masks is None or isinstance(masks, MaskFile) or (is_shared and type_name(masks) == "bool"):
         yield from zip(entries, itertools.repeat(masks))
         return
     ended = object()

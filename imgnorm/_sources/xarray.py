@@ -52,7 +52,7 @@ class DataArraySource(Source):
             return out  # a DataArray would read a store back into memory
         return _labelled_like(self.X, result, plan, batch, terms)
 
-    def load(self, n_threads: int | None = None) -> ArraySource:
+    def load(self, plan: Plan | None = None) -> ArraySource:
         return self._data().load()
 
     def stacked(self) -> Array:
@@ -69,8 +69,8 @@ class DataArraySource(Source):
 
 
 def names_of(X: Any, layout: str) -> Names:
-    """Those of a ``DataArray``, or of the first in a list."""
-    X = X[0] if isinstance(X, list | tuple) and X else X
+    """Those of a ``DataArray``, or of the first one in a list."""
+    X = next(filter(is_xarray, X), None) if isinstance(X, list | tuple) else X
     axes = _axes_of(X, layout) if is_xarray(X) else None
     if axes is None:
         return Names()
@@ -81,7 +81,7 @@ def names_of(X: Any, layout: str) -> Names:
 
 def aligned(X: Any, layout: str, names: Names, on_mismatch: str) -> Any:
     """A ``DataArray``, or each in a list, with its axes and its channels in the named order."""
-    if isinstance(X, list | tuple) and X and is_xarray(X[0]):
+    if isinstance(X, list | tuple) and any(map(is_xarray, X)):
         names = names if any(names) else names_of(X, layout)
         return [aligned(each, layout, names, on_mismatch) for each in X]
     axes = _axes_of(X, layout) if is_xarray(X) else None

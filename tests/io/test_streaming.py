@@ -38,6 +38,10 @@ def open_pieces(files, n_threads=2):
     return image
 
 
+def pixels_of(image):
+    return (piece.pixels for piece in image.decoded(lambda action: action()))
+
+
 def sorted_pixels(images):
     """Return the pixels as rows, with -1 where masked, in an order that ignores position."""
     rows = [np.ma.filled(image.astype(float), -1).reshape(len(image), -1).T for image in images]
@@ -128,8 +132,8 @@ def test_tiff_pieces_cover_each_pixel_once(tmp_path, small_pieces, options, plan
     )
     whole, image = read_image(path, **options), open_pieces(ImageFiles(path, **options))
     assert (image.shape, image.dtype) == (whole.shape, whole.dtype)
-    assert max(piece.nbytes for piece in image) < 2 * PIECE_BYTES
-    assert_same(sorted_pixels(image), sorted_pixels([whole]))
+    assert max(piece.nbytes for piece in pixels_of(image)) < 2 * PIECE_BYTES
+    assert_same(sorted_pixels(pixels_of(image)), sorted_pixels([whole]))
 
 
 @pytest.mark.parametrize("order", "CF")
@@ -137,15 +141,15 @@ def test_npy_pieces_cover_each_pixel_once(tmp_path, small_pieces, order):
     bands = noise(3, 70, 90, dtype=np.uint16)
     np.save(tmp_path / "a.npy", bands.astype(">u2", order=order))
     image = open_pieces(ImageFiles(tmp_path))
-    assert all(piece.dtype.isnative and piece.nbytes <= PIECE_BYTES for piece in image)
-    assert_same(sorted_pixels(image), sorted_pixels([bands]))
+    assert all(piece.dtype.isnative and piece.nbytes <= PIECE_BYTES for piece in pixels_of(image))
+    assert_same(sorted_pixels(pixels_of(image)), sorted_pixels([bands]))
 
 
 def test_max_bytes_bounds_only_what_must_be_decoded_whole(tmp_path):
     path, grey = tmp_path / "a.tif", noise(64, 64)
     tifffile.imwrite(path, grey, tile=(16, 16))
     files = ImageFiles(path, max_bytes=1000)
-    assert sum(piece.sum() for piece in open_pieces(files)) == grey.sum()
+    assert sum(piece.sum() for piece in pixels_of(open_pieces(files))) == grey.sum()
     with pytest.raises(ImageReadError, match="max_bytes"):
         list(decode_files(files, 1, piecewise=False))
     tifffile.imwrite(path, grey, rowsperstrip=64, compression="zlib")
@@ -158,7 +162,7 @@ def test_pieces_never_hold_the_whole_image(tmp_path, monkeypatch):
     tifffile.imwrite(tmp_path / "a.tif", shape=(10_000, 10_000), dtype="u1")
     tracemalloc.start()
     try:
-        assert sum(piece.size for piece in open_pieces(ImageFiles(tmp_path))) == 10**8
+        assert sum(piece.size for piece in pixels_of(open_pieces(ImageFiles(tmp_path)))) == 10**8
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -170,10 +174,10 @@ def test_damage_found_part_of_the_way_through(tmp_path, small_pieces):
     tifffile.imwrite(path, noise(200, 200), tile=(16, 16), compression="zlib")
     path.write_bytes(path.read_bytes()[:-5000])
     with pytest.raises(ImageReadError, match="a.tif.*truncated"):
-        list(open_pieces(ImageFiles(path)))
+        list(pixels_of(open_pieces(ImageFiles(path))))
 
     files = ImageFiles(path, on_error="skip")
     with pytest.warns(UserWarning, match="Skipped .*a.tif"), pytest.raises(SkippedFile):
-        list(open_pieces(files))
+        list(pixels_of(open_pieces(files)))
     assert files.skipped == [str(path)]
     assert not workers()

@@ -2,6 +2,7 @@
 
 import struct
 import zlib
+from functools import partial
 
 import imagecodecs
 import numpy as np
@@ -18,6 +19,7 @@ from imgnorm import (
     ImageNetNormalizer,
     PerImageNormalizer,
     ZNormalizer,
+    pad_images,
     read_image,
 )
 from imgnorm._io import streaming
@@ -83,6 +85,8 @@ def test_slices_are_not_taken_for_volumes(tmp_path, stored):
     for call in (norm.fit_transform, norm.statistics):
         with pytest.raises(ValueError, match="0.dcm.*GroupedNormalizer"):
             call(tmp_path)
+    with pytest.raises(ValueError, match="0.dcm.*GroupedNormalizer"):
+        norm.transform([{"image": path} for path in paths])
     result = GroupedNormalizer(ZNormalizer(), by="folder").fit_transform(tmp_path)
     assert_close(np.concatenate(result), (volume - volume.mean()) / volume.std(), 1e-5)
     assert len(PerImageNormalizer().fit_transform(paths)) == 2
@@ -221,3 +225,41 @@ def test_a_tile_may_not_be_larger_than_its_tiff_declares(tmp_path, codec):
     tifffile.imwrite(path, iter([encode(np.zeros((512, 512, 3), "u1"))]), **form)
     with pytest.raises(ValueError, match="a.tif.*larger than the TIFF declares"):
         read_image(path)
+
+
+@pytest.mark.parametrize("holder", [lambda path: [{"image": path}], lambda path: [None, path]])
+def test_paths_among_other_things_are_read_as_files_are(tmp_path, stored, holder):
+    path, units = write_slice(tmp_path / "a.dcm", stored, [-2000]), 2.0 * stored - 1024
+    expected = (units - units[1:].mean()) / units[1:].std()
+    norm = PerImageNormalizer()
+    norm.fit_transform(holder(write_slice(tmp_path / "unpadded.dcm", stored)))
+    assert_close(norm.transform(holder(path))[-1][0], expected, 1e-5)
+    assert_close(pad_images(holder(path), normalizer=norm).images[-1, 0], expected, 1e-5)
+
+    first, second = map(Image.fromarray, frames := noise(2, 5, 7, 3))
+    first.save(path := tmp_path / "a.png", save_all=True, append_images=[second])
+    for call in (ImageNetNormalizer().transform, partial(pad_images, normalizer=norm)):
+        with pytest.raises(ValueError, match="a.png is animated.*on_mismatch"):
+            call(holder(path))
+    result = ImageNetNormalizer(on_mismatch="ignore").transform(holder(path))
+    assert_close(result[-1], imagenet(chw(frames[0])[None])[0])
+
+
+def test_transform_holds_files_to_the_fitted_scales(tmp_path):
+    values = noise(1, 20, 30, dtype="u2") % 5000
+    old, new = [write_scene(tmp_path / f"{b}.tif", values, scale=0.5, offset=b) for b in (0, -70)]
+    rescaled = partial(ImageFiles, rescale=True)
+    for fitted, given in (
+        (old, new),
+        (old, [{"image": new}]),
+        (rescaled(old), old),
+        (old, rescaled(old)),
+    ):
+        with pytest.raises(
+            ValueError, match=r"0.tif declares the units.*rescale=True.*on_mismatch"
+        ):
+            ZNormalizer().fit(fitted).transform(given)
+    expected = (values - values.mean()) / values.std()
+    assert_close(ZNormalizer().fit(old).transform(old)[0], expected)
+    result = ZNormalizer().fit(rescaled(old)).transform(rescaled(new))
+    assert_close(result[0], expected - 140 / values.std())

@@ -4,6 +4,7 @@ import io
 import os
 import pickle
 
+import imagecodecs
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,7 +12,15 @@ from numpy.testing import assert_array_equal
 from sklearn.compose import ColumnTransformer
 from sklearn.pipeline import make_pipeline
 
-from imgnorm import FixedNormalizer, Flatten, ImageFiles, ZNormalizer, pad_images, read_image
+from imgnorm import (
+    FixedNormalizer,
+    Flatten,
+    GroupedNormalizer,
+    ImageFiles,
+    ZNormalizer,
+    pad_images,
+    read_image,
+)
 from tests.io.datasets import encode, photo, write_tree
 from tests.oracle import assert_exact_statistics
 
@@ -117,3 +126,9 @@ def test_encoded_images_never_pair_with_a_folder_by_position(tmp_path, X, paths)
 
 def test_numbers_written_as_text_are_no_paths():
     assert ZNormalizer().fit(pd.DataFrame({"a": ["1", "3"]})).mean_ == [2]
+
+
+def test_encoded_images_have_no_folder_to_be_grouped_by():
+    encoded = [imagecodecs.png_encode(np.eye(4, dtype="uint8"))] * 2
+    with pytest.raises(ValueError, match="encoded images have none. Pass groups"):
+        GroupedNormalizer(ZNormalizer(), by="folder").fit(encoded)

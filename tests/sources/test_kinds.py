@@ -218,3 +218,10 @@ def test_each_kind_works_or_is_refused(kind, operation, put, tmp_path, monkeypat
                 operation(X)
         else:
             assert_close(*operation(X))
+
+
+def test_an_array_that_has_only_dlpack_comes_back_as_numpys(X):
+    class Bare:
+        __dlpack__, __dlpack_device__ = X.__dlpack__, X.__dlpack_device__
+
+    assert_close(ZNormalizer().fit_transform(Bare()), standardised(X))

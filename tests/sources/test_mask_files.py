@@ -5,6 +5,7 @@ from pathlib import Path
 
 import nibabel
 import numpy as np
+import pandas
 import pytest
 import tifffile
 
@@ -184,6 +185,12 @@ def test_a_nifti_mask_is_turned_to_its_image(rng, turn):
     nibabel.Nifti1Image(mask, affine).as_reoriented(np.array(turn)).to_filename("mask.nii")
     for X in ("scan.nii", [{"image": "scan.nii"}]):
         assert np.isclose(ZNormalizer(layout="NCDHW").fit(X, mask=Path("mask.nii")).mean_, mean)
+    record, norm = (
+        {"image": "scan.nii", "label": "mask.nii"},
+        ZNormalizer(layout="NCDHW", key="image"),
+    )
+    for X in (record, [record], [record | {"image": ["scan.nii"] * 2}], pandas.DataFrame([record])):
+        assert np.isclose(norm.fit(X, mask="label").mean_, mean)
 
 
 def test_an_identity_affine_says_nothing_and_another_grid_stops(rng):

@@ -215,3 +215,10 @@ def test_a_stack_of_many_grey_images_is_not_one_image(tmp_path, rng):
         with pytest.raises(ValueError, match="600 channels.*layout='NHW'"):
             ZNormalizer().fit(given)
     assert_exact_statistics(ZNormalizer(layout="NHW").fit([stack]), stack[:, None])
+
+
+def test_a_frames_groups_serve_each_of_its_keys(X):
+    sites = np.arange(len(X)) % 2
+    frame = {"left": X, "right": X // 2, "site": sites}
+    norm = imgnorm.GroupedNormalizer(ZNormalizer(key=["left", "right"]), by="site").fit(frame)
+    assert_exact_statistics(norm.normalizers_[1], np.concatenate([X[1::2], X[1::2] // 2]))

@@ -173,3 +173,19 @@ def test_nan_in_a_lazy_array_does_not_become_zero():
     X = xr.DataArray(np.array([[[[np.nan, 0.2]]]])).chunk(1)
     with pytest.raises(ValueError, match="uint8 has no NaN.*fill_value"):
         imgnorm.FixedNormalizer(dtype="uint8").transform(X).compute()
+
+
+@pytest.mark.parametrize(
+    ("key", "holder"),
+    [
+        (None, lambda X: [{"image": X}]),
+        (None, lambda X: [(X, 7)]),
+        (None, lambda X: [None, X]),
+        ("scene", lambda X: [{"scene": X}]),
+    ],
+)
+def test_bands_go_by_their_names_among_other_things(rng, key, holder):
+    X = scene(rng)
+    muddled = X.sel(band=["g", "b", "r"]).transpose("x", "y", "time", "band")
+    norm = ZNormalizer(key=key).fit(holder(X))
+    assert_close(norm.transform(holder(muddled))[-1], standardised(X.values))

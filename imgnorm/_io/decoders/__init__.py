@@ -5,28 +5,7 @@ import re
 from collections.abc import Callable
 from typing import BinaryIO, NamedTuple
 
-from imgnorm._io.decoders.dicom import DICOM, decode_dicom, dicom_holds_image
-from imgnorm._io.decoders.jpeg import (
-    JPEG_2000,
-    JPEG_XL,
-    decode_jpeg,
-    decode_jpeg2000,
-    decode_jpegxl,
-)
-from imgnorm._io.decoders.nifti import decode_nifti, is_nifti
-from imgnorm._io.decoders.npy import NpyImage, npy_holds_image
-from imgnorm._io.decoders.pictures import (
-    AVIF,
-    HEIC,
-    decode_avif,
-    decode_bmp,
-    decode_gif,
-    decode_heic,
-    decode_png,
-    decode_pnm,
-    decode_webp,
-)
-from imgnorm._io.decoders.tiff import open_tiff
+from imgnorm._io.decoders import dicom, jpeg, nifti, npy, pictures, tiff
 from imgnorm._io.errors import BadFile, Damaged, Refusal
 from imgnorm._io.raster import HEAD_BYTES, Admit, Raster, ReadSidecar, WindowedImage
 
@@ -57,22 +36,23 @@ class Format(NamedTuple):
         return None
 
 
+_PYDICOM, _NIBABEL, _PI_HEIF = ("pydicom", "medical"), ("nibabel", "medical"), ("pi_heif", "heif")
 FORMATS = (
-    Format("JPEG", ".jpg .jpeg .jpe .jfif", rb"\xff\xd8\xff", decode_jpeg),
-    Format("PNG", ".png", rb"\x89PNG\r\n\x1a\n", decode_png),
+    Format("JPEG", ".jpg .jpeg .jpe .jfif", rb"\xff\xd8\xff", jpeg.decode_jpeg),
+    Format("PNG", ".png", rb"\x89PNG\r\n\x1a\n", pictures.decode_png),
     # Before TIFF, which its preamble may imitate.
-    Format("DICOM", ".dcm .dicom", DICOM, decode_dicom, dicom_holds_image, ("pydicom", "medical")),
-    Format("TIFF", ".tif .tiff", rb"II[*+]\0|MM\0[*+]", open_tiff),
-    Format("BMP", ".bmp", rb"BM.{13}\0\0\0", decode_bmp),
-    Format("WebP", ".webp", rb"RIFF.{4}WEBP", decode_webp),
-    Format("GIF", ".gif", rb"GIF8[79]a", decode_gif),
-    Format("PNM", ".pbm .pgm .pnm .ppm", rb"P[1-6]\s+(#|\d+\s+[#\d])", decode_pnm),
-    Format("AVIF", ".avif", AVIF, decode_avif),
-    Format("HEIC", ".heic .heif .hif", HEIC, decode_heic, needs=("pi_heif", "heif")),
-    Format("JPEG 2000", ".jp2 .j2k .j2c .jpc .jpf .jpx", JPEG_2000, decode_jpeg2000),
-    Format("JPEG XL", ".jxl", JPEG_XL, decode_jpegxl),
-    Format("NIfTI", ".nii .nii.gz", is_nifti, decode_nifti, needs=("nibabel", "medical")),
-    Format(".npy", ".npy", rb"\x93NUMPY", NpyImage, npy_holds_image),
+    Format("DICOM", ".dcm .dicom", dicom.MARK, dicom.decode, dicom.holds_image, _PYDICOM),
+    Format("TIFF", ".tif .tiff", rb"II[*+]\0|MM\0[*+]", tiff.open_tiff),
+    Format("BMP", ".bmp", rb"BM.{13}\0\0\0", pictures.decode_bmp),
+    Format("WebP", ".webp", rb"RIFF.{4}WEBP", pictures.decode_webp),
+    Format("GIF", ".gif", rb"GIF8[79]a", pictures.decode_gif),
+    Format("PNM", ".pbm .pgm .pnm .ppm", rb"P[1-6]\s+(#|\d+\s+[#\d])", pictures.decode_pnm),
+    Format("AVIF", ".avif", pictures.AVIF, pictures.decode_avif),
+    Format("HEIC", ".heic .heif .hif", pictures.HEIC, pictures.decode_heic, needs=_PI_HEIF),
+    Format("JPEG 2000", ".jp2 .j2k .j2c .jpc .jpf .jpx", jpeg.JPEG_2000, jpeg.decode_jpeg2000),
+    Format("JPEG XL", ".jxl", jpeg.JPEG_XL, jpeg.decode_jpegxl),
+    Format("NIfTI", ".nii .nii.gz", nifti.is_nifti, nifti.decode, needs=_NIBABEL),
+    Format(".npy", ".npy", rb"\x93NUMPY", npy.NpyImage, npy.holds_image),
 )
 FORMAT_NAMES = f"{', '.join(row.name for row in FORMATS[:-1])} or {FORMATS[-1].name}"
 _SIGNATURES: list[tuple[Callable[[bytes], object], Format]] = [
@@ -100,6 +80,6 @@ def open_image(
         raise BadFile(f"it is not a {FORMAT_NAMES} image; it starts with {head[:12]!r}.")
     if advice := row.needs and row.missing_extra():
         raise Refusal(advice)
-    if row.decode is open_tiff:  # It alone needs more than the file.
-        return open_tiff(file, pages, read_sidecar)
+    if row.decode is tiff.open_tiff:  # It alone needs more than the file.
+        return tiff.open_tiff(file, pages, read_sidecar)
     return row.decode(file, head, admit)

@@ -16,7 +16,7 @@ from imgnorm._io.errors import Damaged, Refusal
 from imgnorm._io.raster import Admit, Declared, Raster, rescaled
 
 # The mark after the preamble, or one of the tags that old files without a preamble start with.
-DICOM = rb".{128}DICM|\x08\0[\0\x01\x05\x08]\0.{2}[^\x80-\xff]\0|\0\x08\0[\0\x01\x05\x08]..\0"
+MARK = rb".{128}DICM|\x08\0[\0\x01\x05\x08]\0.{2}[^\x80-\xff]\0|\0\x08\0[\0\x01\x05\x08]..\0"
 
 _PIXEL_KEYWORDS = {
     0x7FE00008: "FloatPixelData",
@@ -62,7 +62,7 @@ class _Element(NamedTuple):
     length: int
 
 
-def dicom_holds_image(file: BinaryIO, head: bytes) -> bool:
+def holds_image(file: BinaryIO, head: bytes) -> bool:
     """A damaged or oversized file counts, so that reading it reports that."""
 
     def admit(nbytes: int) -> None:
@@ -75,7 +75,7 @@ def dicom_holds_image(file: BinaryIO, head: bytes) -> bool:
         return True
 
 
-def decode_dicom(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
+def decode(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
     file = _inflated(file, head, admit)
     dataset, element = _read_header(file)
     if element is None:

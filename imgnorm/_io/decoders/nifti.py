@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from imgnorm._io.errors import Damaged, Refusal
-from imgnorm._io.raster import Admit, Declared, Raster, rescaled
+from imgnorm._io.raster import Admit, Declared, Raster, read_into, rescaled
 
 _GZIP = b"\x1f\x8b\x08"
 _MAX_BYTES_AFTER = 64 << 20
@@ -28,7 +28,7 @@ def is_nifti(head: bytes) -> bool:
     return bool(_VERSION_1.match(head) or _VERSION_2.match(head))
 
 
-def decode_nifti(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
+def decode(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
     """The axes are reversed, as in SimpleITK and nnU-Net, which is also how they are stored."""
     import nibabel
 
@@ -49,11 +49,8 @@ def decode_nifti(file: BinaryIO, head: bytes, admit: Admit) -> Raster:
 
     stream.seek(offset)
     values = np.empty(shape, dtype)
-    unread = values.reshape(-1).view(np.uint8)
-    while unread.size and (count := stream.readinto(unread[: 1 << 20])):
-        unread = unread[count:]
-    if unread.size:
-        raise Damaged(f"it lacks {unread.size:,} of its {values.nbytes:,} bytes of voxels")
+    if n_lacking := read_into(values, stream):
+        raise Damaged(f"it lacks {n_lacking:,} of its {values.nbytes:,} bytes of voxels")
     # gzip compares the checksum at the end of its stream, and no seek goes beyond that.
     if stream is not file and stream.seek(_MAX_BYTES_AFTER, io.SEEK_CUR) and stream.read(1):
         raise Damaged("it holds far more than its header declares")

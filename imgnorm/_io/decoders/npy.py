@@ -2,15 +2,15 @@
 
 import io
 import threading
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
 from imgnorm._io.errors import Damaged, Refusal
-from imgnorm._io.raster import Admit, Raster, WindowedImage
+from imgnorm._io.raster import Admit, Raster, WindowedImage, read_into
 
 
-def npy_holds_image(file: BinaryIO, head: bytes) -> bool:
+def holds_image(file: BinaryIO, head: bytes) -> bool:
     return len(_read_header(file)[0]) > 1  # A vector holds labels.
 
 
@@ -25,7 +25,7 @@ def _read_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype]:
 class NpyImage(WindowedImage):
     """An array of shape (H, W) or (C, H, W)."""
 
-    def __init__(self, file: Any, head: bytes, admit: Admit) -> None:
+    def __init__(self, file: BinaryIO, head: bytes, admit: Admit) -> None:
         shape, self._is_fortran, self._dtype = _read_header(file)
         _check_is_image(shape, self._dtype)
         self._file, self._offset, self._lock = file, file.tell(), threading.Lock()
@@ -52,13 +52,10 @@ class NpyImage(WindowedImage):
         return Raster(values.astype(self._dtype.newbyteorder("="), copy=False))
 
     def _fill(self, target: np.ndarray, first_value: int) -> None:
-        unread = target.reshape(-1).view(np.uint8)
         with self._lock:
             self._file.seek(self._offset + first_value * self._dtype.itemsize)
-            while unread.size and (count := self._file.readinto(unread)):
-                unread = unread[count:]  # One system call gives at most 2 GB.
-        if unread.size:
-            raise Damaged("it ends before its last pixel")
+            if read_into(target, self._file):
+                raise Damaged("it ends before its last pixel")
 
 
 def _check_is_image(shape: tuple[int, ...], dtype: np.dtype) -> None:
