@@ -216,7 +216,9 @@ def _nonzero(labels: Any) -> object:
         colours = np.atleast_3d(labels)[..., [band != "A" for band in labels.getbands()]]
         return (colours > (127 if labels.format == "JPEG" else 0)).any(-1)
     if is_file(labels):
-        return next(masks.read(MaskFiles([labels])))
+        if len(files := MaskFiles([labels])) != 1:
+            raise ValueError(f"A record's mask must be one file, but it names {files!r}.")
+        return next(masks.read(files))
     if labels is None:
         return None
     if np.ma.isMaskedArray(labels):
@@ -258,7 +260,7 @@ class PaddedSource(Source):
             else:
                 accumulator.add(masks.applied(masks.part_of(mask, region, whole.axes), image))
 
-    def apply(self, plan: Plan, out: Any = None, next_terms: NextTerms | None = None) -> Padded:
+    def apply(self, plan: Plan, out: object = None, next_terms: NextTerms | None = None) -> Padded:
         refuse_out(out)
         whole = self._whole()
         images = [image for _, image in self._slots(whole)]

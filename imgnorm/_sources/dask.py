@@ -147,12 +147,16 @@ def _boxed(statistics: Statistics, ndim: int) -> np.ndarray:
 
 
 def _transform_block(
-    plan: Plan, axes: str, terms: PerImageTerms | None, block: Array, rows: Any = slice(None)
+    plan: Plan,
+    axes: str,
+    terms: PerImageTerms | None,
+    block: Array,
+    rows: slice | np.ndarray = slice(None),
 ) -> Array:
     return plan(ArraySource(block, axes).batch(), None, terms and terms.select(rows))
 
 
-def _rechunked(batch: Batch, whole_images: bool) -> Any:
+def _rechunked(batch: Batch, whole_images: bool) -> Array:
     """With every channel in each block, and whole images where they are needed."""
     import dask.config
     import dask.utils
@@ -171,7 +175,7 @@ def _rechunked(batch: Batch, whole_images: bool) -> Any:
     return X.rechunk(tuple(-1 if axis in whole else "auto" for axis in range(X.ndim)))
 
 
-def _in_blocks_like(X: Any, array: Any, axes: str, own_axes: str) -> Any:
+def _in_blocks_like(X: Array, array: Array, axes: str, own_axes: str) -> Array:
     """An array cut where X is, but for the axes that it lacks or is broadcast along."""
     import dask.array
 

@@ -1,7 +1,7 @@
 """Finding the images in the entries of a list and the items of a loader."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ IMAGE_KEYS = ("image", "images", "pixel_values", "img")
 LABEL_TYPES = ("int64", "int32", "bool")
 
 
-def images_in(item: object, layout: str, name: str) -> Any:
+def images_in(item: object, layout: str, name: str) -> object:
     """The image, batch or ``Padded`` that an item holds, or a list of several."""
     if item is None or _is_images(item) or is_array_of_numbers(item):
         return item
@@ -77,7 +77,7 @@ def holds_anywhere(item: object, key: object) -> bool:
     return any(holds(part, key) for part in parts)
 
 
-def read_whole(value: object, layout: str, name: str) -> Any:
+def read_whole(value: object, layout: str, name: str) -> object:
     if isinstance(value, list | tuple) and not (_is_images(value) or is_numbers(value)):
         refuse_labels(value, name)
         return [read_whole(element, layout, name) for element in value]
@@ -102,7 +102,7 @@ def _is_image_mapping(value: object) -> bool:
     return isinstance(value, Mapping) and any(key in value for key in IMAGE_KEYS)
 
 
-def _refuse_if_ambiguous(record: Any, layout: str, name: str) -> None:
+def _refuse_if_ambiguous(record: Sequence[object], layout: str, name: str) -> None:
     present = [element for element in record if element is not None]
     signatures = {signature(element, layout) for element in present}
     if (len(present) > 1 and len(signatures) == 1) or (
@@ -119,7 +119,7 @@ def _is_picture_or_array(value: object) -> bool:
     return is_pil(value) or getattr(value, "ndim", 0) >= 2
 
 
-def signature(value: Any, layout: str) -> Any:
+def signature(value: Any, layout: str) -> object:
     """What two elements share if they could both be images of one collection."""
     if is_pil(value):
         # A palette usually means a label map. These are all read as RGB.

@@ -256,3 +256,9 @@ def test_a_glob_leads_into_several_shards(X, labels):
         write_archive(f"shards/{number}.tar", {"a.image.png": image, "a.mask.png": label})
     norm = ZNormalizer().fit("shards/*.tar/*.image.png", mask="shards/*.tar/*.mask.png")
     assert_selects(norm, X, labels)
+
+
+def test_a_records_mask_is_one_file_and_not_a_folder(X, labels):
+    write_tree("masks", named("{}.png", labels))
+    with pytest.raises(ValueError, match="must be one file.*3 files"):
+        ZNormalizer().fit([{"image": PATHS[0], "label": "masks"}], mask="label")

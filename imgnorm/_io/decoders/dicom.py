@@ -1,12 +1,14 @@
 """DICOM, through pydicom. Only the fields that describe pixels are read, so none about a person."""
 
+from __future__ import annotations
+
 import io
 import math
 import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -14,6 +16,9 @@ from imgnorm._core.messages import Cure, Message
 from imgnorm._io.decoders.jpeg import decode_whole_jpeg, read_jpeg2000_header
 from imgnorm._io.errors import Damaged, Refusal
 from imgnorm._io.raster import Admit, Declared, Raster, rescaled
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
 
 # The mark after the preamble, or one of the tags that old files without a preamble start with.
 MARK = rb".{128}DICM|\x08\0[\0\x01\x05\x08]\0.{2}[^\x80-\xff]\0|\0\x08\0[\0\x01\x05\x08]..\0"
@@ -139,7 +144,7 @@ def _parsing() -> Iterator[None]:
         raise Damaged("the DICOM header cannot be parsed") from None
 
 
-def _read_header(file: BinaryIO) -> tuple[Any, _Element | None]:
+def _read_header(file: BinaryIO) -> tuple[Dataset, _Element | None]:
     from pydicom.filereader import read_partial
 
     pixels, end = None, 0
@@ -176,7 +181,7 @@ def _read_pixel_data(source: BinaryIO, element: _Element, n_uncompressed: int) -
     return data[: min(element.length, n_uncompressed)]  # pydicom would warn of padding.
 
 
-def _number(dataset: Any, keyword: str, default: float | None = None) -> float:
+def _number(dataset: Dataset, keyword: str, default: float | None = None) -> float:
     """No message shows the value: in a damaged file, it may run on into other fields."""
     raw: Any = dataset.get_item(keyword).value if keyword in dataset else None
     with suppress(Exception):
@@ -187,7 +192,7 @@ def _number(dataset: Any, keyword: str, default: float | None = None) -> float:
     raise Damaged(f"the DICOM field {keyword} holds no number")
 
 
-def _not_padding(stored: np.ndarray, dataset: Any, element: _Element) -> np.ndarray | None:
+def _not_padding(stored: np.ndarray, dataset: Dataset, element: _Element) -> np.ndarray | None:
     """The fields' bytes are read with the pixels' sign, as writers often mark them wrongly."""
     kind, size = stored.dtype.kind, stored.itemsize if stored.dtype.kind == "f" else 2
     dtype = f"{'<' if dataset.original_encoding[1] else '>'}{kind}{size}"
@@ -198,7 +203,7 @@ def _not_padding(stored: np.ndarray, dataset: Any, element: _Element) -> np.ndar
     return ~padding
 
 
-def _in_modality_units(frames: np.ndarray, dataset: Any) -> np.ndarray:
+def _in_modality_units(frames: np.ndarray, dataset: Dataset) -> np.ndarray:
     from pydicom.pixels import apply_modality_lut
 
     if dataset.get("ModalityLUTSequence"):
@@ -219,7 +224,7 @@ def _in_modality_units(frames: np.ndarray, dataset: Any) -> np.ndarray:
     return rescaled(frames, slopes, [_number(holder, "RescaleIntercept", 0) for holder in holders])
 
 
-def _looked_up(indices: np.ndarray, dataset: Any) -> np.ndarray:
+def _looked_up(indices: np.ndarray, dataset: Dataset) -> np.ndarray:
     """Return a palette's colours as bytes."""
     from pydicom.pixels import apply_color_lut
 
@@ -229,7 +234,7 @@ def _looked_up(indices: np.ndarray, dataset: Any) -> np.ndarray:
     return (colours if is_bytes else colours >> 8 * (colours.itemsize - 1)).astype(np.uint8)
 
 
-def _decode_pixels(dataset: Any, data: bytes, **options: Any) -> np.ndarray:
+def _decode_pixels(dataset: Dataset, data: bytes, **options: Any) -> np.ndarray:
     """Return the stored values, with any colour as RGB.
 
     This module is the plugin that gives pydicom imagecodecs. pydicom's own choice would depend on
