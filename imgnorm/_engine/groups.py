@@ -1,29 +1,33 @@
 """Sharing out images among groups, which have a formula each."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import fields
 from numbers import Integral
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from imgnorm._backends.cpu.moments import pooled
+from imgnorm._core import mismatch
 from imgnorm._core.affine import replace
-from imgnorm._core.arrays import Array, to_numpy
+from imgnorm._core.arrays import Array, is_tensor, to_numpy, type_name
 from imgnorm._core.formula import Formula, PerImageTerms
+from imgnorm._core.messages import RangeWarning, report
 from imgnorm._core.moments import Moments
 from imgnorm._core.statistics import Statistics
+from imgnorm._core.units import Expected
 from imgnorm._engine import outputs
 from imgnorm._engine.batch import Batch, index_of
 from imgnorm._engine.fit import Accumulator, Kind, Measurement
-from imgnorm._engine.transform import Plan
+from imgnorm._engine.transform import Plan, Result
 
 Label = str | int
+AnyPlan = TypeVar("AnyPlan", bound=Plan)
 
 
 def as_labels(groups: object) -> Label | list[Label]:
     """One for all the images, or one for each."""
-    values = to_numpy(groups) if hasattr(groups, "__array__") else np.asarray(groups, dtype=object)
+    values = to_numpy(groups) if is_tensor(groups) else np.asanyarray(groups, dtype=object)
     if values.ndim > 1:
         raise ValueError(f"groups must be a flat list; got shape {values.shape}.")
     labels = values.ravel().tolist()
@@ -149,10 +153,14 @@ class GroupFormulas(NamedTuple):
 
     def applied_to(self, formula: Formula) -> Formula:
         used, rows = np.unique(self.positions, return_inverse=True)
-        if len(used) <= 1:
-            return self.formulas[used[0]] if len(used) else formula
-        shape = (formula.n_channels or 1,)
-        table = np.empty((4, len(used), *shape))
+        if len(used) == 0:
+            return formula
+        if len(used) == 1:
+            # What the input has declared of itself, such as its depth or nodata, must stay.
+            own = self.formulas[used[0]]
+            units = own.units._replace(max_value=formula.units.max_value)
+            return replace(own, options=formula.options, units=units)
+        table = np.empty((4, len(used), formula.n_channels or 1))
         for column, position in enumerate(used):
             each = self.formulas[position]
             for row, term in enumerate((each.mean, each.std, *(each.clip or ()))):
@@ -161,13 +169,20 @@ class GroupFormulas(NamedTuple):
         return replace(formula, mean=mean, std=std, clip=formula.clip and (low, high))
 
 
-@dataclass(eq=False)
-class MeanImagesPlan(Plan):
-    """An affine has one mean image, so groups that have their own go an image at a time."""
+class GroupsPlan(Plan):
+    """For batches that come with ``GroupFormulas``. Its own formula has what the groups share."""
 
     @classmethod
-    def like(cls, plan: Plan) -> "MeanImagesPlan":
-        return cls(plan.formula, plan.backend, inverse=plan.inverse, inverse_type=plan.inverse_type)
+    def of(cls, plans: Sequence[Plan]) -> "GroupsPlan":
+        # Sites may differ in their range. Where they agree, the least certain one speaks for all.
+        each = [plan.formula.expected for plan in plans]
+        expected = min(each) if len({one.full_scale for one in each}) == 1 else Expected()
+        return _with_formula(cls, plans[0], replace(plans[0].formula, expected=expected))
+
+    def describe(self, batch: Batch, out: object = None) -> Result:
+        """An image's size is left for its own group's mean image to judge."""
+        formula = replace(self.formula, mean_image=None)
+        return _with_formula(Plan, self, formula).describe(batch, out)
 
     def prepare(
         self,
@@ -176,15 +191,31 @@ class MeanImagesPlan(Plan):
         terms: PerImageTerms | None = None,
         **options: bool,
     ) -> Callable[[], Array]:
-        if not isinstance(terms, GroupFormulas) or len(terms.positions) <= 1:
+        if not isinstance(terms, GroupFormulas):
             return super().prepare(batch, out, terms, **options)
+        formula = self.formula
+        if formula.mean_image is not None and len(terms.positions):
+            return self._prepare_each(batch, out, terms)
+        if formula.expected.full_scale is None and not self.inverse and not batch.max_value:
+            for position in np.unique(terms.positions):
+                own, source = terms.formulas[position], type_name(batch.values)
+                found = mismatch.wrong_type(own, source, batch.name)
+                report(formula.options.on_mismatch, found, RangeWarning)
+        return super().prepare(batch, out, terms, **options)
+
+    def _prepare_each(
+        self, batch: Batch, out: Array | None, terms: GroupFormulas
+    ) -> Callable[[], Array]:
+        """An affine has one mean image, so groups that have their own go an image at a time."""
+        rows = [{"N": slice(n, n + 1)} for n in range(len(terms.positions))]
+        formulas = [terms.select(row["N"]).applied_to(self.formula) for row in rows]
+        plans = [_with_formula(Plan, self, formula) for formula in formulas]
+        if len(plans) == 1:
+            return plans[0].prepare(batch, out, copy=True)
         result = self.describe(batch, out)
         if out is not None:
             outputs.check_out_memory(out, batch.values)
-        rows = [{"N": slice(n, n + 1)} for n in range(len(terms.positions))]
-        jobs = [
-            self.prepare(batch.tile(row), None, terms.select(row["N"]), copy=True) for row in rows
-        ]
+        jobs = [p.prepare(batch.tile(row), copy=True) for p, row in zip(plans, rows, strict=True)]
 
         def write() -> Array:
             target = out
@@ -195,3 +226,8 @@ class MeanImagesPlan(Plan):
             return target
 
         return write
+
+
+def _with_formula(kind: type[AnyPlan], plan: Plan, formula: Formula) -> AnyPlan:
+    arguments = {field.name: getattr(plan, field.name) for field in fields(Plan)}
+    return kind(**arguments | {"formula": formula})

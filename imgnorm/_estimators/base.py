@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
@@ -22,7 +23,7 @@ from imgnorm._core.typing import Batched, Device, DType, Images, Keys
 from imgnorm._core.units import Units
 from imgnorm._engine.transform import Plan
 from imgnorm._estimators.caches import cached_plan
-from imgnorm._estimators.step import State, Step, is_frame
+from imgnorm._estimators.step import State, Step, is_frame, no_data
 from imgnorm._export import Constants, mean_std, to_display
 from imgnorm._sources import open_source
 from imgnorm._sources.base import Source
@@ -416,15 +417,18 @@ class Normalizer(Transformer):
         """
         self._check_alike(others)
         fitted = [each for each in (self, *others) if hasattr(each, "n_features_in_")]
+        self._check_names(fitted)
+        return copy.copy(self)._replace_fitted(self._merged_state(fitted))
+
+    def _check_names(self, fitted: Sequence["Normalizer"]) -> None:
         _check_same("feature_names_in_", fitted)
-        labels = [each._names(None).labels for each in fitted if each._names(None).labels]
+        labels = [own for each in fitted if (own := each._names(None).labels)]
         for theirs in labels[1:]:
             report(self.on_mismatch, other_labels(labels[0], theirs))
-        return copy.copy(self)._replace_fitted(self._merged_state(fitted))
 
     def _merged_state(self: Self, fitted: Sequence[Self]) -> State:
         _check_same("n_features_in_", fitted)
-        return copy.deepcopy(fitted[0]._fitted_state()) if fitted else {}
+        return copy.deepcopy(dict(ChainMap(*[each._fitted_state() for each in fitted])))
 
     def _saved_params(self) -> State:
         return {"dtype": parse_dtype(self.dtype, OUTPUT_TYPES)}
@@ -472,10 +476,6 @@ def _channel_state(fitted: State) -> State:
     if not isinstance(names, list) or list(map(type, names)) != [str] * n_channels:
         raise ValueError(f"feature_names_in_ must be {n_channels} strings; got {names!r:.80}.")
     return {"n_features_in_": n_channels, "feature_names_in_": np.array(names, dtype=object)}
-
-
-def no_data() -> ValueError:
-    return ValueError("X has 0 sample(s), but fit needs at least one image.")
 
 
 def _count_channels(source: Source, plan: Plan, may_be_empty: bool) -> int | None:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, overload
 
 import numpy as np
@@ -11,25 +11,23 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.metadata_routing import UNUSED
 
 from imgnorm._core import parameters
-from imgnorm._core.formula import Formula
 from imgnorm._core.messages import Cure, Message, message_of
 from imgnorm._core.serialization import check_keys
 from imgnorm._core.statistics import NOTHING, Statistics
 from imgnorm._core.typing import Batched, DType, Images
-from imgnorm._core.units import Expected
 from imgnorm._engine.groups import (
     GroupedAccumulator,
     GroupFormulas,
+    GroupsPlan,
     Label,
-    MeanImagesPlan,
     as_labels,
     sorted_labels,
 )
 from imgnorm._engine.transform import Plan
-from imgnorm._estimators.base import CHANNELS, Transformer, no_data, plan_of
+from imgnorm._estimators.base import CHANNELS, Transformer, plan_of
 from imgnorm._estimators.caches import have_same_params, lock_of
 from imgnorm._estimators.learner import Learner, no_valid_pixel
-from imgnorm._estimators.step import State
+from imgnorm._estimators.step import State, no_data
 from imgnorm._sources import refuse_stream
 from imgnorm._sources.base import is_array_like
 from imgnorm._sources.groups import find_groups
@@ -166,7 +164,8 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
         if not parts:
             raise NotFittedError("None of these normalisers has seen any data. Fit one first.")
         merged = {label: self._learner()._unfitted().merge(*own) for label, own in parts.items()}
-        return copy.copy(self)._holding(merged)
+        self._learner()._check_names(list(merged.values()))
+        return self._detached()._holding(merged)
 
     @property
     def pooled_(self) -> Learner:
@@ -269,22 +268,18 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
         X, labels = find_groups(X, groups, self.by, self._learner()._options())
         distinct = labels.distinct() or self._fitted_labels()[:1]
         plans = self._plans(distinct, get_plan)
-        plan, formulas = plans[0], [each.formula for each in plans]
-        source = first._open(X, plan)
+        source = first._open(X, plans[0])
         labels.check_count(source.count())
         if len(plans) == 1:
-            return source.apply(plan, out)
-        if (expected := _expected_by_all(formulas)) != plan.formula.expected:
-            plan = replace(plan, formula=replace(plan.formula, expected=expected))
-        if plan.formula.mean_image is not None:
-            plan = MeanImagesPlan.like(plan)
+            return source.apply(plans[0], out)
+        formulas = [plan.formula for plan in plans]
         positions = {label: position for position, label in enumerate(distinct)}
 
         def next_terms(n_images: int) -> GroupFormulas:
             own = [positions.get(label, 0) for label in labels.take(n_images)]  # 0 for no image
             return GroupFormulas(formulas, np.array(own, int))
 
-        return source.apply(plan, out, next_terms)
+        return source.apply(GroupsPlan.of(plans), out, next_terms)
 
     def _plans(self, labels: list[Label], get_plan: Callable[[Learner], Plan]) -> list[Plan]:
         unseen = [label for label in labels if label not in self._members]
@@ -308,7 +303,7 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
 
     def _with_state_of(self, other: "GroupedNormalizer") -> "GroupedNormalizer":
         members = {k: self.normalizer._with_state_of(v) for k, v in other._members.items()}
-        return self._unfitted()._holding(members)
+        return self._detached()._holding(members)
 
     def _saved_params(self) -> State:
         return {"normalizer": self._learner()._unfitted()}
@@ -334,9 +329,3 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
             raise ValueError("groups_ must be a list with a different label for each normaliser.")
         members = [copy.copy(learner)._restore(*state) for state in zip(*states, strict=True)]
         return self._holding(dict(zip(labels, members, strict=True)))
-
-
-def _expected_by_all(formulas: list[Formula]) -> Expected:
-    """Sites may differ in their range. Where they agree, the least certain one speaks for all."""
-    each = [formula.expected for formula in formulas]
-    return min(each) if len({expected.full_scale for expected in each}) == 1 else Expected()

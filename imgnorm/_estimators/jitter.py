@@ -114,7 +114,7 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
     def merge(self, *others: "JitterNormalizer") -> "JitterNormalizer":
         """As ``normalizer``'s ``merge``. The others may have another ``random_state``."""
         self._check_alike(others)
-        return copy.copy(self)._holding(self._inner().merge(*[each._inner() for each in others]))
+        return self._detached()._holding(self._inner().merge(*[each._inner() for each in others]))
 
     def augment(self, X: Images, return_params: bool = False) -> Any:
         """Normalise images, each with a contrast, an illumination and a mirror of its own.
@@ -208,7 +208,7 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
         return self._replace_fitted(state | inner._picked(CHANNELS))
 
     def _with_state_of(self, other: "JitterNormalizer") -> "JitterNormalizer":
-        return copy.copy(self)._holding(self._inner()._with_state_of(other._inner()))
+        return self._detached()._holding(self._inner()._with_state_of(other._inner()))
 
     def _seed(self) -> int:
         state = self.random_state

@@ -21,9 +21,9 @@ from imgnorm._core.typing import Images
 from imgnorm._core.units import Expected
 from imgnorm._engine.fit import Accumulator, FitSpec
 from imgnorm._estimators import caches
-from imgnorm._estimators.base import CHANNELS, NAMES, Normalizer, no_data
+from imgnorm._estimators.base import CHANNELS, NAMES, Normalizer
 from imgnorm._estimators.persistence import read_attributes
-from imgnorm._estimators.step import State
+from imgnorm._estimators.step import State, no_data
 from imgnorm._formats.json_text import decode, encode
 from imgnorm._sources import open_source
 

@@ -39,7 +39,7 @@ class Step(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type
         A stream is refused, unread.
         """
         refuse_stream(X)
-        shared = {name: fit_params.get(name) for name in self._for_transform_too}
+        shared = {name: fit_params[name] for name in self._for_transform_too if name in fit_params}
         return self.fit(X, y, **fit_params).transform(X, **shared)
 
     def set_output(self: Self, *, transform: str | None = None) -> Self:
@@ -76,6 +76,10 @@ class Step(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type
 
     def _unfitted(self: Self) -> Self:
         return copy.copy(self)._replace_fitted({})
+
+    def _detached(self: Self) -> Self:
+        """An unfitted copy of a wrapper, whose ``set_params`` leaves the original's alone."""
+        return self._unfitted().set_params(normalizer=copy.copy(self.normalizer))
 
     def _with_state_of(self: Self, other: Self) -> Self:
         return copy.copy(self)._replace_fitted(other._fitted_state())
@@ -124,6 +128,10 @@ class Step(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type
 @lru_cache(maxsize=256)
 def _fitted_names(names: tuple[str, ...], private: tuple[str, ...]) -> list[str]:
     return [n for n in names if (n.endswith("_") and not n.startswith("_")) or n in private]
+
+
+def no_data() -> ValueError:
+    return ValueError("X has 0 sample(s), but fit needs at least one image.")
 
 
 def is_frame(X: object) -> bool:

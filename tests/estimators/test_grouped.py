@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import sklearn
 import torch
+import xarray as xr
 from PIL import Image
 from sklearn.base import clone
 from sklearn.dummy import DummyClassifier
@@ -139,6 +140,8 @@ def test_paths_that_give_no_clear_group_stop(folder):
         ([*SITES, "a"], "13 values.*12 images"),
         (["a"] * 11 + [np.nan], "image 11 is nan"),
         (["a"] * 11 + [None], "image 11 is None"),
+        (np.ma.masked_equal(np.arange(12), 11), "image 11 is None"),
+        (pd.Series([1] * 11 + [None], dtype="Int64"), "image 11 is <NA>"),
         (["a"] * 11 + [1], "mix strings and integers"),
         (SITES.reshape(2, 6), "flat list"),
     ],
@@ -258,3 +261,52 @@ def test_parameters_that_do_not_suit_the_channels_stop_the_fit():
     with pytest.raises(ValueError, match="2 pairs, but there are 3"):
         norm.fit(X, groups=SITES)
     assert not hasattr(norm, "groups_")
+
+
+def test_bytes_for_a_deep_site_stop_also_beside_another_site():
+    norm = GroupedNormalizer(ZNormalizer()).fit([X[:8], X[8:] * np.uint16(257)], groups=SITES)
+    with pytest.raises(ValueError, match="X is uint8"):
+        norm.transform(X, groups=SITES)
+
+
+def test_the_depth_that_a_file_declares_holds_for_every_group(tmp_path):
+    deep = X * np.uint16(16)
+    for number, (image, site) in enumerate(zip(deep, SITES, strict=True)):
+        pixels = image.transpose(1, 2, 0).astype(">u2").tobytes()
+        (tmp_path / f"{number:02}_{site}.ppm").write_bytes(b"P6 7 6 4095\n" + pixels)
+    norm = GroupedNormalizer(ZNormalizer(max_value="auto"), by=r"_(\w)\.ppm")
+    assert_close(np.stack(norm.fit_transform(tmp_path)), by_group(), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["z", "mean_image"])
+def test_the_nodata_of_a_lazy_data_array_holds_for_every_group(name):
+    norm, marked = GroupedNormalizer(RECIPES[name].make()).fit(X, groups=SITES), X.copy()
+    marked[..., 0] = 255
+    lazy = xr.DataArray(dask.array.from_array(marked, (1, 3, 6, 7)), attrs={"nodata": 255})
+    Y = norm.transform(lazy, groups=SITES).to_numpy()
+    assert np.isnan(Y[..., 0]).all()
+    assert_close(Y[..., 1:], by_group(RECIPES[name].formula)[..., 1:], 1e-5)
+
+
+def test_each_group_has_a_mean_image_of_its_own_size():
+    images, sites = [X[0], X[1, :, :4], X[2], X[3, :, :4]], list("abab")
+    norm = GroupedNormalizer(imgnorm.MeanImageSubtractor())
+    Y = norm.fit_transform(images, groups=sites)
+    assert_close(Y[0], (X[0] / 1 - X[2]) / 2)
+    assert_close(Y[1], (X[1] / 1 - X[3])[:, :4] / 2)
+    with pytest.raises(ValueError, match=r"size \(6, 7\), but the mean image has \(4, 7\)"):
+        norm.transform(X[:4], groups=sites)
+
+
+def test_groups_whose_bands_are_in_another_order_do_not_merge():
+    bands = xr.DataArray(X, dims=("time", "band", "y", "x"), coords={"band": list("rgb")})
+    first = GroupedNormalizer(ZNormalizer()).fit(bands, groups="a")
+    with pytest.raises(ValueError, match="on_mismatch"):
+        first.merge(clone(first).fit(bands[:, ::-1], groups="b"))
+
+
+def test_a_merge_has_parameters_of_its_own():
+    grouped = GroupedNormalizer(ZNormalizer()).fit(X, groups=SITES)
+    for norm in (grouped, imgnorm.JitterNormalizer(ZNormalizer()).fit(X)):
+        assert norm.merge().set_params(normalizer__dtype="float64").normalizer.dtype == "float64"
+        assert norm.normalizer.dtype is None

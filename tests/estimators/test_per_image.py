@@ -129,3 +129,10 @@ def test_a_pair_for_each_channel(backend, tmp_path):
 def test_pairs_that_do_not_match_the_channels_are_refused(norm):
     with pytest.raises(ValueError, match="pair"):
         norm.fit(X)
+
+
+def test_a_merge_still_expects_a_mask_if_any_part_did():
+    X = np.arange(24.0).reshape(2, 1, 3, 4)
+    merged = PerImageNormalizer().fit(X).merge(PerImageNormalizer().fit(X, mask=X > 3))
+    with pytest.raises(ValueError, match="fitted with a mask"):
+        merged.transform(X)
