@@ -1,7 +1,6 @@
 """Sharing out images among groups, which have a formula each."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import fields
 from numbers import Integral
 from typing import NamedTuple, TypeVar
 
@@ -229,5 +228,6 @@ class GroupsPlan(Plan):
 
 
 def _with_formula(kind: type[AnyPlan], plan: Plan, formula: Formula) -> AnyPlan:
-    arguments = {field.name: getattr(plan, field.name) for field in fields(Plan)}
-    return kind(**arguments | {"formula": formula})
+    return kind(
+        formula, plan.backend, copy=plan.copy, inverse=plan.inverse, inverse_type=plan.inverse_type
+    )
