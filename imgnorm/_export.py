@@ -56,14 +56,10 @@ def mean_std(formula: Formula, statistics: Statistics, max_value: object) -> Con
             )
         full = full_brightness(formula, statistics)
         if full is None:
-            other = (
-                " Or make it with a max_value, such as 4095."
-                if formula.expected.has_max_value
-                else ""
-            )
+            other = " Or make it with a max_value, such as 4095."
             raise ValueError(
                 f"This {formula.owner} does not know what full brightness is. mean_std(None) gives "
-                f"the constants in its own units.{other}"
+                f"the constants in its own units.{other if formula.expected.has_max_value else ''}"
             )
         factor = wanted / full
     channels = np.ones(formula.n_channels or 1)

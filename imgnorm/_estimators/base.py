@@ -304,12 +304,6 @@ def merge_in_order(own: AnyTransformer, parts: list[AnyTransformer]) -> AnyTrans
         raise type(error)(f"The data of the ranks cannot be merged. {error}") from None
 
 
-def _same(a: object, b: object) -> bool:
-    a, b = to_numpy(a), to_numpy(b)
-    numbers = a.dtype.kind in "biuf" and b.dtype.kind in "biuf"
-    return np.array_equal(a, b, equal_nan=True) if numbers else a.tolist() == b.tolist()
-
-
 @dataclass(eq=False, repr=False)
 class Normalizer(Transformer):
     """The shared parameters, and fitting for the normalisers that learn nothing."""
@@ -438,15 +432,13 @@ class Normalizer(Transformer):
         return self._picked(CHANNELS), notes
 
     def _restore(self: Self, fitted: State, internal: State) -> Self:
-        state, fitted, internal = {}, dict(fitted), dict(internal)
-        if fitted or internal:
-            for name, kind in self._notes.items():
-                if name[1:] in internal:
-                    state[name] = internal.pop(name[1:])
-                    if not isinstance(state[name], kind):
-                        raise ValueError(
-                            f"{name[1:]} must be a {kind.__name__}. Delete it, or fit again."
-                        )
+        state, is_fitted, internal = {}, bool(fitted or internal), dict(internal)
+        for name, kind in self._notes.items():
+            if (key := name[1:]) in internal:
+                state[name] = internal.pop(key)
+                if not isinstance(state[name], kind):
+                    raise ValueError(f"{key} must be a {kind.__name__}. Delete it, or fit again.")
+        if is_fitted:
             state |= self._restored_state(fitted, internal) | _channel_state(fitted)
         self._replace_fitted(state)._check_usable()
         return self
@@ -500,3 +492,9 @@ def _check_same(name: str, normalizers: Sequence[Normalizer]) -> None:
         raise ValueError(
             f"Cannot merge normalisers fitted on different channels: {name} is {values}."
         )
+
+
+def _same(a: object, b: object) -> bool:
+    a, b = to_numpy(a), to_numpy(b)
+    numbers = a.dtype.kind in "biuf" and b.dtype.kind in "biuf"
+    return np.array_equal(a, b, equal_nan=True) if numbers else a.tolist() == b.tolist()
