@@ -6,6 +6,8 @@ import sys
 import textwrap
 from pathlib import Path
 
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
 
 def start(script, *arguments, **environment):
     """A variable given as None is removed."""

@@ -16,11 +16,11 @@ from sklearn.exceptions import NotFittedError
 import imgnorm
 from imgnorm.distributed import merge_across_ranks
 from tests.oracle import assert_close, assert_exact_statistics, from_nchw, imagenet, standardised
+from tests.processes import LOOPBACK
 from tests.ranks import IMAGES, OFFSET, SITES
 from tests.sources.cases import LEARNERS, assert_learned
 
 ROOT = Path(__file__).parents[1]
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
 
 

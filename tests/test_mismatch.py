@@ -402,3 +402,10 @@ def test_columns_are_checked_by_name_and_rows_follow_set_output(rng):
     assert rows.columns.tolist() == ["pixel_0_0_0", "pixel_0_0_1", "pixel_0_1_0", "pixel_0_1_1"]
     assert_close(rows.to_numpy(), (frame - frame.values.mean()) / frame.values.std())
     assert_close(pipeline.inverse_transform(rows.iloc[:, ::-1]), frame)
+
+
+def test_black_bytes_do_not_hide_a_change_of_range(X):
+    norm = ZNormalizer().fit(X / 255).partial_fit(0 * X).partial_fit(0 * X)
+    with pytest.raises(ValueError, match="units differ"):
+        norm.partial_fit(X)
+    assert ZNormalizer().fit(X % 2).partial_fit(0 * X).partial_fit(X).n_samples_seen_ == 12

@@ -86,8 +86,9 @@ def describe_class(name, cls, instances):
 
 
 def describe_commands():
-    with mock.patch.object(argparse.ArgumentParser, "parse_args", lambda parser, argv: parser):
-        return describe_parser(arguments.parse([]), "imgnorm")
+    with mock.patch.object(argparse.ArgumentParser, "parse_args", autospec=True) as parse_args:
+        arguments.parse([])
+    return describe_parser(parse_args.call_args.args[0], "imgnorm")
 
 
 def describe_parser(parser, name):

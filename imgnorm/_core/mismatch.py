@@ -316,7 +316,11 @@ def mixed_units(a: Statistics, b: Statistics, units: Units, has_max_value: bool)
         found = " and ".join(f"{name} is {depth}" for depth, name in depths.items())
         cause = f"Bit depths differ, and so do the units: {found}. Convert them to one type"
         return Message(cause, cure)
-    if not (a.n_channels and b.n_channels) or (_is_integers(a) and _is_integers(b)):
+    if not (a.n_channels and b.n_channels):
+        return None
+    if units.max_value is None:  # a black frame of bytes does not make bytes of earlier floats
+        a, b = [s if is_above_one(s) else s._replace(depths={}) for s in (a, b)]
+    if _is_integers(a) and _is_integers(b):
         return None
     dim, bright = sorted((a, b), key=lambda part: max(part.pixels.mean.tolist()))
     dim_mean, bright_mean = max(dim.pixels.mean.tolist()), max(bright.pixels.mean.tolist())
@@ -335,6 +339,10 @@ def mixed_units(a: Statistics, b: Statistics, units: Units, has_max_value: bool)
         f"{bright.source} reaches {bright.pixels.maximum.max():.4g}. Convert them to one range",
         cure if _is_integers(bright) else ".",
     )
+
+
+def is_above_one(statistics: Statistics) -> bool:
+    return max(statistics.pixels.maximum.tolist()) > OVERSHOOT
 
 
 def _is_integers(statistics: Statistics) -> bool:

@@ -3,7 +3,7 @@
 import copy
 import re
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, overload
@@ -220,10 +220,13 @@ class Transformer(Step):
         """X as a source, with any named axes and channels in the fitted order."""
         if not plan.inverse:
             self._check_columns(X)
+        align = self._aligner(plan)
+        return open_source(align(X), plan.source_layout, key=plan.key, align=align)
+
+    def _aligner(self, plan: Plan) -> Callable[[Any], Any]:
         names = self._names(None if plan.inverse else plan.formula.units)
         layout, on_mismatch = plan.source_layout, plan.formula.options.on_mismatch
-        align = partial(aligned, layout=layout, names=names, on_mismatch=on_mismatch)
-        return open_source(align(X), layout, key=plan.key, align=align)
+        return partial(aligned, layout=layout, names=names, on_mismatch=on_mismatch)
 
     def _names(self, units: Units | None) -> Names:
         """The labels are kept in the model's order, and given in that of input in these units."""

@@ -13,16 +13,16 @@ from sklearn.utils import check_random_state
 
 from imgnorm._core import parameters
 from imgnorm._core.formula import Jitter, JitterDraws, generator_for_call
+from imgnorm._core.layout import Names
 from imgnorm._core.serialization import check_keys, read_count
 from imgnorm._core.statistics import Statistics
 from imgnorm._core.typing import Images, Keys
+from imgnorm._core.units import Units
 from imgnorm._engine.transform import Plan
 from imgnorm._estimators.base import CHANNELS, NORMALIZERS, Normalizer, Transformer
 from imgnorm._estimators.caches import keep_plans, lock_of
 from imgnorm._estimators.learner import Learner
 from imgnorm._estimators.step import State
-from imgnorm._sources.base import Source
-from imgnorm._sources.xarray import names_of
 
 _PASSED_ON = ("key", "input_order", "on_mismatch")
 _counting = threading.Lock()
@@ -176,9 +176,12 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
             return self._keyed(self.normalizer)
         return self._keyed(self.normalizer._with_state_of(fitted))
 
-    def _open(self, X: Images, plan: Plan) -> Source:
-        has_names = hasattr(X, "columns") or any(names_of(X, plan.source_layout))
-        return self._inner()._open(X, plan) if has_names else super()._open(X, plan)
+    def _check_columns(self, X: Images) -> None:
+        if hasattr(X, "columns"):
+            self._inner()._check_columns(X)
+
+    def _names(self, units: Units | None) -> Names:
+        return vars(self).get("normalizer_", self.normalizer)._names(units)
 
     def _keyed(self, inner: Normalizer) -> Normalizer:
         given = {name: value for name in _PASSED_ON if (value := getattr(self, name)) is not None}

@@ -105,7 +105,11 @@ class Learner(Normalizer):
         state = self._learn(x, None, None, resume=True)
         if self._is_lazy(state):  # so only the statistics and the count change from call to call
             run.state, run.statistics = state, state["_statistics"]
-            if form not in run.functions and caches.is_immutable(run.params):
+            # Otherwise it may have seen only floats in 0..1 and black frames, and must still look.
+            is_settled = self._learned_with.get("max_value") or mismatch.is_above_one(
+                run.statistics
+            )
+            if is_settled and form not in run.functions and caches.is_immutable(run.params):
                 keep(run.functions, form, self._accumulator().function_for(x))
         return state
 

@@ -13,7 +13,7 @@ from imgnorm._backends.cpu.threads import run_tasks
 from imgnorm._backends.host import is_tracked, on_host_as_array, view_as_tensor
 from imgnorm._core import parameters
 from imgnorm._core.arrays import Array, as_held_by, is_instance, is_tensor, to_numpy, type_name
-from imgnorm._core.layout import Padded, batch_axes, check_layouts, margins, slot, slots
+from imgnorm._core.layout import Padded, batch_axes, check_layouts, margins, slot, slots, unchanged
 from imgnorm._core.typing import Images
 from imgnorm._engine import outputs
 from imgnorm._engine.batch import Batch
@@ -74,7 +74,7 @@ def pad_images(
         )
     plan = None if normalizer is None else _plan_of(normalizer, layout)
     layout = layout if plan is None else plan.source_layout
-    entries = _read_entries(images, layout, plan)
+    entries = _read_entries(images, layout, plan, normalizer)
     axes, shape, dtype, like = _common_slot(entries, plan)
     pad_value = check_pad_value(pad_value, dtype)
     sizes = _sizes_of(entries)
@@ -257,17 +257,21 @@ class ImagePadder(Step):
         return tags
 
 
-def _read_entries(images: Any, layout: str, plan: Plan | None) -> list[Batch | None]:
+def _read_entries(
+    images: Any, layout: str, plan: Plan | None, normalizer: object = None
+) -> list[Batch | None]:
     check_layouts(layout)
     if "H" not in layout or "W" not in layout:
         raise ValueError(f"Padding needs a layout with H and W; got {layout!r}.")
+    align = normalizer._aligner(plan) if plan and isinstance(normalizer, Transformer) else unchanged
+    images = align(images)
     is_array = is_array_like(images) and not is_column_of_files(images)
     if is_array or is_numbers(images):
         if "N" in layout[1:] and not isinstance(images, list | tuple):
             raise ValueError(f"Pass a list of images: a batch in layout={layout!r} is not one.")
         images = iter(images)
     key = None if plan is None else plan.key
-    found = open_source(images, layout, "images", key=key).images(plan)
+    found = open_source(images, layout, "images", key=key, align=align).images(plan)
     entries = [
         None if each is None else _as_one_image(each, layout, plan is None) for each in found
     ]

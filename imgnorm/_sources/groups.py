@@ -75,18 +75,16 @@ def groups_in_paths(paths: list[str], by: str) -> list[Label]:
     try:
         pattern = re.compile(by)
     except re.error as error:
-        raise ValueError(f"by={by!r} is not 'folder' or a regular expression: {error}.") from None
+        raise ValueError(f"{by!r} is not 'folder' or a regular expression: {error}.") from None
     if not pattern.groups:
         raise ValueError(
-            f"For files, by must be 'folder', or a pattern with the group in brackets, such as "
+            f"Files are grouped by 'folder', or by a pattern with the group in brackets, such as "
             f"'(site[0-9]+)'; got {by!r}."
         )
     labels: list[Label] = []
     for path in plain:
         if not (match := pattern.search(path)) or not match[1]:
-            raise ValueError(
-                f"by={by!r} finds no group in {path}. Change it, or exclude that file."
-            )
+            raise ValueError(f"{by!r} finds no group in {path}. Change it, or exclude that file.")
         labels.append(match[1])
     return labels
 

@@ -19,6 +19,7 @@ from imgnorm import (
     VGG16MeanSubtractor,
     ZNormalizer,
 )
+from tests import processes
 from tests.oracle import (
     IMAGENET_MEAN,
     IMAGENET_STD,
@@ -245,7 +246,7 @@ def run_as_rank(rank, folder):
 
 @forks
 def test_ranks_that_share_a_seed_draw_differently(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", processes.LOOPBACK)
     jitter().augment(PROBE)
     torch.multiprocessing.start_processes(run_as_rank, (tmp_path,), 2, start_method="fork")
     first, second = (pickle.loads((tmp_path / f"{r}.pickle").read_bytes()) for r in range(2))

@@ -192,7 +192,10 @@ def run_as_rank(rank, folder):
 @pytest.mark.slow
 def test_ddp_and_fsdp_on_two_processes(tmp_path):
     script = f"import sys, {__name__} as tools; tools.run_as_rank(int(sys.argv[1]), sys.argv[2])"
-    ranks = [processes.start(script, rank, tmp_path, GLOO_SOCKET_IFNAME="lo") for rank in (0, 1)]
+    ranks = [
+        processes.start(script, rank, tmp_path, GLOO_SOCKET_IFNAME=processes.LOOPBACK)
+        for rank in (0, 1)
+    ]
     try:
         for rank in ranks:
             processes.finish(rank)

@@ -189,3 +189,11 @@ def test_bands_go_by_their_names_among_other_things(rng, key, holder):
     muddled = X.sel(band=["g", "b", "r"]).transpose("x", "y", "time", "band")
     norm = ZNormalizer(key=key).fit(holder(X))
     assert_close(norm.transform(holder(muddled))[-1], standardised(X.values))
+
+
+@pytest.mark.parametrize("wrap", [lambda norm: norm, imgnorm.JitterNormalizer])
+def test_padding_goes_by_the_fitted_bands_too(rng, wrap):
+    X = scene(rng)
+    muddled = [image.sel(band=["b", "r", "g"]) for image in X]
+    padded = imgnorm.pad_images(muddled, normalizer=wrap(ZNormalizer()).fit(X))
+    assert_close(padded.images, standardised(X.values))
