@@ -14,7 +14,7 @@ from imgnorm import GroupedNormalizer, ImageNetNormalizer, RobustNormalizer, ZNo
 
 
 def time_against(name: str, ours: Callable, other: Callable, target: float) -> list[object]:
-    timings = race({"ours": ours, "other": other})
+    timings = race({"ours": ours, "other": other}, rounds=31)
     return [
         name,
         timings["ours"],

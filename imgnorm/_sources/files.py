@@ -35,6 +35,7 @@ _GROUP_BYTES = 4 << 20
 _LONGEST_FETCHED_RUN = 16  # whose files are all held, as a compressed tar is read in one order
 # With files that take less than this, threads lose more in passing the GIL than they gain.
 _QUICK_SECONDS = 140e-6
+_TINY_BYTES = 16 << 10
 
 # An image, or None if it or its mask is skipped; and any mask that is a file.
 _Read = tuple[Decoded | ImagePieces | None, masks.MaskFile | None]
@@ -144,6 +145,7 @@ class _FilesFit:
         readers = filter(None, (self._images, self._masks))
         self._streams = [reader for reader in readers if storage_of(reader.files).has_stream]
         self._start, self._n_read, self._slices = time.perf_counter(), 0, list[str]()
+        self._are_tiny = False
 
     def measure(self) -> None:
         total = self._total
@@ -206,7 +208,9 @@ class _FilesFit:
                 nbytes = 0
 
     def _is_quick(self) -> bool:
-        return time.perf_counter() - self._start < (self._n_read + 20) * _QUICK_SECONDS
+        """Tiny images are quick unless their storage is slow, so one hiccup does not count."""
+        allowed = 2 * self._n_read + 200 if self._are_tiny else self._n_read + 20
+        return time.perf_counter() - self._start < allowed * _QUICK_SECONDS
 
     def _fetch(self, indices: Sequence[int]) -> None:
         for reader, index in itertools.product(self._streams, indices):
@@ -215,6 +219,7 @@ class _FilesFit:
     def _read(self, index: int, job: Job) -> _Read:
         image = self._images.read(self._files.paths[index], job)
         self._n_read += 1
+        self._are_tiny = isinstance(image, Decoded) and image.pixels.nbytes <= _TINY_BYTES
         if self._masks is None:
             return image, None
         path = self._masks.files.paths[index]
