@@ -123,11 +123,9 @@ def write_mean_image(path: str | os.PathLike[str], array: ArrayLike) -> None:
         image = image if suffix == ".npy" else _as_exact_floats(image)
     except ValueError as error:
         raise ValueError(f"Cannot write a mean image to {path}: {error}.") from None
+    encode = {".npy": _encode_npy, ".binaryproto": _encode_caffe}.get(suffix, _encode_mxnet)
     with atomic_write(path) as file:
-        if suffix == ".npy":
-            np.save(file, image)
-        else:
-            file.write(_encode_caffe(image) if suffix == ".binaryproto" else _encode_mxnet(image))
+        file.write(encode(image))
 
 
 def is_caffe_file(path: str | os.PathLike[str]) -> bool:
@@ -318,3 +316,9 @@ def _decode_npy(content: bytes) -> np.ndarray:
     array = reader.array(dtype, shape[::-1]).T if fortran_order else reader.array(dtype, shape)
     reader.expect_end()
     return array
+
+
+def _encode_npy(array: np.ndarray) -> bytes:
+    """Given a real file, ``np.save`` can miss that the disk is full."""
+    np.save(stream := io.BytesIO(), array)
+    return stream.getvalue()

@@ -1,5 +1,6 @@
 """The files that the command line writes: where they may go, and what results record."""
 
+import errno
 import gzip
 import json
 import os
@@ -209,7 +210,12 @@ def _write_tiff(path: Path, image: np.ndarray, note: Note, declared: Declared) -
         atomic_write(path) as file,
         tifffile.TiffWriter(file, bigtiff=values.nbytes > _CLASSIC_TIFF_BYTES) as tiff,
     ):
-        tiff.write(values, software=SOFTWARE, description=note.text, **tags)
+        span = tiff.write(
+            values, software=SOFTWARE, description=note.text, returnoffset=True, **tags
+        )
+        file.flush()
+        if span and os.fstat(file.fileno()).st_size < sum(span):  # NumPy's tofile can miss this.
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         if valid is not None:
             _write_mask(tiff, valid)
 

@@ -234,3 +234,13 @@ def test_a_declared_depth_comes_back(cli, rng, full):
     assert "mean" not in outcome.table and "divided by 65535" not in outcome.text
     round_trip(cli, "n.json", "a.ppm", "--overwrite")
     assert_array_equal(read_tiff("back/a.tif"), image, strict=True)
+
+
+def test_a_disk_that_fills_at_the_last_pixel_is_an_error(cli, disk_with_room_for):
+    Image.new("RGB", (14, 12), (90, 120, 200)).save("a.png")
+    cli("apply", "imagenet", "a.png", "-o", "out")
+    before = Path("out/a.tif").read_bytes()
+    with disk_with_room_for(len(before) - 1):
+        result = cli("apply", "clip", "a.png", "-o", "out", "--overwrite")
+    assert "Cannot write" in result.error
+    assert Path("out/a.tif").read_bytes() == before

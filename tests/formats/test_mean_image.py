@@ -189,6 +189,13 @@ def test_written_bytes_follow_the_format(tmp_path, name, dtype, expected):
     assert (tmp_path / name).read_bytes() == expected
 
 
+def test_a_full_disk_keeps_the_old_npy(tmp_path, disk_with_room_for):
+    write_mean_image(path := tmp_path / "mean.npy", IMAGE)
+    with pytest.raises(OSError, match=r"mean\.npy"), disk_with_room_for(path.stat().st_size - 1):
+        write_mean_image(path, IMAGE + 1)
+    assert_array_equal(np.load(path), IMAGE)
+
+
 def test_numpy_reads_the_written_npy(tmp_path):
     write_mean_image(tmp_path / "mean.npy", IMAGE.astype("u1")[None])
     assert_array_equal(np.load(tmp_path / "mean.npy"), IMAGE.astype("u1"), strict=True)
