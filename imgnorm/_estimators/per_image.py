@@ -27,6 +27,7 @@ from imgnorm._estimators.base import Normalizer
 from imgnorm._estimators.step import State
 from imgnorm._sources import refuse_stream
 from imgnorm._sources.base import Source
+from imgnorm._sources.xarray import labelled_mask
 
 
 class ImageStatistics(NamedTuple):
@@ -194,7 +195,7 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
     def _measure(self, X: Images, mask: Images | None) -> tuple[Plan, Source, PerImageScaling]:
         plan = self._plan()
         source, collector = self._open(X, plan), PerImageCollector(plan)
-        source.measure(collector, mask)
+        source.measure(collector, labelled_mask(mask, X))
         return plan, source, collector.collected()
 
     def _formula(self, options: Options) -> Formula:

@@ -31,6 +31,7 @@ class DataArraySource(Source):
         return kind(data, self.layout, self.name, self.is_entry)
 
     def measure(self, accumulator: Accumulator, mask: object) -> None:
+        mask = labelled_mask(mask, self.X)
         self.X = aligned(self.X, self.layout, accumulator.names, accumulator.options.on_mismatch)
         if not any(accumulator.names):
             accumulator.names = names_of(self.X, self.layout)
@@ -163,6 +164,12 @@ def _without_gaps(plan: Plan, name: str, data: Array) -> Array:
         cure = Cure("nodata" if plan.inverse else "fill_value")
         raise ValueError(Message(cause, "a value, ", cure, " to the normaliser."))
     return data
+
+
+def labelled_mask(mask: object, X: Any) -> object:
+    """An array of a ``DataArray``'s shape takes its names, so that the two are reordered alike."""
+    is_twin = is_xarray(X) and type(mask) is np.ndarray and mask.shape == X.shape
+    return type(X)(mask, coords=X.coords, dims=X.dims) if is_twin else mask
 
 
 def _aligned_mask(mask: Any, X: Any) -> Any:

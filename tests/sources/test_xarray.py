@@ -100,6 +100,17 @@ def test_a_mask_goes_by_names_and_labels_or_else_by_position(rng):
         assert_exact_statistics(norm, np.where(mask, values, np.nan))
 
 
+def test_a_plain_mask_is_reordered_with_its_dataarray(rng):
+    values = rng.random((3, 2, 4, 4))
+    given = levels(values)
+    other = given.isel(level=[1, 0]).transpose(..., "x", "y")
+    mask, kept = other.values > 0.3, np.where(values > 0.3, values, np.nan)
+    norm = ZNormalizer().fit(given, mask=values > 0.3).partial_fit(other, mask=mask)
+    assert_close(norm.mean_, np.nanmean(kept, (0, 2, 3)))
+    offset, _ = imgnorm.PerImageNormalizer().fit(given).statistics(other, mask=mask)
+    assert_close(offset, np.nanmean(kept, (2, 3)))
+
+
 def test_channel_labels_are_learned_saved_and_compared(rng, tmp_path):
     given = levels(rng.random((3, 2, 4, 4)))
     imgnorm.save(ZNormalizer().fit(given), tmp_path / "norm.json")
