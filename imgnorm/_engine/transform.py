@@ -71,7 +71,10 @@ class Plan:
             is_plain = type(x) is getattr(sys.modules.get("torch"), "Tensor", None)
             if not is_plain or is_tracked(x):
                 return None
-        function = self._functions.get(form_of(x))
+        try:
+            function = self._functions.get(form_of(x))
+        except RuntimeError:  # a sparse or nested tensor has no form, and its source says so
+            return None
         return None if function is None else function(x)
 
     @property

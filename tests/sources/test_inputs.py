@@ -108,6 +108,14 @@ UNCLEAR = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*(beta|prototype)")
+def test_a_tensor_without_strides_is_refused_by_name(X):
+    x, norm = torch.from_numpy(X), ZNormalizer().fit(X)
+    for given in (x[:, :, 0, 0].to_sparse_csr(), torch.nested.nested_tensor(list(x))):
+        with pytest.raises(TypeError, match="sparse or nested"):
+            norm.transform(given)
+
+
 @pytest.mark.parametrize(("make", "message"), UNCLEAR.values(), ids=UNCLEAR)
 def test_nothing_is_guessed(X, make, message):
     with pytest.raises((TypeError, ValueError), match=message):
