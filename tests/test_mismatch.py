@@ -380,6 +380,11 @@ def test_a_range_beyond_one_is_in_the_results_own_levels(X):
         assert abs(MinMaxNormalizer(ends, dtype="uint8").fit_transform(X) - expected).max() <= 0.501
 
 
+def test_a_range_that_the_type_cannot_hold_stops(X):
+    with pytest.raises(ValueError, match=r"uint8 cannot hold feature_range=\(0, 1000\)"):
+        MinMaxNormalizer((0, 1000), dtype="uint8").fit_transform(X)
+
+
 def test_a_mean_follows_its_file_until_it_is_fitted(tmp_path):
     path, X = tmp_path / "mean.npy", np.zeros((1, 1, 2, 2))
     norm = MeanImageSubtractor(path)

@@ -195,7 +195,7 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
     def _measure(self, X: Images, mask: Images | None) -> tuple[Plan, Source, PerImageScaling]:
         plan = self._plan()
         source, collector = self._open(X, plan), PerImageCollector(plan)
-        source.measure(collector, labelled_mask(mask, X))
+        source.measure(collector, labelled_mask(mask, X, self.layout, self._names(None)))
         return plan, source, collector.collected()
 
     def _formula(self, options: Options) -> Formula:

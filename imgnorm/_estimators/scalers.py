@@ -9,6 +9,7 @@ from scipy.special import ndtri
 from imgnorm._core import parameters
 from imgnorm._core.arrays import IMAGE_TYPES, INTEGER_RANGES
 from imgnorm._core.formula import Formula, Options
+from imgnorm._core.messages import report
 from imgnorm._core.moments import NOISE
 from imgnorm._core.statistics import Statistics
 from imgnorm._core.units import Units
@@ -198,6 +199,9 @@ class MinMaxNormalizer(Learner, saved_as="MinMaxNormalizer"):
         bottom, top = (np.array(float(end)) for end in self.feature_range)
         if options.dtype in IMAGE_TYPES and top > 1:
             levels = INTEGER_RANGES[options.dtype][1]
+            if bottom < 0 or top > levels:
+                cause = f"{options.dtype} cannot hold feature_range={self.feature_range}."
+                report(options.on_mismatch, f"{cause} Keep it within 0..{levels}, or drop dtype.")
             bottom, top = np.array(bottom / levels), np.array(top / levels)
         std = np.where(high - low > NOISE * abs(low), high - low, 1) / (top - bottom)
         clip = (bottom, top) if self.clip else None

@@ -31,7 +31,7 @@ class DataArraySource(Source):
         return kind(data, self.layout, self.name, self.is_entry)
 
     def measure(self, accumulator: Accumulator, mask: object) -> None:
-        mask = labelled_mask(mask, self.X)
+        mask = labelled_mask(mask, self.X, self.layout, accumulator.names)
         self.X = aligned(self.X, self.layout, accumulator.names, accumulator.options.on_mismatch)
         if not any(accumulator.names):
             accumulator.names = names_of(self.X, self.layout)
@@ -166,10 +166,18 @@ def _without_gaps(plan: Plan, name: str, data: Array) -> Array:
     return data
 
 
-def labelled_mask(mask: object, X: Any) -> object:
+def labelled_mask(mask: Any, X: Any, layout: str, names: Names) -> object:
     """An array of a ``DataArray``'s shape takes its names, so that the two are reordered alike."""
-    is_twin = is_xarray(X) and type(mask) is np.ndarray and mask.shape == X.shape
-    return type(X)(mask, coords=X.coords, dims=X.dims) if is_twin else mask
+    if mask is None or is_xarray(mask) or not is_xarray(X):
+        return mask
+    if type(mask) is np.ndarray and mask.shape == X.shape:
+        return type(X)(mask, coords=X.coords, dims=X.dims)
+    if (fitted := aligned(X, layout, names, "ignore").dims) != X.dims:
+        raise ValueError(
+            f"X's dimensions are put in the order {fitted}, but the mask has no names to follow "
+            "them by. Make it a DataArray, or transpose X yourself."
+        )
+    return mask
 
 
 def _aligned_mask(mask: Any, X: Any) -> Any:

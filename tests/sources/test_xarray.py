@@ -208,3 +208,12 @@ def test_padding_goes_by_the_fitted_bands_too(rng, wrap):
     muddled = [image.sel(band=["b", "r", "g"]) for image in X]
     padded = imgnorm.pad_images(muddled, normalizer=wrap(ZNormalizer()).fit(X))
     assert_close(padded.images, standardised(X.values))
+
+
+def test_a_mask_that_cannot_follow_a_transposed_array_stops(rng):
+    X, mask = scene(rng), np.tri(3, dtype=bool)
+    norm, turned = ZNormalizer().fit(X, mask=mask), X.transpose("time", "band", "x", "y")
+    with pytest.raises(ValueError, match="mask has no names.*DataArray"):
+        norm.partial_fit(turned, mask=mask.T)
+    norm.partial_fit(turned, mask=xr.DataArray(mask.T, dims=("x", "y")))
+    assert_exact_statistics(norm, np.where(mask, X.values, np.nan))
