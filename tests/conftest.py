@@ -1,6 +1,7 @@
 import contextlib
 import os
 import re
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +47,14 @@ def reference_data():
         pytest.skip("IMGNORM_TEST_DATA is not set")
     assert Path(folder).is_dir(), f"IMGNORM_TEST_DATA={folder} is not a folder"
     return Path(folder)
+
+
+@pytest.fixture
+def ctrl_c_is_heard():
+    """A test run in the background starts with it ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture

@@ -81,7 +81,7 @@ def test_every_image_is_told_of_and_moves_the_progress_bar(paths, capsys):
     assert f"{N_FILES}/{N_FILES}" in capsys.readouterr().err
 
 
-def test_ctrl_c_ends_the_runs_that_are_under_way(paths, monkeypatch):
+def test_ctrl_c_ends_the_runs_that_are_under_way(paths, monkeypatch, ctrl_c_is_heard):
     read, resume, decode = [], threading.Event(), imagecodecs.png_decode
 
     def stalling(data):

@@ -145,10 +145,8 @@ def test_a_child_forked_after_threads_ran_and_while_one_compiles():
 
 
 @pytest.fixture
-def ctrl_c():
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
-    yield lambda: signal.raise_signal(signal.SIGINT)
-    signal.signal(signal.SIGINT, previous)
+def ctrl_c(ctrl_c_is_heard):
+    return lambda: signal.raise_signal(signal.SIGINT)
 
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
