@@ -40,7 +40,7 @@ def test_the_cure_for_pooled_masks_works_as_typed(cli, rng):
 
 
 def test_the_cure_for_pooled_bands_works_as_typed(cli, rng):
-    image = photo(rng) // np.uint8([[[1]], [[2]], [[4]]])
+    image = photo(rng, 1) // np.uint8([[[1]], [[2]], [[4]]])  # one scene, where wells would differ
     write_tree("d", {f"scene_B0{band + 2}.png": image[[band]] for band in range(3)})
     assert "pass --bands B02,B03,B04." in cli("fit", "d").error
     assert_allclose(cli("fit", "d", "--bands", "B02,B03,B04").table["min"], image.min((1, 2)))
