@@ -84,9 +84,9 @@ MISTAKES = {
     "partial_fit of floats": lambda X, seen: ZNormalizer().fit(seen / 255).partial_fit(floats(X)),
     "partial_fit on Dask": lambda X, seen: ZNormalizer().fit(lazy(seen)).partial_fit(lazy(X / 255)),
     "merge": lambda X, seen: ZNormalizer().fit(X / 255).merge(ZNormalizer().fit(seen)),
-    "bytes after 16 bits": lambda X, seen: ZNormalizer().fit(seen * np.uint16(16)).transform(X),
-    "16 bits after bytes": lambda X, seen: ZNormalizer().fit(seen).transform(X * np.uint16(16)),
-    "12 bits": lambda X, seen: ImageNetNormalizer().transform(X * np.uint16(16)),
+    "bytes after 16 bits": lambda X, seen: ZNormalizer().fit(seen.astype("u2") * 16).transform(X),
+    "16 bits after bytes": lambda X, seen: ZNormalizer().fit(seen).transform(X.astype("u2") * 16),
+    "12 bits": lambda X, seen: ImageNetNormalizer().transform(X.astype("u2") * 16),
     "twice": lambda X, seen: twice(ImageNetNormalizer(), X),
     "twice to -1..1": lambda X, seen: twice(FixedNormalizer(0.5, 0.5), floats(X) / 255),
     "twice from bytes to -1..1": lambda X, seen: twice(FixedNormalizer(127.5, 127.5), X),
@@ -211,7 +211,7 @@ def X(rng):
 
 @pytest.mark.parametrize(
     ("given", "top"),
-    [(floats, 255), (lambda X: X * np.uint16(16), 4095), (lambda X: X * 257.0, 65535)],
+    [(floats, 255), (lambda X: X.astype("u2") * 16, 4095), (lambda X: X * 257.0, 65535)],
 )
 def test_the_named_max_value_is_the_cure(backend, X, given, top):
     norm, X = ImageNetNormalizer(**backend.params), given(X)
@@ -359,7 +359,7 @@ def test_a_new_description_takes_effect_without_a_word(X, tmp_path):
         "output_layout": "NCHW",
     }
     path.write_text(json.dumps(document))
-    wide = X[:, ::-1].transpose(0, 2, 3, 1) * np.uint16(16)
+    wide = X[:, ::-1].transpose(0, 2, 3, 1).astype("u2") * 16
     assert_close(imgnorm.load(path).transform(wide), standardised(X))
     assert_close(imgnorm.load(path).partial_fit(wide).transform(wide), standardised(X))
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, overload
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.exceptions import NotFittedError
-from sklearn.utils.metadata_routing import UNUSED
 
 from imgnorm._core import parameters
 from imgnorm._core.messages import Cure, Message, message_of
@@ -82,8 +81,8 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
 
     __metadata_request__fit: ClassVar = {"groups": True}
     __metadata_request__partial_fit: ClassVar = {"groups": True}
-    __metadata_request__transform: ClassVar = {"groups": True, "out": UNUSED}
-    __metadata_request__inverse_transform: ClassVar = {"groups": True, "dtype": UNUSED}
+    __metadata_request__transform: ClassVar = {"groups": True}
+    __metadata_request__inverse_transform: ClassVar = {"groups": True}
     _for_transform_too = ("groups",)
 
     def fit(

@@ -270,7 +270,7 @@ def test_bytes_for_a_deep_site_stop_also_beside_another_site():
 
 
 def test_the_depth_that_a_file_declares_holds_for_every_group(tmp_path):
-    deep = X * np.uint16(16)
+    deep = X.astype("u2") * 16
     for number, (image, site) in enumerate(zip(deep, SITES, strict=True)):
         pixels = image.transpose(1, 2, 0).astype(">u2").tobytes()
         (tmp_path / f"{number:02}_{site}.ppm").write_bytes(b"P6 7 6 4095\n" + pixels)

@@ -177,6 +177,8 @@ def _as_ome(rgb, bits, path):
 @pytest.mark.parametrize("kind", ["jpeg2k", "jpegxl", "avif", "jpeg8", "ppm", "tiff", "ome"])
 def test_auto_goes_by_the_declared_depth(tmp_path, kind, bits):
     rgb, path = noise(20, 30, 3, dtype="u2") >> (16 - bits), tmp_path / "a"
+    if (kind == "jpegxl" or (kind, bits) == ("jpeg8", 10)) and imagecodecs.__version__ < "2025":
+        pytest.skip("this imagecodecs does not write the depth")
     if kind == "tiff":
         write_scene(path, chw(rgb), nbits=bits, photometric="RGB")
     elif kind in ("ppm", "ome"):
@@ -193,6 +195,7 @@ def test_auto_goes_by_the_declared_depth(tmp_path, kind, bits):
 
 
 @pytest.mark.parametrize(("shape", "bits"), [((16, 16), 14), ((600, 9), 16), ((2, 9, 9, 3), 12)])
+@pytest.mark.skipif(imagecodecs.__version__ < "2025", reason="it does not write the depth")
 def test_the_depth_of_jpeg_xl_is_found_behind_any_header(shape, bits):
     frames = noise(*shape, dtype="u2") >> (16 - bits)
     data = imagecodecs.jpegxl_encode(frames, lossless=True, bitspersample=bits)

@@ -41,7 +41,8 @@ def test_processes_that_start_cold_together_share_no_cache_file(tmp_path):
     for _ in ("cold", "cached"):
         started = [processes.start(TRANSFORM, name, NUMBA_CACHE_DIR=tmp_path) for name in types]
         assert [processes.finish(process) for process in started] == [EXPECTED] * 3
-        assert len(list(tmp_path.rglob("*.nbi"))) == len(list(tmp_path.rglob("*.nbc"))) == 3
+        # Three kernels write, and two look at the signed types first.
+        assert len(list(tmp_path.rglob("*.nbi"))) == len(list(tmp_path.rglob("*.nbc"))) == 5
 
 
 @pytest.mark.slow
