@@ -1,4 +1,7 @@
-"""Each common mistake stops, its cure gives the right numbers, and sound data raises no alarm."""
+"""Each common mistake stops, its cure gives the right numbers, and sound data raises no alarm.
+
+.ci/gpu collects this file without Dask or pandas, so the tests that need them import them.
+"""
 
 import copy
 import json
@@ -6,9 +9,7 @@ import os
 import pickle
 from functools import partial
 
-import dask.array
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -51,6 +52,8 @@ def twice(norm, X):
 
 
 def lazy(X):
+    import dask.array
+
     return dask.array.from_array(X, (1, -1, -1, -1))
 
 
@@ -398,6 +401,8 @@ def test_a_mean_follows_its_file_until_it_is_fitted(tmp_path):
 
 
 def test_columns_are_checked_by_name_and_rows_follow_set_output(rng):
+    import pandas as pd
+
     frame = pd.DataFrame(rng.random((5, 4)), columns=list("abcd"))
     for step in (Unflatten((1, 2, 2)), Flatten()):
         with pytest.raises(ValueError, match="feature names"):

@@ -1,16 +1,16 @@
-"""Each group is as if it had been fitted alone."""
+"""Each group is as if it had been fitted alone.
+
+.ci/gpu collects this file without Dask or pandas, so the tests that need them import them.
+"""
 
 import json
 import pickle
 from functools import partial
 
-import dask.array
 import numpy as np
-import pandas as pd
 import pytest
 import sklearn
 import torch
-import xarray as xr
 from PIL import Image
 from sklearn.base import clone
 from sklearn.dummy import DummyClassifier
@@ -48,6 +48,8 @@ def test_each_group_follows_its_own_formula(backend, recipe):
 
 @pytest.mark.parametrize("recipe", LEARNERS.values(), ids=LEARNERS)
 def test_chunks_merges_and_saved_files_lose_nothing(recipe, tmp_path):
+    import dask.array
+
     first = GroupedNormalizer(recipe.make()).fit(X[:5], groups=SITES[:5])
     imgnorm.save(first, tmp_path / "norm.json")
     for norm in (
@@ -65,6 +67,8 @@ def test_chunks_merges_and_saved_files_lose_nothing(recipe, tmp_path):
 
 @pytest.mark.parametrize("name", ["z", "min_max", "mean_image", "robust"])
 def test_the_inverse_an_out_and_a_lazy_array_go_by_group(name):
+    import dask.array
+
     norm, out = (
         GroupedNormalizer(RECIPES[name].make()).fit(X, groups=SITES),
         np.empty(X.shape, "f4"),
@@ -86,6 +90,8 @@ def test_masks_and_weights_stay_with_their_images(rng, name):
 
 
 def test_groups_are_found_in_records():
+    import pandas as pd
+
     records = [{"image": x, "site": site} for x, site in zip(X, SITES, strict=True)]
     for by, key, given in [
         ("site", None, records),
@@ -141,7 +147,6 @@ def test_paths_that_give_no_clear_group_stop(folder):
         (["a"] * 11 + [np.nan], "image 11 is nan"),
         (["a"] * 11 + [None], "image 11 is None"),
         (np.ma.masked_equal(np.arange(12), 11), "image 11 is None"),
-        (pd.Series([1] * 11 + [None], dtype="Int64"), "image 11 is <NA>"),
         (["a"] * 11 + [1], "mix strings and integers"),
         (SITES.reshape(2, 6), "flat list"),
     ],
@@ -280,6 +285,9 @@ def test_the_depth_that_a_file_declares_holds_for_every_group(tmp_path):
 
 @pytest.mark.parametrize("name", ["z", "mean_image"])
 def test_the_nodata_of_a_lazy_data_array_holds_for_every_group(name):
+    import dask.array
+    import xarray as xr
+
     norm, marked = GroupedNormalizer(RECIPES[name].make()).fit(X, groups=SITES), X.copy()
     marked[..., 0] = 255
     lazy = xr.DataArray(dask.array.from_array(marked, (1, 3, 6, 7)), attrs={"nodata": 255})
@@ -299,6 +307,8 @@ def test_each_group_has_a_mean_image_of_its_own_size():
 
 
 def test_groups_whose_bands_are_in_another_order_do_not_merge():
+    import xarray as xr
+
     bands = xr.DataArray(X, dims=("time", "band", "y", "x"), coords={"band": list("rgb")})
     first = GroupedNormalizer(ZNormalizer()).fit(bands, groups="a")
     with pytest.raises(ValueError, match="on_mismatch"):
@@ -310,3 +320,10 @@ def test_a_merge_has_parameters_of_its_own():
     for norm in (grouped, imgnorm.JitterNormalizer(ZNormalizer()).fit(X)):
         assert norm.merge().set_params(normalizer__dtype="float64").normalizer.dtype == "float64"
         assert norm.normalizer.dtype is None
+
+
+def test_a_gap_in_a_column_of_groups_is_named():
+    import pandas as pd
+
+    with pytest.raises(ValueError, match="image 11 is <NA>"):
+        GroupedNormalizer(ZNormalizer()).fit(X, groups=pd.Series([1] * 11 + [None], dtype="Int64"))

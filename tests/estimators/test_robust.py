@@ -1,6 +1,8 @@
-"""Medians and their spreads, against scikit-learn and SciPy."""
+"""Medians and their spreads, against scikit-learn and SciPy.
 
-import dask.array
+.ci/gpu collects this file without Dask or pandas, so the tests that need them import them.
+"""
+
 import numpy as np
 import pytest
 from scipy.stats import median_abs_deviation
@@ -32,6 +34,8 @@ def test_integers_equal_robust_scaler(backend, rng, dtype, params):
 @pytest.mark.parametrize("scale", [1, "normal"])
 @pytest.mark.parametrize("n_images", [3, 4])
 def test_the_median_absolute_deviation_equals_scipys(rng, scale, n_images):
+    import dask.array
+
     X = rng.integers(0, 60000, (n_images, 2, 7, 9), "uint16")
     norm = RobustNormalizer(spread="mad", unit_variance=scale != 1).fit(dask.array.from_array(X, 2))
     np.testing.assert_allclose(norm.scale_, median_abs_deviation(table(X), scale=scale), rtol=1e-14)
