@@ -139,14 +139,6 @@ class Backend(NamedTuple):
             return _torch().per_image_scaling(pixels, nodata, method)
         return cpu_per_image.per_image_scaling(pixels, nodata, method, self.n_threads)
 
-    def bind_z_score(self, pixels: Pixels, affine: Affine, out: Array, in_place: bool) -> Write:
-        """As ``bind``, but each image is standardised first. See ``fuses_z_score``."""
-        return cpu_per_image.ZScoreLauncher(pixels, affine, out, self.n_threads, in_place)
-
-    def fuses_z_score(self, pixels: Pixels, target: str) -> bool:
-        on_kernels = isinstance(pixels.values, np.ndarray) and self.name != "torch"
-        return on_kernels and cpu_per_image.ZScoreLauncher.takes(pixels, target)
-
 
 def _torch() -> ModuleType:
     from imgnorm._backends.torch import operations

@@ -88,10 +88,6 @@ class PerImageMethod(NamedTuple):
     clip: bool
 
     @property
-    def is_plain_z_score(self) -> bool:
-        return self.method == "z" and self.per_channel and not self.clip
-
-    @property
     def needs_percentiles(self) -> bool:
         return self.percentiles != (0, 100) and (self.method == "minmax" or self.clip)
 

@@ -162,9 +162,7 @@ class Plan:
         if batch.valid is not None and batch.valid.any():
             valid = np.broadcast_to(launch.view_input(batch.valid), pixels.values.shape)
             counted = pixels._replace(valid=valid)
-        affine = self.affine(
-            counted, launch.source, launch.result.dtype, batch.colour, terms, launch.is_fused
-        )
+        affine = self.affine(counted, launch.source, launch.result.dtype, batch.colour, terms)
         if launch.check is not None and not launch.looks_right(pixels.values):
             launch.check(counted, affine, batch.name)
         if launch.in_place:
@@ -221,12 +219,10 @@ class Plan:
         target: str,
         colour: str | None,
         terms: PerImageTerms | None,
-        fused: bool = False,
     ) -> Affine:
-        """If it is ``fused``, the back end measures each image's own statistics as it writes."""
         formula, masked = self.formula, pixels.missing is not None
         n_channels = pixels.values.shape[1]
-        if terms is None and formula.per_image and not fused and 0 not in pixels.values.shape:
+        if terms is None and formula.per_image and 0 not in pixels.values.shape:
             nodata = formula.options.nodata_in(source)
             ordered = pixels.in_order(formula.units.channel_order(n_channels, colour))
             terms = self.backend.per_image_scaling(ordered, nodata, formula.per_image)
@@ -341,13 +337,6 @@ class _Launch:
         )
 
         own, pixels = formula.per_image, self.pixels(values, batch.missing)
-        self.is_fused = (
-            own is not None
-            and own.is_plain_z_score
-            and plan.copy
-            and out is terms is batch.valid is formula.units.input_order is None
-            and plan.backend.fuses_z_score(pixels, self.result.dtype)
-        )
         # Given statistics may have had a mask, which left out the very pixels that would be found.
         self.check = None if own and terms is not None else plan.pixel_check(self.source)
         self.looks_right = self.check.bind(pixels) if self.check else lambda values: True
@@ -359,8 +348,7 @@ class _Launch:
     def write(self, pixels: Pixels, affine: Affine, out: Array) -> None:
         out = self._view_result(np.asarray(out) if isinstance(out, np.ndarray) else out)
         if self._write is None:
-            bind = self._backend.bind_z_score if self.is_fused else self._backend.bind
-            self._write = bind(pixels, affine, out, self.in_place)
+            self._write = self._backend.bind(pixels, affine, out, self.in_place)
         self._write(pixels, affine, out)
 
     def function(self, affine: Affine, x: Array, values: Array, out: Array) -> Repeat:

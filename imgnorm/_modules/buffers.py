@@ -181,14 +181,13 @@ class DevicePlan(Plan):
         target: str,
         colour: str | None,
         terms: PerImageTerms | None,
-        fused: bool = False,
     ) -> Affine:
         x = pixels.values
         beside_buffers = isinstance(x, torch.Tensor) and x.device == self._kernel_device
         if terms is not None or not beside_buffers or is_tracked(x) or not runs_on(x.device):
             formula = self.read_formula()
             plan = Plan(formula, self.backend, inverse=self.inverse, keeps_affines=False)
-            return plan.affine(pixels, source, target, colour, terms, fused)
+            return plan.affine(pixels, source, target, colour, terms)
 
         affine = super().affine(pixels, source, target, colour, terms)
         if READ_TERMS not in affine.prepared:

@@ -220,9 +220,6 @@ class Launcher:
     ``out`` overlaps the pixels only ``in_place``. It holds on to no array.
     """
 
-    whole_axes: tuple[int, ...] = (1,)  # which no block cuts
-    largest_block = blocks.TASK_SIZE
-
     def __init__(
         self, pixels: Pixels, affine: Affine, out: np.ndarray, n_threads: int | None, in_place: bool
     ) -> None:
@@ -262,11 +259,11 @@ class Launcher:
         n_threads = blocks.thread_count(self._n_threads, out.size, not self._direct)
         limit = blocks.task_size(out.size, n_threads) if self._direct else blocks.CONVERTED_SIZE
         shape = out.shape[:2] + self._rows.size[-2:]
-        whole_axes = (*self.whole_axes, 3) if self._mirrors else self.whole_axes
+        whole_axes = (1, 3) if self._mirrors else (1,)
         indices = (
             (*index[:2], *plane, *index[2:])
             for plane in self._rows.planes()
-            for index in split(shape, min(limit, self.largest_block), whole_axes)
+            for index in split(shape, limit, whole_axes)
         )
         run_tasks(lambda index: self.run(whole.select(index)), indices, n_threads)
 

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def"
-"""Each host image's own statistics, and the z-score that uses them while it is still cached."""
+"""Measuring the statistics of each image in a NumPy array."""
 
 from collections.abc import Callable
 from functools import cache
@@ -7,15 +7,14 @@ from functools import cache
 import numpy as np
 
 from imgnorm._backends.cpu import blocks
-from imgnorm._backends.cpu.apply import Block, Launcher
 from imgnorm._backends.cpu.blocks import FitVariant, kernel_call
 from imgnorm._backends.cpu.compiler import array_type, compile_kernel
 from imgnorm._backends.cpu.intrinsics import is_valid, pointer
 from imgnorm._backends.cpu.moments import moments
 from imgnorm._backends.cpu.threads import run_tasks
-from imgnorm._core.arrays import FLOAT_TYPES, INTEGER_RANGES, type_name
+from imgnorm._core.arrays import INTEGER_RANGES, type_name
 from imgnorm._core.formula import PerImageMethod, PerImageScaling
-from imgnorm._core.moments import NOISE, Moments
+from imgnorm._core.moments import Moments
 from imgnorm._core.pixels import Pixels, as_rows, split
 
 
@@ -117,58 +116,3 @@ def _percentiles_kernel(variant: FitVariant) -> Callable[..., None]:
     results = array_type("float64", 3, writable=True)
     signature = variant.signature(*[array_type("float64", 2)] * 3, results)
     return compile_kernel(percentiles, variant, signature)
-
-
-class ZScoreLauncher(Launcher):
-    """Measures a few images and normalises them at once. Its affine is that of mean 0 and std 1.
-
-    It finds an infinite pixel only as it writes, so it is for results that are new.
-    """
-
-    whole_axes = (1, 2, 3)
-    largest_block = 1 << 20
-
-    @classmethod
-    def takes(cls, pixels: Pixels, target: str) -> bool:
-        """Larger images are better shared among threads, and single pixels have no spread."""
-        values = pixels.values
-        fits = values.size > 0 and values.shape[1] < values[0].size <= cls.largest_block
-        has_rows = fits and pixels.valid is None and len(as_rows(pixels)) == 1
-        return has_rows and blocks.is_readable(pixels) and target in FLOAT_TYPES
-
-    def run(self, block: Block) -> None:
-        terms = block.terms
-        pixels = Pixels(block.values, block.missing)
-        own = Moments.concatenate(list(moments(pixels, terms.nodata, 1, each_image=True)))
-        for real in (terms.real, "float64"):
-            table = np.empty((5, *own.weight.shape), real)
-            if _z_terms_kernel(real)(*own, table):
-                super().run(block._replace(terms=terms._replace(real=real, table=table)))
-                return
-            own.check_finite("X")
-
-
-@cache
-def _z_terms_kernel(real_name: str) -> Callable[..., bool]:
-    """What ``Affine.rounded`` would give. False if the terms are too large for the type."""
-    real, largest = np.dtype(real_name).type, 1e30 if real_name == "float32" else np.inf
-
-    def z_terms(weight, means, residuals, squares, minimum, maximum, table):
-        for n in range(weight.shape[0]):
-            for c in range(weight.shape[1]):
-                mean, gain = means[n, c] + residuals[n, c], 1.0
-                std = np.sqrt(squares[n, c] / weight[n, c])
-                if minimum[n, c] == maximum[n, c]:
-                    mean = minimum[n, c]
-                elif weight[n, c] and not std <= NOISE * abs(mean):  # NaN goes on, and fails
-                    gain = 1 / std
-                if not (abs(mean) < largest and 1 / largest < gain < largest):
-                    return False
-                centre = real(mean)
-                table[0, n, c], table[1, n, c] = centre, gain
-                table[2, n, c] = (centre - mean) * gain
-                table[3, n, c], table[4, n, c] = -np.inf, np.inf
-        return True
-
-    signature = (*[array_type("float64", 2)] * 6, array_type(real_name, 3, writable=True))
-    return compile_kernel(z_terms, (real_name,), signature)

@@ -1,4 +1,4 @@
-"""The kernels that count values, and the z-score that is fused with its statistics."""
+"""The kernels that count values, and per-image statistics over many blocks."""
 
 import numpy as np
 import pytest
@@ -58,7 +58,7 @@ def test_each_images_percentiles_are_numpys(rng, dtype, per_channel, percentiles
 
 
 @pytest.mark.parametrize("scale", [1, 1e-36, 1e35])
-def test_the_fused_z_score_over_many_blocks_and_at_any_scale(rng, scale):
+def test_the_z_score_over_many_blocks_and_at_any_scale(rng, scale):
     X = (rng.normal(3, 1, (70, 3, 100, 100)) * scale).astype("float32")
     exact = X.astype(np.float64)
     expected = (exact - exact.mean((2, 3), keepdims=True)) / exact.std((2, 3), keepdims=True)
