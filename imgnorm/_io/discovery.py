@@ -1,61 +1,53 @@
-"""Finding the images that paths, folders, archives, globs and URLs stand for."""
+"""Finding the images that paths, folders, archives, globs and URLs stand for.
 
-# Path would respell the caller's names, and is slow by the million.
-# ruff: noqa: PTH100, PTH110, PTH111, PTH112, PTH114, PTH118, PTH119, PTH122
+Each of those is a *source*. A search lists a source's files (``walking.py``), drops the excluded
+ones (``exclusion.py``), and keeps those that are images (``roles.py``).
+"""
+
+# Path would respell the caller's names, and is slow for millions of files.
+# ruff: noqa: PTH112, PTH118
 
 import errno
-import fnmatch
 import functools
 import os
-import re
-import unicodedata
-import zlib
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from enum import Enum, auto
-from pathlib import Path
-from typing import BinaryIO
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 
 from imgnorm._core.messages import Cure, DataWarning, ForPython, Message, warn
-from imgnorm._io import names, remote
-from imgnorm._io.decoders import FORMAT_NAMES, FORMATS, SIGNATURE_BYTES, identify
+from imgnorm._io import names, roles, walking
+from imgnorm._io.decoders import FORMAT_NAMES
 from imgnorm._io.errors import read_error
-from imgnorm._io.names import WILDCARD, is_archive, is_url
+from imgnorm._io.exclusion import excluder, pattern_for_type_of, patterns_in
+from imgnorm._io.names import WILDCARD, is_archive, is_url, shown
+from imgnorm._io.roles import Role, image_extension, is_named_as_image
 from imgnorm._io.storage import Storage
+from imgnorm._io.walking import OnError
 
-# Told of each path that cannot be read. It raises, or lets the search go on.
-OnError = Callable[[str, OSError], None]
+__all__ = ["OnError", "Search", "excluder", "image_extension", "is_named_as_image", "patterns_in"]
 
-_BY_EXTENSION = {each: row for row in FORMATS for each in row.extensions.split()}
-_EXTENSIONS = tuple(_BY_EXTENSION)
-# These are listed unopened, so that a damaged one is reported when it is read.
-_ALWAYS_IMAGES = tuple(
-    each for each, row in _BY_EXTENSION.items() if not (row.holds_image or row.needs)
-)
-_LABELS = {"cls", "csv", "geojson", "json", "jsonl", "md", "tsv", "txt", "xml", "yaml", "yml"}
-# Overviews, masks, previews, backups and downloads start like an image, but would repeat one.
-_SIDECARS = {"aux", "bak", "crdownload", "msk", "orig", "ovr", "part", "thm", "tmp"}
-_RAW = {"3fr", "arw", "cr2", "cr3", "crw", "dng", "iiq", "nef", "nrw", "orf", "pef", "raf", "rw2"}
-_RAW |= {"rwl", "sr2", "srw", "x3f"}
-_UNSUPPORTED = {"czi", "dds", "exr", "fits", "fts", "jxr", "lif", "mha", "mhd", "nd2", "nrrd"}
-_UNSUPPORTED |= {"pam", "pcx", "pfm", "psd", "qoi", "sgi", "tga", "xbm", "xcf", "xpm", *_RAW}
-# Documents, annotations, point clouds, and what a system or a training run leaves behind.
-_NO_PIXELS = {"doc", "docx", "pdf", "rtf", "xls", "xlsx", "dbf", "gpkg", "shp", "shx", "bin", "flo"}
-_NO_PIXELS |= {"mat", "pcd", "ply", "cache", "ckpt", "db", "exe", "ico", "ini", "lnk", "pkl", "pt"}
-_NO_PIXELS |= {"pth", "pyc", "safetensors", "joblib", "onnx", "pickle", "odt", "pptx", "sqlite"}
-_NO_PIXELS |= {"las", "laz", "roi", "ttf", "mp3", "wav"}
-_NOT_TEXT = re.compile(rb"[\x00-\x08\x0e-\x1a]")
-_TEXT_BYTES = 4096  # Past the header of a format that starts as text.
+# A message lists at most this many patterns to exclude. More would bury its advice.
+_MAX_SUGGESTED_PATTERNS = 8
+# An image may have a file or two of annotations, such as a .mat or a point cloud. Where there are
+# more than that, they may be the data itself.
+_MAX_ARRAY_FILES_PER_IMAGE = 2
 
-# ImageType is among the first fields, and its third value says what the image is for.
-_IMAGE_TYPE = re.compile(rb"(?:ORIGINAL|DERIVED) ?\\[A-Z ]*\\([A-Z]*)")
-_ACCESSORIES = (b"LOCALIZER", b"OVERVIEW", b"LABEL", b"THUMBNAIL")
-_DEFLATED = b"1.2.840.10008.1.2.1.99"
+# A file's real folder and its name there, which are the same however its path is spelt.
+_Identity = tuple[str, str]
 
 
 class Search:
-    """One listing. ``root`` is the folder that its sources share."""
+    """The search for the images of one ``ImageFiles``.
+
+    ``on_error`` is called for whatever cannot be read, and ``skips_errors`` says whether it returns
+    in place of raising.
+
+    Attributes
+    ----------
+    root : str
+        The folder that all the sources share.
+    left_out : list of str
+        The files that were found and are not read, other than labels and sidecars.
+    """
 
     def __init__(
         self,
@@ -63,410 +55,353 @@ class Search:
         exclude: str | Sequence[str] | None,
         has_reader: bool,
         on_error: OnError,
+        skips_errors: bool = False,
     ) -> None:
-        self._storage, self._has_reader, self._on_error = storage, has_reader, on_error
-        self._patterns = patterns_in(exclude)
-        self._is_excluded: Callable[[str], object] | None = None
-        self._unknown: list[str] = []
-        self._has_skipped = False
-        self._real_path = functools.cache(os.path.realpath)
         self.root = ""
         self.left_out: list[str] = []
+        self._storage = storage
+        self._patterns = patterns_in(exclude)
+        self._has_reader = has_reader
+        self._on_error = on_error
+        self._skips_errors = skips_errors
+        self._is_excluded: Callable[[str], object] | None = None
+        self._unknown_files: set[str] = set()
+        self._has_skipped_archive = False
+        self._real_path = functools.cache(os.path.realpath)
 
     def find(self, sources: list[str], is_list: bool) -> list[str]:
-        """List the images. Those that are named keep their repeats, and the others count once."""
+        """Return the images. A file that is named keeps its repeats, and any other counts once."""
         if not sources:
             raise ValueError("No images found: the list of paths is empty. Pass a folder or files.")
-        self._start_at(names.common_folder([self._root_of(source) for source in sources]))
-        listings: list[list[str] | None] = []
-        for source in sources:
-            try:
-                listings.append(self._unpacked(source, self._files_in(source)))
-            except OSError as error:
-                if not is_list:
-                    raise
-                self._report(source, error)
-                listings.append(None)  # It keeps its place, so that the rest line up with labels.
-        named = [source for source, files in zip(sources, listings, strict=True) if files is None]
-        seen = set(map(self._identity, named if any(listings) else ()))
-        paths = []
-        for source, files in zip(sources, listings, strict=True):
+        self._set_root(names.common_folder([self._root_of(source) for source in sources]))
+        listings = [(source, self._list_source(source, is_list)) for source in sources]
+
+        # A file that is named counts there, and not again in a folder that holds it.
+        seen: set[_Identity] = set()
+        if any(files for _, files in listings):
+            seen = {self._identity(source) for source, files in listings if files is None}
+
+        images = []
+        for source, files in listings:
             if files is None:  # A file that is named is an image, whatever it is called.
-                paths += self._kept([source])
-            elif len(sources) == 1 and not WILDCARD.search(source):
-                paths += self._images_in(source, files)
+                images += self._not_excluded([source])
+            elif len(sources) == 1 and not WILDCARD.search(source):  # Nothing can repeat.
+                images += self._images_among(files, source)
             else:
-                paths += self._unseen(self._images_in(source, files), seen)
-        if not paths:
-            cause = f"exclude={self._patterns} leaves none" if self._patterns else "none is intact"
-            raise ValueError(Message(f"No images found in {sources[0]}: {cause}."))
-        self.left_out = self._unseen(self.left_out, seen)
-        if unknown := sorted(set(self._unknown).intersection(self.left_out)):
-            warn(_left_out_message(unknown), DataWarning)
-        return paths
+                images += self._not_yet_seen(self._images_among(files, source), seen)
+
+        if not images:
+            cause = "none of the files can be read"
+            if self._patterns:
+                cause = f"exclude={self._patterns} leaves none"
+            raise ValueError(Message(f"No images found in {shown(sources[0])}: {cause}."))
+        self.left_out = self._not_yet_seen(self.left_out, seen)
+        self._check_unknown_files(images)
+        return images
 
     def among(self, paths: list[str], root: str) -> list[str]:
-        """Those of an earlier listing that are not excluded."""
-        self._start_at(root)
-        return self._kept(paths)
+        """Return the paths from an earlier search, under its ``root``, that are not excluded."""
+        self._set_root(root)
+        return self._not_excluded(paths)
 
-    def _start_at(self, root: str) -> None:
-        self.root = root
-        self._is_excluded = excluder(self._patterns, root) if self._patterns else None
-
-    def _kept(self, paths: list[str]) -> list[str]:
-        if (is_excluded := self._is_excluded) is None:
-            return paths
-        return [path for path in paths if not is_excluded(names.within(self.root, path))]
-
-    def _identity(self, path: str) -> tuple[str, str]:
-        """The same for a file whichever way its folder is spelt, or linked to."""
-        folder = names.folder_of(path)
-        return self._real_path(folder), path[len(folder) :]
-
-    def _unseen(self, paths: list[str], seen: set[tuple[str, str]]) -> list[str]:
-        unseen = []
-        for path in paths:
-            if (identity := self._identity(path)) not in seen:
-                seen.add(identity)
-                unseen.append(path)
-        return unseen
-
-    def _report(self, path: str, error: OSError) -> None:
-        if len(self._kept([path, path + "/"])) == 2:  # "locked/*" excludes the folder too.
-            self._on_error(path, error)
+    # Roots, exclusion and repeats
 
     def _root_of(self, source: str) -> str:
-        """A folder or an archive itself, the folder of a file, or that before a wildcard."""
-        plain = names.without_query(source)
-        if is_named_as_image(source) and not WILDCARD.search(plain):  # Quick, for a long list.
+        """Return the folder that a source's images are in, ending in a separator.
+
+        That is a folder or an archive itself, the folder of a file, or the last folder before a
+        glob's first wildcard.
+        """
+        wildcard = WILDCARD.search(names.without_query(source))
+        if is_named_as_image(source) and not wildcard:  # A long list of files needs no disk access.
             return names.folder_of(source)
         if os.path.isdir(source):
             return os.path.join(source, "")
-        if not os.path.lexists(source) and (glob := WILDCARD.search(plain)):
-            return names.folder_of(source[: glob.start()])
+        if wildcard and not os.path.lexists(source):
+            return names.folder_of(source[: wildcard.start()])
         if is_archive(source) or is_url(source) or self._storage.split(source):
             return source.rstrip("/") + "/"
         return names.folder_of(source)
 
-    def _unpacked(self, source: str, files: list[str] | None) -> list[str] | None:
-        """Their members, if the files are all archives and were not just found in a folder."""
-        if not files or not all(map(is_archive, files)) or os.path.isdir(source):
-            return files
-        archives = self._kept(sorted(files))  # If all are excluded, that shows in the next step.
-        return [file for each in archives for file in self._members(each)] if archives else files
+    def _set_root(self, root: str) -> None:
+        """Set the shared folder, and compile the patterns of ``exclude``, which depend on it."""
+        self.root = root
+        if self._patterns:
+            self._is_excluded = excluder(self._patterns, root)
 
-    def _images_in(self, source: str, files: list[str]) -> list[str]:
-        kept = self._kept(files)
-        if not kept and (files or self._has_skipped):
-            return []
+    def _not_excluded(self, paths: list[str]) -> list[str]:
+        """Return the paths that no pattern of ``exclude`` matches."""
+        if self._is_excluded is None:
+            return paths
+        return [path for path in paths if not self._is_excluded(names.within(self.root, path))]
 
-        by_role: dict[Role, list[str]] = {role: [] for role in Role}
-        for file in kept:  # In their stored order, for the sake of a compressed tar.
-            try:
-                by_role[_role_of(file, self._storage, self._has_reader)].append(file)
-            except OSError as error:
-                self._on_error(file, error)
-        # A series leaves out its localizers, but those that stand alone are what was meant.
-        images = by_role.pop(Role.IMAGE) + (by_role.pop(Role.DICOM) or by_role.pop(Role.ACCESSORY))
-        self._report_unreadable(sorted(by_role[Role.UNREADABLE]), images)
-        if not images:
-            raise _no_images(source, len(kept), min(by_role[Role.UNKNOWN] or kept, default=None))
-        self._unknown += by_role[Role.UNKNOWN]
-        del by_role[Role.COMPANION]
-        self.left_out += sorted(file for others in by_role.values() for file in others)
-        return sorted(images)
+    def _identity(self, path: str) -> _Identity:
+        """Return a key that is the same for a file however its folder is spelt or linked to."""
+        folder = names.folder_of(path)
+        return self._real_path(folder), path[len(folder) :]
 
-    def _report_unreadable(self, paths: list[str], images: list[str]) -> None:
-        """A raw file beside its own JPEG is no loss."""
-        developed = {names.without_extension(image) for image in images} if paths else set()
+    def _not_yet_seen(self, paths: list[str], seen: set[_Identity]) -> list[str]:
+        """Return the paths of the files that are not in ``seen``, each once, and add them to it."""
+        new_paths = []
         for path in paths:
-            is_raw = names.extension_of(path) in _RAW
-            if not (is_raw and names.without_extension(path) in developed):
-                advice = Message(" Convert such files to PNG or TIFF", *_to_exclude(path))
-                self._on_error(path, read_error(path, "its format is not supported.", advice))
+            identity = self._identity(path)
+            if identity not in seen:
+                seen.add(identity)
+                new_paths.append(path)
+        return new_paths
+
+    def _report_unless_excluded(self, path: str, error: OSError) -> None:
+        """Report a file or a folder that cannot be listed, unless the user has excluded it."""
+        # The second spelling lets the pattern "locked/*" exclude the folder "locked" itself.
+        spellings = [path, path + "/"]
+        if self._not_excluded(spellings) == spellings:
+            self._on_error(path, error)
+
+    # Listing the files of a source
+
+    def _list_source(self, source: str, is_list: bool) -> list[str] | None:
+        """Return the files that a source holds, or None if it is a single file."""
+        try:
+            files = self._files_in(source)
+            # Archives are opened if they were named or matched, but not if they lie in a folder.
+            if files and all(map(is_archive, files)) and not os.path.isdir(source):
+                return self._members_of_all(files)
+            return files
+        except OSError as error:
+            if not is_list:
+                raise
+            self._report_unless_excluded(source, error)
+            return None  # It keeps its place in the list, so that the rest line up with labels.
 
     def _files_in(self, source: str) -> list[str] | None:
-        """All that are not hidden, or None if the source is one file and no archive."""
+        """Return a source's files that are not hidden, or None for one file that is no archive."""
         if source in self._storage.encoded:
             return None
         if os.path.isdir(source):
-            return _files_under([source], self._report)
-        if member := self._storage.split(source):
-            return self._part_of_archive(source, *member)
-        if (members := self._part_of_each_archive(source)) is not None:
+            return walking.files_under([source], self._report_unless_excluded)
+        member = self._storage.split(source)
+        if member is not None:
+            return self._files_inside_archive(source, *member)
+        members = self._files_inside_glob_of_archives(source)
+        if members is not None:
             return members
+
+        files = self._expand(source)
+        if files == [source] and not is_archive(source):
+            return None
+        return files
+
+    def _expand(self, source: str) -> list[str]:
+        """Return the files that a URL, a local glob or a local file stands for."""
         if is_url(source):
             is_glob = WILDCARD.search(names.without_query(source))
-            is_file = not is_glob and (is_archive(source) or is_named_as_image(source))
-            files = [source] if is_file else self._list_url(source)
-        elif os.path.lexists(source):
-            files = [source]
-        else:
-            files = _glob(source, self._report) if WILDCARD.search(source) else []
-            if not files and "*" not in source and "?" not in source:
-                raise FileNotFoundError(errno.ENOENT, "No such file or folder", source)
-        return None if files == [source] and not is_archive(source) else files
+            if not is_glob and (is_archive(source) or is_named_as_image(source)):
+                return [source]  # This saves a request for each of a long list of files.
+            return self._glob(source)
+        if os.path.lexists(source):
+            return [source]
 
-    def _list_url(self, url: str) -> list[str]:
-        return remote.list_url(url, self._storage.max_bytes, self._report)
+        files = self._glob(source) if WILDCARD.search(source) else []
+        # Brackets alone are more likely part of a mistyped name than a glob that matches nothing.
+        if not files and "*" not in source and "?" not in source:
+            raise FileNotFoundError(errno.ENOENT, "No such file or folder", shown(source))
+        return files
+
+    def _glob(self, pattern: str) -> list[str]:
+        """Return the files that match a glob, on disk or at a URL."""
+        if is_url(pattern):
+            return walking.UrlWalk(pattern, self._storage, self._report_unless_excluded).files()
+        return walking.glob_on_disk(pattern, self._report_unless_excluded)
 
     def _members(self, archive: str) -> list[str]:
+        """Return the names of an archive's files that are not hidden, in their stored order."""
         try:
-            members = self._storage.archive(archive).index
+            index = self._storage.archive(archive).index
         except OSError as error:
             self._on_error(archive, error)
-            self._has_skipped = True
+            self._has_skipped_archive = True
             return []
-        return [f"{archive}/{name}" for name in members if not names.is_hidden(name)]
+        return [f"{archive}/{name}" for name in index if not names.is_hidden(name)]
 
-    def _part_of_archive(self, source: str, archive: str, part: str) -> list[str] | None:
-        if self._storage.archive(archive).index.get(part):
+    def _members_of_all(self, archives: list[str]) -> list[str]:
+        """Return the members of the archives that are not excluded."""
+        wanted = self._not_excluded(names.in_order(archives))
+        if not wanted:
+            # They are dropped in the next step, which must not take the source for an empty one.
+            return archives
+        return [member for archive in wanted for member in self._members(archive)]
+
+    def _files_inside_archive(self, source: str, archive: str, inner: str) -> list[str] | None:
+        """Return the members under the folder or the glob ``inner``, or None if it is a file."""
+        if self._storage.archive(archive).index.get(inner):
             return None
-        members, part = self._members(archive), part.strip("/")
-        folder = f"{archive}/{part}".rstrip("/") + "/"
-        if found := [path for path in members if path.startswith(folder)]:
-            return found
-        if not WILDCARD.search(part):
+        members = self._members(archive)
+        inner = inner.strip("/")
+        folder = f"{archive}/{inner}".rstrip("/") + "/"
+        in_folder = [member for member in members if member.startswith(folder)]
+        if in_folder:
+            return in_folder
+        if not WILDCARD.search(inner):
             cause = "No such file or folder in the archive"
-            raise FileNotFoundError(errno.ENOENT, cause, names.shown(source))
-        return _matching(members, archive, part)
+            raise FileNotFoundError(errno.ENOENT, cause, shown(source))
+        return walking.glob_in_archive(members, archive, inner)
 
-    def _part_of_each_archive(self, source: str) -> list[str] | None:
-        """None unless a glob of archives goes on inside them, as ``shards/*.tar/*.png`` does."""
-        end = names.MEMBER.search(source)
-        if not end or not WILDCARD.search(pattern := names.without_query(source[: end.end()])):
+    def _files_inside_glob_of_archives(self, source: str) -> list[str] | None:
+        """Return the members that a source such as ``shards/*.tar/*.png`` matches.
+
+        Return None for any other kind of source, which includes folders named like archives.
+        """
+        archive_end = names.MEMBER.search(source)
+        if archive_end is None:
             return None
-        found = self._list_url(pattern) if is_url(pattern) else _glob(pattern, self._report)
-        if not found or not all(map(is_archive, found)) or os.path.lexists(source):
+        archive_glob = names.without_query(source[: archive_end.end()])
+        if not WILDCARD.search(archive_glob):
             return None
-        part = source[end.end() :].replace(os.sep, "/").strip("/")
-        return [
-            path
-            for archive in self._kept(sorted(found))
-            for path in _matching(self._members(archive), archive, part)
-        ]
+        archives = self._glob(archive_glob)
+        if not archives or not all(map(is_archive, archives)) or os.path.lexists(source):
+            return None
 
+        inner_glob = source[archive_end.end() :].replace(os.sep, "/").strip("/")
+        members = []
+        for archive in self._not_excluded(names.in_order(archives)):
+            members += walking.glob_in_archive(self._members(archive), archive, inner_glob)
+        return members
 
-def _files_under(folders: list[str], on_error: OnError) -> list[str]:
-    return [file for _, files in _walk(folders, on_error) for file in files]
+    # Choosing the images among the files
 
+    def _images_among(self, files: list[str], source: str) -> list[str]:
+        """Return the images among a source's files, sorted, and add the rest to ``left_out``."""
+        candidates = self._not_excluded(files)
+        if not candidates and (files or self._has_skipped_archive):
+            return []  # The user asked to exclude or skip it all, and other sources may have more.
 
-def _walk(roots: list[str], on_error: OnError) -> Iterator[tuple[str, list[str]]]:
-    """Yield each folder in or under ``roots``, with its files, once however many links it has."""
-    # A link to a folder above a root is a loop too, and would bring in the root's neighbours.
-    real_roots = {os.path.realpath(root) for root in roots}
-    seen = {str(parent) for root in real_roots for parent in Path(root).parents} - real_roots
-    pending = deque(roots)
-    while pending:
-        folder = pending.popleft()
-        real_path = os.path.realpath(folder)
-        if real_path in seen:
-            continue
-        seen.add(real_path)
-        folders, files = _entries(folder, on_error)
-        for subfolder in folders:  # Links come last, so that a folder is known by its own name.
-            if os.path.islink(subfolder):
-                pending.append(subfolder)
+        by_role = self._group_by_role(candidates)
+        image_roles = roles.image_roles(set(by_role))
+        images = []
+        others = []
+        for role, paths in by_role.items():
+            if role in image_roles:
+                images += paths
+            elif role is not Role.COMPANION:
+                others += paths
+
+        unknown = by_role[Role.UNKNOWN]
+        if len(by_role[Role.ARRAYS]) > _MAX_ARRAY_FILES_PER_IMAGE * len(images):
+            unknown += by_role[Role.ARRAYS]
+        self._report_unsupported(names.in_order(by_role[Role.UNSUPPORTED]), images)
+        if not images:
+            raise _no_images_error(source, candidates, unknown)
+        _check_captures(by_role[Role.DICOM_CAPTURE], by_role[Role.DICOM_SLICE])
+        self._unknown_files.update(unknown)
+        self.left_out += names.in_order(others)
+        return names.in_order(images)
+
+    def _group_by_role(self, files: list[str]) -> defaultdict[Role, list[str]]:
+        """Group files by what they are. Keep their order, which is quick for a compressed tar."""
+        by_role = defaultdict(list)
+        for path in files:
+            try:
+                role = roles.role_of(path, self._storage, self._has_reader)
+            except OSError as error:
+                self._on_error(path, error)
             else:
-                pending.appendleft(subfolder)
-        yield folder, files
+                by_role[role].append(path)
+        return by_role
+
+    def _report_unsupported(self, paths: list[str], images: list[str]) -> None:
+        """Report the images that have no decoder, other than camera raw beside its own JPEG."""
+        if not paths:
+            return
+        image_stems = {names.without_extension(image) for image in images}
+        lost = []
+        for path in paths:
+            is_developed = (
+                roles.is_camera_raw(path) and names.without_extension(path) in image_stems
+            )
+            if not is_developed:
+                lost.append(path)
+        if not lost:
+            return
+        advice = Message(_how_to_use(lost[0]), self._how_to_exclude(lost, images))
+        for path in lost:
+            self._on_error(path, read_error(path, "its format is not supported.", advice))
+
+    def _check_unknown_files(self, images: list[str]) -> None:
+        """Warn of the files that may hold pixels but cannot be read, or stop if they are many.
+
+        If they are at least as many as the images, they are probably the data, and the images only
+        previews or figures.
+        """
+        unknown = [path for path in self.left_out if path in self._unknown_files]
+        if not unknown:
+            return
+        example = shown(unknown[0])
+        advice = Message(_how_to_use(example), self._how_to_exclude(unknown, images))
+        if len(unknown) >= len(images) and not self._skips_errors:
+            cause = (
+                f"Only {_count_files(len(images))} can be read, beside {len(unknown):,} that may "
+                f"hold pixels in another format, such as {example}."
+            )
+            raise ValueError(Message(cause, advice))
+        cause = f"Left out {_count_files(len(unknown))} that may hold pixels, such as {example}."
+        warn(Message(cause, advice), DataWarning)
+
+    def _how_to_exclude(self, unwanted: list[str], images: list[str]) -> Message:
+        """Return the advice to exclude some files, with patterns if a few spare all the images."""
+        new_patterns = sorted({pattern_for_type_of(path) for path in unwanted})
+        cure = Cure("exclude")
+        if len(new_patterns) <= _MAX_SUGGESTED_PATTERNS:
+            is_excluded = excluder(new_patterns, self.root)
+            if not any(is_excluded(names.within(self.root, image)) for image in images):
+                patterns = self._patterns + new_patterns
+                cure = Cure("exclude", patterns[0] if len(patterns) == 1 else patterns)
+        return Message(" If they do not belong, ", cure, ForPython(" to ImageFiles"), ".")
 
 
-def _entries(folder: str, on_error: OnError, pattern: str = "") -> tuple[list[str], list[str]]:
-    """Return the folders and the files in ``folder`` that are not hidden, and match."""
-    try:
-        with os.scandir(folder or os.curdir) as found:
-            entries = [entry for entry in found if not names.is_hidden(entry.name)]
-    except OSError as error:
-        on_error(folder, error)
-        return [], []
-    folders, files, start = [], [], os.path.join(folder, "")
-    for entry in entries:
-        path = start + entry.name
-        if pattern and not fnmatch.fnmatch(entry.name, pattern):
-            continue
-        if entry.is_symlink() and not os.path.exists(path):
-            files += _dead_link(path, on_error)
-        elif entry.is_file():  # Opening a pipe or a device could block for ever.
-            files.append(path)
-        elif entry.is_dir():
-            folders.append(path)
-    return sorted(folders), files
+def _check_captures(captures: list[str], slices: list[str]) -> None:
+    """Stop if DICOM secondary captures outnumber the slices that they would be left out for.
 
-
-def _dead_link(link: str, on_error: OnError) -> list[str]:
-    """One that is named like an image keeps its place, and is an error when it is read."""
-    if is_named_as_image(link):
-        return [link]
-    if names.extension_of(link) not in _LABELS and not os.path.islink(os.path.realpath(link)):
-        cause = "Mount it, exclude it or skip errors: there is a link to something missing"
-        on_error(link, FileNotFoundError(errno.ENOENT, cause, link))
-    return []
-
-
-def _glob(pattern: str, on_error: OnError) -> list[str]:
-    """Return the files that match, and those under the folders that match.
-
-    The standard ``glob`` follows link loops, hides unreadable folders, and takes the brackets in
-    the name of an existing folder for a pattern.
+    So many may be converted scans, and not screenshots.
     """
-    anchor = Path(pattern).anchor
-    start = anchor or ("./" if pattern.startswith("./") else "")
-    folders, files = [start], list[str]()
-    for part in Path(pattern).relative_to(anchor).parts:
-        parents, folders, files = folders, [], []
-        for parent in parents:
-            literal = os.path.join(parent, part)
-            if part == "**":
-                folders += [folder for folder, _ in _walk([parent], on_error)]
-            elif os.path.exists(literal):
-                (folders if os.path.isdir(literal) else files).append(literal)
-            elif os.path.lexists(literal):
-                files += _dead_link(literal, on_error)
-            elif WILDCARD.search(part):
-                subfolders, contents = _entries(parent, on_error, part)
-                folders += subfolders
-                files += contents
-    return files + _files_under(folders, on_error)
+    if slices and len(captures) > len(slices):
+        cause = (
+            f"DICOM secondary captures, such as {shown(min(captures))}, outnumber the scanner's "
+            f"own slices, such as {shown(min(slices))}. They may be screenshots or converted "
+            "scans. To use both kinds, list the files one by one. To leave out either kind, "
+        )
+        raise ValueError(Message(cause, Cure("exclude"), ForPython(" to ImageFiles"), "."))
 
 
-class Role(Enum):
-    IMAGE = auto()
-    DICOM = auto()
-    ACCESSORY = auto()  # A DICOM localizer, overview, label or thumbnail.
-    UNREADABLE = auto()  # An image, in a format that cannot be read.
-    COMPANION = auto()  # A label or a sidecar.
-    UNKNOWN = auto()  # It may hold pixels, for all that can be told.
-    TEXT = auto()
-    OTHER = auto()
+def _no_images_error(source: str, files: list[str], unknown: list[str]) -> ValueError:
+    """Return the error for a source with no image among its files. ``unknown`` may hold pixels."""
+    cause = f"No images found in {shown(source)}, among {_count_files(len(files))}"
+    example = min(unknown or files, default="")
+    if example:
+        cause += f", such as {shown(example)}"
+
+    if is_archive(example):
+        advice = _how_to_use(example)
+    elif unknown:
+        advice = Message(
+            _how_to_use(example), ForPython(" Use exclude for the files that a reader should skip.")
+        )
+    else:
+        advice = Message(
+            f" Check the path: it should hold {FORMAT_NAMES} files that are not hidden. In a glob, "
+            "'**' searches subfolders, and letter case matters.",
+            ForPython(" For another format, pass a reader to ImageFiles."),
+        )
+    return ValueError(Message(cause, ".", advice))
 
 
-def is_named_as_image(path: str) -> bool:
-    return names.without_query(path).lower().endswith(_EXTENSIONS)
+def _how_to_use(example: str) -> Message:
+    """Return the advice for using files like ``example``, which cannot be read as images."""
+    if is_archive(example):
+        return Message(" To use such files, name the archive, or give a glob of archives alone.")
+    reader = ForPython(", or pass a reader to ImageFiles")
+    return Message(" To use such files, convert them to PNG or TIFF", reader, ".")
 
 
-def image_extension(path: str) -> str:
-    """Such as ``.HEIC`` or ``.nii.gz``, as the path spells it. Empty if it is no format's."""
-    plain = names.without_query(path)
-    return next((plain[-len(each) :] for each in _EXTENSIONS if plain.lower().endswith(each)), "")
-
-
-def _role_of(path: str, storage: Storage, has_reader: bool) -> Role:
-    """Judge a file by its extension or, where that says nothing, by its first bytes.
-
-    An image that needs an extra is an image: reading it says what to install.
-    """
-    if path.lower().endswith(_ALWAYS_IMAGES):
-        return Role.IMAGE
-    extension = names.extension_of(path)
-    if extension in _LABELS:
-        return Role.COMPANION
-    if has_reader:
-        return Role.IMAGE
-    if extension in _SIDECARS or extension.endswith("~"):
-        return Role.COMPANION
-    if extension in _UNSUPPORTED:
-        return Role.UNREADABLE
-    named = _BY_EXTENSION.get(image_extension(path).lower())
-    if named is not None and named.holds_image is None:
-        return Role.IMAGE
-    try:
-        with storage.open_start(path) as file:
-            role = _role_by_content(file)
-    except Exception as error:
-        if isinstance(error, OSError) and not (named or extension in _NO_PIXELS):
-            raise
-        role = Role.UNKNOWN
-    if role is Role.UNKNOWN and extension in _NO_PIXELS:
-        return Role.OTHER
-    return Role.IMAGE if named and role in (Role.UNKNOWN, Role.TEXT) else role
-
-
-def _role_by_content(file: BinaryIO) -> Role:
-    start = file.read(_TEXT_BYTES)
-    head = start[: file.seek(min(SIGNATURE_BYTES, len(start)))]
-    if start.startswith((b"#?RADIANCE", b"#?RGBE")):  # Other .hdr files are headers.
-        return Role.UNREADABLE
-    if (row := identify(head)) is None:
-        return Role.UNKNOWN if _NOT_TEXT.search(start) else Role.TEXT
-    with suppress(Exception):  # If it is damaged or needs an extra, reading it will say so.
-        if row.holds_image and not row.holds_image(file, head):
-            return Role.COMPANION if row.name == ".npy" else Role.OTHER
-    if row.name != "DICOM":
-        return Role.IMAGE
-    if _DEFLATED in head:  # All that follows the meta group, whose length comes first.
-        deflated = start[144 + int.from_bytes(start[140:144], "little") :]
-        start = zlib.decompressobj(-zlib.MAX_WBITS).decompress(deflated, _TEXT_BYTES)
-    kind = _IMAGE_TYPE.search(start)
-    return Role.ACCESSORY if kind and kind[1] in _ACCESSORIES else Role.DICOM
-
-
-def _matching(members: list[str], archive: str, glob: str) -> list[str]:
-    patterns, start = glob.split("/") if glob else [], len(archive) + 1
-    return [path for path in members if _matches(path[start:].split("/"), patterns)]
-
-
-def _matches(parts: list[str], patterns: list[str]) -> bool:
-    """Whether a glob matches a path, or one of the folders that lead to it."""
-    if not patterns or not parts:
-        return not patterns
-    if patterns[0] == "**":
-        return _matches(parts, patterns[1:]) or _matches(parts[1:], patterns)
-    return fnmatch.fnmatchcase(parts[0], patterns[0]) and _matches(parts[1:], patterns[1:])
-
-
-def patterns_in(exclude: object) -> list[str]:
-    if exclude is None:
-        return []
-    patterns = [exclude] if isinstance(exclude, str | os.PathLike) else exclude
-    if not isinstance(patterns, list | tuple | set) or not all(
-        isinstance(pattern, str | os.PathLike) for pattern in patterns
-    ):
-        raise TypeError(f"exclude must be a glob pattern or a list of them; got {exclude!r}.")
-    return [os.fspath(each) for each in patterns]
-
-
-def excluder(patterns: list[str], root: str = "") -> Callable[[str], object]:
-    """A test of a path within ``root``. A pattern may match a file or a folder.
-
-    It may start in any folder, or with the root, as ``data/masks`` does where that is ``data``.
-    """
-    folders = names.within("", os.path.abspath(root)).rstrip("/").split("/")
-    roots = ["/".join(folders[index:]) + "/" for index in range(len(folders))] if root else []
-    globs = []
-    for pattern in patterns:
-        plain = names.within("./", pattern).removeprefix("**/").strip("/")
-        whole = names.within("", os.path.abspath(os.path.expanduser(pattern)))
-        globs += [plain, f"*/{plain}"]
-        globs += [p.removeprefix(r) for p in (plain, whole) for r in roots if p.startswith(r)]
-    globs += [each.replace("[", "[[]") for each in globs]  # A name may have brackets.
-    composed = functools.partial(unicodedata.normalize, "NFC")
-    forms = (fnmatch.translate(composed(each + end)) for each in globs for end in ("", "/*"))
-    match = re.compile("|".join(forms)).match
-    return lambda name: match(composed(name))
-
-
-def _no_images(source: str, n_files: int, example: str | None) -> ValueError:
-    found = f"No images found in {source}, among {n_files} files"
-    found += f", such as {example}. " if example else ". "
-    advice = (
-        f"Check the path: it should hold {FORMAT_NAMES} files that are not hidden. In a glob, '**' "
-        "searches subfolders, and letter case matters."
-    )
-    if example and is_archive(example):
-        advice = "To read archives, name them, or give a glob of them alone."
-    return ValueError(Message(found, advice))
-
-
-def _left_out_message(paths: list[str]) -> Message:
-    advice = "name the archive" if is_archive(paths[0]) else "convert them to PNG or TIFF"
-    cause = f"Left out {len(paths)} file(s) that may hold pixels, such as {paths[0]}. To use them, "
-    return Message(cause, advice, *_to_exclude(paths[0]))
-
-
-def _to_exclude(path: str) -> tuple[str | Cure, ...]:
-    name = os.path.basename(names.without_query(path))
-    cure = Cure("exclude", f"*{extension}" if (extension := os.path.splitext(name)[1]) else name)
-    reader = ForPython("" if is_archive(path) else ", or pass a reader")
-    return reader, ". If they do not belong, ", cure, ForPython(" to ImageFiles"), "."
+def _count_files(count: int) -> str:
+    """Return "1 file" or, for example, "1,200 files"."""
+    return "1 file" if count == 1 else f"{count:,} files"

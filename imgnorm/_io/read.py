@@ -226,9 +226,9 @@ def read_image(
 
 def read_named(file: File, label: str, options: ReadOptions) -> Decoded:
     """Read one file. If it has no path, messages call it ``label``."""
-    storage = Storage(max_bytes=options.max_bytes)
-    name = storage.name_of(file, label)
-    decoded = decode_file(storage, name, options, options.check_size)
+    with Storage(max_bytes=options.max_bytes) as storage:
+        name = storage.name_of(file, label)
+        decoded = decode_file(storage, name, options, options.check_size)
     if decoded.caveat:
         report(options.on_mismatch or "warn", Message(f"{name} ", decoded.caveat))
     return decoded

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,13 @@ from imgnorm._engine.batch import Batch
 from imgnorm._engine.fit import Accumulator
 from imgnorm._engine.transform import Plan
 from imgnorm._io import Decoded, SkippedFile, check_files, decode_files, masks_of, stored_order
-from imgnorm._io.image_files import ImageFiles, storage_of, warn_if_sequential
+from imgnorm._io.image_files import (
+    ImageFiles,
+    closing_own,
+    files_for_call,
+    storage_of,
+    warn_if_sequential,
+)
 from imgnorm._io.read import ReadOptions, read_named
 from imgnorm._io.storage import is_file
 from imgnorm._io.streaming import FileReader, ImagePieces, Job, map_files
@@ -70,7 +76,7 @@ class FilesSource(Source):
         return isinstance(X, ImageFiles) or is_file(X) or is_column_of_files(X)
 
     def __post_init__(self) -> None:
-        self.X = self.X if isinstance(self.X, ImageFiles) else ImageFiles(self.X)
+        self.X = files_for_call(self.X)
 
     def load(self, plan: Plan | None = None) -> list[PictureSource | None]:
         n_threads = plan.backend.thread_count() if plan else default_thread_count()
@@ -78,21 +84,27 @@ class FilesSource(Source):
         decoded = decode_files(self.X, n_threads, piecewise=False, order=order, options=options)
         loaded: list[PictureSource | None] = [None] * len(self.X)
         indices = order or range(len(self.X))
-        for index, (path, image, declared) in zip(indices, decoded, strict=True):
-            if isinstance(image, np.ndarray):
-                loaded[index] = PictureSource.of_file(image, declared, self.layout, path)
+        with closing_own(self.X), closing(decoded):
+            for index, (path, image, declared) in zip(indices, decoded, strict=True):
+                if isinstance(image, np.ndarray):
+                    loaded[index] = PictureSource.of_file(image, declared, self.layout, path)
         return loaded
 
     def measure(self, accumulator: Accumulator, mask: object) -> None:
-        if self.accepts(mask_files := _without_gaps(mask)):
-            mask = masks_of(self.X, mask_files)
-        check_files(self.X, accumulator.options.on_mismatch)
-        _FilesFit(self.X, mask, self.layout, accumulator).measure()
+        mask_files = _without_gaps(mask)
+        with closing_own(self.X), ExitStack() as open_masks:
+            if self.accepts(mask_files):
+                mask = masks_of(self.X, mask_files)
+                if not isinstance(mask_files, ImageFiles):
+                    open_masks.enter_context(mask)
+            check_files(self.X, accumulator.options.on_mismatch)
+            _FilesFit(self.X, mask, self.layout, accumulator).measure()
 
     def apply(self, plan: Plan, out: object = None, next_terms: NextTerms | None = None) -> Any:
         refuse_out(out)
-        check_files(self.X, plan.formula.options.on_mismatch)
-        return CompositeSource(self.load(plan), self.layout).apply(plan, None, next_terms)
+        with closing_own(self.X):
+            check_files(self.X, plan.formula.options.on_mismatch)
+            return CompositeSource(self.load(plan), self.layout).apply(plan, None, next_terms)
 
     def images(self, plan: Plan | None = None) -> Iterator[PictureSource | None]:
         return iter(self.load(plan))

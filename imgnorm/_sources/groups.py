@@ -9,7 +9,7 @@ from typing import Any
 from imgnorm._core.formula import Options
 from imgnorm._core.messages import Cure, Message
 from imgnorm._engine.groups import Label, Labels, as_labels
-from imgnorm._io.image_files import ImageFiles, storage_of
+from imgnorm._io.image_files import files_for_call, storage_of
 from imgnorm._io.names import folder_of, is_url, shown
 from imgnorm._sources import records
 from imgnorm._sources.collections import ListSource, RecordSource, StreamSource, items_of
@@ -26,7 +26,7 @@ def find_groups(
         own = as_labels(records.entry_of(RecordSource(X, "").X, by, "X"))
         return X, Labels(own * _count_keys(options) if isinstance(own, list) else own)
     if isinstance(by, str) and FilesSource.accepts(X):
-        files = X if isinstance(X, ImageFiles) else ImageFiles(X)
+        files = files_for_call(X)
         if storage_of(files).encoded:
             raise ValueError(
                 f"by={by!r} looks in paths, and encoded images have none. Pass groups."

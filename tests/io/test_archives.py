@@ -90,8 +90,11 @@ def test_a_glob_opens_archives_only_if_all_are(tmp_path, rng):
     with pytest.raises(ValueError, match="00.tar.*glob"):
         ImageFiles(tmp_path)
     write_tree(tmp_path, {"cover.png": X[0]})
+    with pytest.raises(ValueError, match=r"beside 12.*name the archive.*exclude='\*.tar'"):
+        ImageFiles(tmp_path / "*")
+    write_tree(tmp_path, {f"{number}.png": image for number, image in enumerate(X)})
     with pytest.warns(DataWarning, match="Left out 12.*name the archive"):
-        assert len(ImageFiles(tmp_path / "*")) == 1
+        assert len(ImageFiles(tmp_path / "*")) == 13
 
 
 def test_links_in_a_tar(tmp_path, X):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from imgnorm._io import ImageFiles, ImageReadError
+from tests.io.links import make_link
 from tests.io.samples import write_flat
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -41,17 +42,17 @@ def test_link_loops_count_no_image_twice(tmp_path):
     make(tmp_path, "elsewhere/b.png", "neighbour.png")
     links = {"real/up": root, "alias": "real", "above": "..", "self": "self", "x": "../elsewhere"}
     for name, target in links.items():
-        (root / name).symlink_to(target)
+        make_link(root / name, target)
     for source in (root, root / "**" / "*.png", root / "**"):
         assert ImageFiles(source).paths == [*images, str(root / "x" / "b.png")]
 
 
 def test_dangling_links_are_not_ignored(tmp_path):
     make(tmp_path, "a.png")
-    (tmp_path / "b.png").symlink_to("gone.png")
+    make_link(tmp_path / "b.png", "gone.png")
     with pytest.raises(FileNotFoundError, match="b.png"):
         list(ImageFiles(tmp_path))
-    (tmp_path / "cats").symlink_to("unmounted")
+    make_link(tmp_path / "cats", "unmounted")
     assert len(ImageFiles(tmp_path / "*.png")) == 2
 
 
@@ -59,7 +60,7 @@ def test_dangling_links_are_not_ignored(tmp_path):
 @pytest.mark.parametrize("pattern", ["", "*/*.png", "**/*.png"])
 def test_a_class_that_links_to_something_unmounted_follows_on_error(tmp_path, link, pattern):
     images = make(tmp_path, "dogs/a.png")
-    (tmp_path / link).symlink_to("unmounted")
+    make_link(tmp_path / link, "unmounted")
     with pytest.raises(FileNotFoundError, match="link to something missing.*cats"):
         ImageFiles(tmp_path / pattern)
     with pytest.warns(UserWarning, match="Skipped .*cats"):
@@ -106,7 +107,7 @@ def test_unreadable_subfolder_is_not_ignored(tmp_path, monkeypatch, pattern):
 def test_a_file_that_is_reached_twice_counts_once(tmp_path, monkeypatch):
     make(tmp_path, "d/a.png", "d/e/b.png")
     monkeypatch.chdir(tmp_path)
-    Path("link").symlink_to("d")
+    make_link(Path("link"), "d")
     for other in ("d", "./d/", "d/e", "d/**/*.png", tmp_path / "d", "link", "d/e/b.png"):
         assert values(ImageFiles(["d", other])) == [0, 1]
 

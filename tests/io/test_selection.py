@@ -1,6 +1,9 @@
 """Choosing among files: exclude, bands, reader, sample, and what is left out."""
 
+import os
 import pickle
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +11,7 @@ from numpy.testing import assert_array_equal
 
 from imgnorm import DataWarning, ImageFiles, ZNormalizer, read_image
 from tests.io.datasets import photo, write_archive, write_tree
+from tests.io.links import make_link
 from tests.oracle import assert_exact_statistics
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -38,9 +42,55 @@ def test_a_pattern_may_start_with_the_source(tmp_path, rng, monkeypatch, source)
     monkeypatch.chdir(write_tree(tmp_path, {f"data/{name}": photo(rng) for name in NAMES}))
     for pattern in ("data/masks", "./data/masks/*", tmp_path / "data/masks"):
         for files in (source, tmp_path / source, ImageFiles(source)):
-            kept = [path.split("data/")[-1] for path in ImageFiles(files, exclude=pattern).paths]
+            paths = ImageFiles(files, exclude=pattern).paths
+            kept = [Path(path).as_posix().split("data/")[-1] for path in paths]
             assert kept == [name for name in NAMES if name != "masks/3.png"]
     assert len(ImageFiles(source, exclude=["masks", "data/absent", "*.bmp"])) == 3
+
+
+def test_files_have_one_order_on_every_system(tmp_path, rng):
+    # "/" sorts before the digits and the capitals, and a backslash after them.
+    ordered = ["class1/a.png", "class10/a.png", "class1A.png", "class2/a.png"]
+    contents = dict.fromkeys(reversed(ordered), photo(rng))
+    root = write_tree(tmp_path / "data", contents)
+    archive = write_archive(tmp_path / "a.zip", contents)
+    for source, start in [(root, root), (root / "**/*.png", root), (archive, archive)]:
+        paths = ImageFiles(source).paths
+        assert [Path(path).relative_to(start).as_posix() for path in paths] == ordered
+
+
+@pytest.mark.skipif(os.name != "nt", reason="needs the paths of Windows")
+def test_exclude_takes_any_spelling_of_a_path_on_windows(tmp_path, rng):
+    root = write_tree(tmp_path / "Photos", {"a.png": photo(rng), "Sub/b.png": photo(rng)})
+    whole = str(root / "Sub")
+    without_drive = whole.removeprefix(root.drive)
+    spellings = [whole.lower(), whole.upper(), Path(whole).as_posix(), without_drive]
+    spellings += ["\\\\?\\" + whole, "sub", "photos\\SUB", "*B.PNG"]
+    sources = [root, root.as_posix(), str(root).lower(), f"{root.as_posix()}/**/*.png"]
+    for source in sources:
+        for exclude in spellings:
+            paths = ImageFiles(source, exclude=exclude).paths
+            assert [Path(path).name for path in paths] == ["a.png"], (source, exclude)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows ignores letter case")
+def test_letter_case_matters_to_exclude_elsewhere(tmp_path, rng):
+    write_tree(tmp_path, {"a_B.png": photo(rng), "c_b.png": photo(rng)})
+    assert ImageFiles(tmp_path, exclude="*_B.png").paths == [str(tmp_path / "c_b.png")]
+
+
+def test_exclude_may_reach_the_source_through_a_link(tmp_path, rng):
+    write_tree(tmp_path / "real", {"a.png": photo(rng), "sub/b.png": photo(rng)})
+    make_link(tmp_path / "link", "real")
+    for source, other in [("real", "link"), ("link", "real")]:
+        files = ImageFiles(tmp_path / source, exclude=tmp_path / other / "sub")
+        assert files.paths == [str(tmp_path / source / "a.png")]
+
+
+def test_an_absolute_pattern_applies_to_several_relative_sources(tmp_path, rng, monkeypatch):
+    monkeypatch.chdir(write_tree(tmp_path, dict.fromkeys(["a/1.png", "b/2.png"], photo(rng))))
+    files = ImageFiles(["a", "b"], exclude=tmp_path / "b")
+    assert files.paths == [str(Path("a/1.png"))]
 
 
 def test_a_stack_stays_one_image_when_it_is_wrapped(tmp_path, rng):
@@ -67,7 +117,7 @@ def test_excluding_everything_is_an_error(tmp_path, rng):
 def test_what_may_hold_pixels_is_not_left_out_in_silence(tmp_path, rng, name):
     content = b"SIMPLE  = T".ljust(2880) + bytes(64)
     labels = {"a.txt": b"", "a.png.aux.xml": b"", "train.py": b"pass", "Thumbs.db": b"\0"}
-    write_tree(tmp_path, {"a.png": photo(rng), name: content} | labels)
+    write_tree(tmp_path, {"a.png": photo(rng), "b.png": photo(rng), name: content} | labels)
     with pytest.warns(DataWarning, match=f"Left out 1 .*{name}") as caught:
         files = ImageFiles([tmp_path])
     assert len(caught) == 1
@@ -104,10 +154,11 @@ def test_names_stack_files(tmp_path, rng, form):
 
     last = form.format(scene=1, band=1)
     write_tree(root, {last: X[1, :1, :5]})
-    with pytest.raises(ValueError, match=f"{last}.*one size"):
+    last_on_disk = re.escape(str(Path(last)))
+    with pytest.raises(ValueError, match=f"{last_on_disk}.*one size"):
         files[1]
     (root / last).unlink()
-    with pytest.raises(ValueError, match=f"B1 is missing.*{last}.*exclude"):
+    with pytest.raises(ValueError, match=f"B1 is missing.*{last_on_disk}.*exclude"):
         ImageFiles(root, bands=["B2", "B1"])
     with pytest.raises(ValueError, match=r"No image has the bands \['red'\]"):
         ImageFiles(root, bands=["red"])

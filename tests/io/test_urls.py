@@ -1,5 +1,6 @@
 """A server that fails, stalls or never ends, and URLs that hold secrets."""
 
+import copy
 import io
 import pickle
 import re
@@ -10,6 +11,7 @@ import warnings
 from contextlib import suppress
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import fsspec
@@ -32,6 +34,7 @@ from imgnorm import (
 from imgnorm._core.messages import Message
 from imgnorm._io import remote, shown
 from tests.io.datasets import encode, photo, write_archive, write_tree
+from tests.io.links import make_link
 from tests.oracle import assert_exact_statistics
 
 pytest.importorskip("aiohttp")
@@ -75,6 +78,10 @@ class Handler(SimpleHTTPRequestHandler):
 
     def no_parts(self, file):
         return self.send_error(503) if "Range" in self.headers else super().send_head()
+
+    def as_json(self, file):
+        self.answer(200, Content_Type="application/json", Content_Length=2)
+        return io.BytesIO(b"[]")
 
     def no_length(self, file):
         self.answer(200)
@@ -149,11 +156,29 @@ def test_a_server_that_denies_missing_files_has_a_cure(server):
     assert ZNormalizer().fit(f"{server.url}/scene.tif?").mean_ == [7.5]
 
 
+@pytest.mark.parametrize("source", ["scene.tif", "scenes/"])
+def test_a_sidecar_is_asked_for_with_the_query_of_its_url(server, tmp_path, source):
+    names = ["scene.tif", "scene.tif.aux.xml"]
+    write_tree(tmp_path / "scenes", {name: (tmp_path / name).read_bytes() for name in names})
+    server.query = QUERY
+    assert ZNormalizer().fit(f"{server.url}/{source}{QUERY}").mean_ == [15]
+
+
+@pytest.mark.parametrize("status", [400, 403])
+def test_a_signature_for_one_file_stops_until_there_is_said_to_be_no_sidecar(server, status):
+    server.query = QUERY
+    server.faults = {"/scene.tif.msk": status, "/scene.tif.aux.xml": status}
+    with pytest.raises(OSError, match=r"download it.*end the URL with '\?'") as caught:
+        ZNormalizer().fit(f"{server.url}/scene.tif{QUERY}")
+    assert "SECRET" not in all_text_of(caught.value)
+    assert ZNormalizer().fit(f"{server.url}/scene.tif{QUERY}?").mean_ == [7.5]
+
+
 def test_sidecars_in_a_signed_archive_and_behind_a_dead_link(server, tmp_path):
     names = ["scene.tif", "scene.tif.aux.xml"]
     write_archive(tmp_path / "s.zip", {name: (tmp_path / name).read_bytes() for name in names})
     assert ZNormalizer().fit(f"{server.url}/s.zip{QUERY}").mean_ == [15]
-    (tmp_path / "scene.tif.msk").symlink_to("unmounted")
+    make_link(tmp_path / "scene.tif.msk", "unmounted")
     with pytest.raises(OSError, match="the .msk file beside it is unreadable"):
         read_image(tmp_path / "scene.tif")
 
@@ -192,10 +217,54 @@ def test_an_index_page_with_other_links(server, tmp_path, X):
     assert files.left_out == []
 
 
+def test_names_with_escapes_are_as_on_disk(server, tmp_path, X):
+    # Escaped, "%C3%A9" would sort first and "%20" after "#".
+    names = ["site #1 100%/1.png", "site A/2.png", "site-B/3.png", "été/4.png"]
+    write_tree(tmp_path / "my sites", dict(zip(names, X, strict=True)))
+    for url in (f"{server.url}/my%20sites", f"{server.url}/my sites/{QUERY}"):
+        assert_array_equal(list(ImageFiles(url)), X)
+        for exclude in ("site A", "site%20A", "my sites/site A", f"{server.url}/my sites/site A"):
+            assert_array_equal(list(ImageFiles(url, exclude=exclude)), X[[0, 2, 3]])
+        for source in (url, ImageFiles(url).paths):
+            norm = GroupedNormalizer(ZNormalizer(), by="folder").fit(source)
+            assert list(norm.groups_) == [name.partition("/")[0] for name in names]
+    assert_array_equal(list(ImageFiles(f"{server.url}/my sites/site A/*.png")), X[1:2])
+    assert_array_equal(list(ImageFiles(f"{server.url}/my sites/é*/*.png")), X[3:])
+
+    valid = X[:, :1] > 99
+    masks = write_tree(tmp_path / "masks", dict(zip(names, valid.astype("uint8"), strict=True)))
+    norm = ZNormalizer().fit(f"{server.url}/my%20sites", mask=masks)
+    assert_exact_statistics(norm, np.where(valid, X, np.nan))
+
+
+def test_links_may_be_spelt_otherwise_than_their_folder(server, tmp_path, X):
+    page = b'<a href="/site%20A/a%201.png"></a><a href="a 1.png"></a><a href=b.png></a>'
+    write_tree(tmp_path / "site A", {"a 1.png": X[0], "b.png": X[1], "index.html": page})
+    assert_array_equal(list(ImageFiles(f"{server.url}/site A/")), X[:2])
+
+
+@pytest.mark.parametrize(
+    "link",
+    ['<a rel="next" href="?p=2">', "<LINK href=/more REL='nofollow Next'>", '<a href="?page=2">'],
+)
+def test_a_listing_with_a_next_page_stops(server, tmp_path, X, link):
+    (tmp_path / "data/cats/index.html").write_text(f'<a href="b.png"></a>{link}')
+    for source in ("data", "data/cats"):
+        with pytest.raises(OSError, match="data/cats/: .*next page.*list of the files' URLs"):
+            ImageFiles(f"{server.url}/{source}")
+    assert_array_equal(list(ImageFiles(f"{server.url}/data", exclude="cats")), X[[0, 3]])
+
+
+def test_a_folder_that_is_not_listed_as_a_page_is_not_taken_for_empty(server):
+    server.faults["/data/cats/"] = "as_json"
+    with pytest.raises(OSError, match="data/cats/: .*application/json"):
+        ImageFiles(f"{server.url}/data")
+
+
 def test_a_file_url_is_read_as_its_path(tmp_path, X):
     write_tree(tmp_path, {"data/a.png": X[0], "elsewhere/b.png": X[1]})
-    (tmp_path / "data/linked").symlink_to(tmp_path / "elsewhere")
-    (tmp_path / "data/loop").symlink_to(tmp_path / "data")
+    make_link(tmp_path / "data/linked", tmp_path / "elsewhere")
+    make_link(tmp_path / "data/loop", tmp_path / "data")
     assert_array_equal(list(ImageFiles(f"file://{tmp_path}/data")), X[:2])
 
 
@@ -310,6 +379,41 @@ def test_no_repr_label_or_fitted_normaliser_holds_a_secret(server, tmp_path, X):
         assert "SECRET" not in all_text_of(caught.value)
 
 
+@pytest.mark.parametrize("secret", ["password", "signature"])
+def test_secrets_reach_copies_and_workers_but_no_pickle(server, X, secret):
+    url = f"{server.with_password}/a.zip"
+    if secret == "signature":
+        url = f"{server.url}/a.zip{QUERY}"
+        server.query = QUERY
+    files = ImageFiles(url)
+    for part in (files, files[1:], files[:0]):
+        with pytest.raises(TypeError, match="Cannot pickle.*a.zip.*fsspec") as caught:
+            pickle.dumps(part)
+        assert "SECRET" not in str(caught.value)
+    for_worker = pickle.loads(ForkingPickler.dumps(files))
+    for other in (copy.copy(files), copy.deepcopy(files), for_worker):
+        assert_array_equal(list(other), X)
+
+
+def test_a_secret_in_an_excluded_entry_is_not_pickled(server):
+    column = np.array([f"{server.url}/data/a.png", f"{server.url}/data/dogs/d.png{QUERY}"])
+    with pytest.raises(TypeError, match="Cannot pickle"):
+        pickle.dumps(ImageFiles(column, exclude="dogs"))
+
+
+def test_a_query_that_is_no_secret_can_be_pickled(server, X):
+    files = ImageFiles(f"{server.url}/a.zip?download=1")
+    assert_array_equal(list(pickle.loads(pickle.dumps(files))), X)
+
+
+def test_credentials_in_the_configuration_of_fsspec_stay_out_of_a_pickle(server, X, monkeypatch):
+    options = {"client_kwargs": {"headers": {"Authorization": "Bearer SECRET"}}}
+    monkeypatch.setitem(fsspec.config.conf, "http", options)
+    saved = pickle.dumps(ImageFiles(f"{server.url}/a.zip"))
+    assert b"SECRET" not in saved
+    assert_array_equal(list(pickle.loads(saved)), X)
+
+
 def test_exclude_sees_past_a_query(server, X):
     files = ImageFiles(f"{server.with_password}/data/{QUERY}", exclude=["a.png", "cats/old"])
     assert_array_equal(list(files), X[[1, 3]])
@@ -336,3 +440,9 @@ def test_what_is_shown_of_a_name(name, expected):
     template = "Cannot read {0}: is it {0!r}? Try {0}."
     message = Message(template.format(name))
     assert message == "".join(message.parts) == template.format(expected)
+
+
+def test_unescaping_a_name_cannot_change_its_folder():
+    assert shown("http://host/%2E%2E/a%2Fb%5C%00%20c.png") == "http://host/%2E%2E/a%2Fb%5C%00 c.png"
+    assert shown("http://host/a%20b.zip/c%20d.png") == "http://host/a b.zip/c%20d.png"
+    assert shown("s3://bucket/a%20b.png") == "s3://bucket/a%20b.png"
