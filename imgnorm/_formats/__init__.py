@@ -1,1 +1,1 @@
-"""Files other than images: mean images, model configurations and JSON."""
+"""Reading and writing files other than images: mean images, model configurations and JSON."""
