@@ -1,4 +1,8 @@
-"""Reading one image file, with the caller's choices."""
+"""Reading one image file into the array that the user asked for.
+
+A decoder gives a ``Raster``, which holds all that the file does. ``ReadOptions.render`` then
+applies the parameters of ``read_image`` to it, in the same way for every format.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,6 +20,7 @@ from imgnorm._io.decoders import open_image
 from imgnorm._io.errors import BadFile, Refusal
 from imgnorm._io.raster import (
     Admit,
+    Declared,
     Decoded,
     Raster,
     WindowedImage,
@@ -40,7 +45,8 @@ class ReadOptions:
     reader: Reader | None = None
     pages: str | None = None
     rescale: bool = False
-    on_mismatch: str | None = None  # That of the normaliser which is reading, if one is.
+    # The setting of the normaliser that is reading the file, or None if the user reads it directly.
+    on_mismatch: str | None = None
 
     def __post_init__(self) -> None:
         check_choice("mode", self.mode, (None, "RGB", "L"))
@@ -54,43 +60,45 @@ class ReadOptions:
             raise TypeError(f"reader must be a function of a path; got {self.reader!r}.")
 
     def check_size(self, nbytes: int) -> None:
+        """Refuse a file whose decoded pixels would take more than ``max_bytes``."""
         if nbytes > self.max_bytes:
-            cause = f"its header declares {nbytes:,} bytes of pixels, over the limit of "
-            cause += f"{int(self.max_bytes):,}. If you trust the file, "
+            cause = (
+                f"its header declares {nbytes:,} bytes of pixels, over the limit of "
+                f"{int(self.max_bytes):,}. If you trust the file, "
+            )
             raise Refusal(Message(cause, Cure("max_bytes", int(nbytes)), "."))
 
     def render(self, raster: Raster, *, is_whole: bool = True) -> Decoded:
-        """Return the upright image, masked if the file can mark pixels as missing."""
-        image, missing, declared = raster.colour, raster.missing, raster.declared
-        caveat = raster.caveat
-        if self.rescale and declared.scales:
-            scale, offset = np.transpose(declared.scales).reshape(2, -1, *[1] * (image.ndim - 3))
-            image = rescaled(image, scale, offset)
-            declared = declared._replace(
-                scales=None, nodata=None, max_value=None, applied_scales=declared.scales
-            )
-        if self.mode is not None:
-            image, missing = self._convert(image, missing)
+        """Return the upright image, masked if the file can mark pixels as missing.
 
-        if raster.alpha is not None and self.alpha == "mask":
-            transparent = in_any_channel(raster.alpha == 0)
-            missing = transparent if missing is None else missing | transparent
-        elif raster.alpha is not None and self.alpha == "keep":
-            if missing is not None:  # Opacity is missing where the whole pixel is.
-                no_alpha = np.broadcast_to(missing.all(axis=0), raster.alpha.shape)
-                missing = np.concatenate([np.broadcast_to(missing, image.shape), no_alpha])
-            image = np.concatenate([image, raster.alpha])
-        elif raster.alpha is not None:
-            if raster.alpha_may_be_data:
-                caveat = self._losing_alpha("has a band marked as alpha that holds data", image)
+        ``is_whole`` is False if the raster is only one piece of a large image.
+        """
+        image = raster.colour
+        missing = raster.missing
+        declared = raster.declared
+        caveat = raster.caveat
+
+        if self.rescale and declared.scales:
+            image, declared = _apply_scales(image, declared)
+        if self.mode is not None:
+            image, missing = self._convert_to_mode(image, missing)
+
+        if raster.alpha is not None:
+            if self.alpha == "mask":
+                transparent = in_any_channel(raster.alpha == 0)
+                missing = transparent if missing is None else missing | transparent
+            elif self.alpha == "keep":
+                image, missing = _append_alpha(image, missing, raster.alpha)
+            elif raster.alpha_may_be_data:
+                caveat = self._report_lost_alpha(
+                    "has a band marked as alpha that holds data", image
+                )
             elif raster.is_georeferenced and not raster.alpha.all():
+                # The transparent collar around a scene holds no measurements.
                 valid = ~in_any_channel(raster.alpha == 0)
                 declared = declared._replace(valid=turn_upright(valid, raster.orientation))
-            elif is_whole and _is_flat(raster.colour) and not _is_flat(raster.alpha):
-                # Only a normaliser can overrule this, so others stop only for black or white.
-                stops = self.on_mismatch or (raster.colour == raster.colour.flat[0]).all()
-                fact = "has its picture in its alpha"
-                caveat = self._losing_alpha(fact, image) if stops else caveat
+            elif is_whole and self._is_drawn_in_alpha(raster.colour, raster.alpha):
+                caveat = self._report_lost_alpha("has its picture in its alpha", image)
 
         image = turn_upright(image, raster.orientation)
         if missing is not None:
@@ -98,47 +106,101 @@ class ReadOptions:
             mask[...] = turn_upright(missing, raster.orientation)
             image = np.ma.MaskedArray(image, mask)
         if self.channels is not None:
-            image, scales = _pick(image, self.channels), declared.scales or ()
-            scales = tuple(scales[channel] for channel in self.channels if channel < len(scales))
-            declared = declared._replace(scales=scales)
+            image, declared = _select_channels(image, declared, self.channels)
         return Decoded(image, declared, caveat)
 
-    def _losing_alpha(self, fact: str, image: np.ndarray) -> Message | None:
-        if self.channels is not None:  # The caller has chosen what to keep.
-            return None
-        keep, drop = Cure("alpha", "keep"), Cure("bands", list(range(len(image))))
-        cause = f"{fact}, which would be lost. To use it, "
-        caveat = Message(cause, keep, ForPython(" to ImageFiles"), "; to drop it, ", drop, ".")
-        if self.on_mismatch is None:
-            raise Refusal(Message("it ", caveat))
-        return caveat
-
-    def _convert(
+    def _convert_to_mode(
         self, image: np.ndarray, missing: np.ndarray | None
     ) -> tuple[np.ndarray, np.ndarray | None]:
+        """Convert a grey or RGB image, and its mask of missing pixels, to ``mode``."""
         if len(image) not in (1, 3):
             raise Refusal(
                 f"mode={self.mode!r} needs a grey or RGB image, but it has {len(image)} bands. "
                 "Use mode=None, and pick those that you want with bands."
             )
         if self.mode == "RGB" and len(image) == 1:
-            return image.repeat(3, axis=0), missing
-        if self.mode == "L" and len(image) == 3:
-            return rgb_to_grey(image), None if missing is None else in_any_channel(missing)
+            image = image.repeat(3, axis=0)
+        elif self.mode == "L" and len(image) == 3:
+            image = rgb_to_grey(image)
+            if missing is not None:
+                missing = in_any_channel(missing)
         return image, missing
 
+    def _is_drawn_in_alpha(self, colour: np.ndarray, alpha: np.ndarray) -> bool:
+        """Tell whether only the alpha varies, as in a glyph, so that dropping it leaves a blank."""
+        if not _is_uniform(colour) or _is_uniform(alpha):
+            return False
+        if self.on_mismatch is not None:
+            return True
+        # Without a normaliser there is no `on_mismatch` to overrule us. So only the surest case
+        # counts, in which the one colour is black, white or grey.
+        return bool((colour == colour.flat[0]).all())
 
-def _is_flat(image: np.ndarray) -> bool:
-    """Whether all the pixels are the same. One row usually shows that they are not."""
-    first, middle = image[..., :1, :1], image[..., image.shape[-2] // 2, None, :]
-    return bool((middle == first).all() and (image == first).all())
+    def _report_lost_alpha(self, finding: str, image: np.ndarray) -> Message | None:
+        """Object to dropping an alpha channel that holds information, as ``finding`` describes.
+
+        A normaliser gets the message back, to act on as its ``on_mismatch`` says. For any other
+        reader it is an error.
+        """
+        if self.channels is not None:
+            return None  # The user has chosen which bands to keep.
+        caveat = Message(
+            f"{finding}, which would be lost. To use it, ",
+            Cure("alpha", "keep"),
+            ForPython(" to ImageFiles"),
+            "; to drop it, ",
+            Cure("bands", list(range(len(image)))),
+            ".",
+        )
+        if self.on_mismatch is None:
+            raise Refusal(Message("it ", caveat))
+        return caveat
 
 
-def _pick(image: np.ndarray, channels: tuple[int, ...]) -> np.ndarray:
+def _apply_scales(image: np.ndarray, declared: Declared) -> tuple[np.ndarray, Declared]:
+    """Convert each channel to physical units, and withdraw what was declared of the stored ones."""
+    pairs = np.array(declared.scales)
+    # One number for each channel, which a volume repeats for every slice.
+    shape = (-1, 1) if image.ndim == 4 else (-1,)
+    image = rescaled(image, scale=pairs[:, 0].reshape(shape), offset=pairs[:, 1].reshape(shape))
+    declared = declared._replace(
+        scales=None, nodata=None, max_value=None, applied_scales=declared.scales
+    )
+    return image, declared
+
+
+def _append_alpha(
+    image: np.ndarray, missing: np.ndarray | None, alpha: np.ndarray
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Add alpha as the last channel. It is missing only where every other channel is."""
+    if missing is not None:
+        missing_colour = np.broadcast_to(missing, image.shape)
+        missing_alpha = np.broadcast_to(missing.all(axis=0), alpha.shape)
+        missing = np.concatenate([missing_colour, missing_alpha])
+    return np.concatenate([image, alpha]), missing
+
+
+def _is_uniform(image: np.ndarray) -> bool:
+    """Tell whether all the pixels have the same colour."""
+    first_pixel = image[..., :1, :1]
+    # One row usually shows that they do not, which saves a pass over the image.
+    middle = image.shape[-2] // 2
+    if not (image[..., middle : middle + 1, :] == first_pixel).all():
+        return False
+    return bool((image == first_pixel).all())
+
+
+def _select_channels(
+    image: np.ndarray, declared: Declared, channels: tuple[int, ...]
+) -> tuple[np.ndarray, Declared]:
+    """Return these channels of the image in this order, and declare only their scales."""
     if max(channels) >= len(image):
         cause = f"it has no band {max(channels)}, as its {len(image)} are counted from 0. "
         raise Refusal(Message(cause, "Leave it out, or ", Cure("bands"), " that it has."))
-    return image[list(channels)]
+    all_scales = declared.scales or ()
+    # An alpha channel comes last, and has no scale.
+    scales = tuple(all_scales[channel] for channel in channels if channel < len(all_scales))
+    return image[list(channels)], declared._replace(scales=scales)
 
 
 def read_image(
@@ -220,7 +282,15 @@ def read_image(
     channels, band_names = parse_bands(bands)
     if band_names:
         raise ValueError("Bands that are named are files of their own: pass them to ImageFiles.")
-    options = ReadOptions(mode, alpha, max_bytes, channels, reader, pages, rescale)
+    options = ReadOptions(
+        mode=mode,
+        alpha=alpha,
+        max_bytes=max_bytes,
+        channels=channels,
+        reader=reader,
+        pages=pages,
+        rescale=rescale,
+    )
     return read_named(path, "the encoded image", options).pixels
 
 
@@ -235,12 +305,14 @@ def read_named(file: File, label: str, options: ReadOptions) -> Decoded:
 
 
 def decode_file(storage: Storage, path: str, options: ReadOptions, admit: Admit) -> Decoded:
-    """Return the whole image. This may run on any thread."""
+    """Open the file at ``path``, and return its whole image. This may run on any thread."""
     with storage.open(path, options.max_bytes) as file:
         if options.reader is None:
-            raster = whole_raster(open_stored(file, storage, path, options, admit), admit)
+            image = open_stored(file, storage, path, options, admit)
+            raster = whole_raster(image, admit)
         else:
-            raster = _call_reader(options.reader, path if isinstance(file, FileIO) else file)
+            is_on_disk = isinstance(file, FileIO)
+            raster = _call_reader(options.reader, path if is_on_disk else file)
             admit(raster.colour.nbytes)
         return options.render(raster)
 
@@ -248,31 +320,37 @@ def decode_file(storage: Storage, path: str, options: ReadOptions, admit: Admit)
 def open_stored(
     file: BinaryIO, storage: Storage, path: str, options: ReadOptions, admit: Admit
 ) -> Raster | WindowedImage:
-    """``open_image``, for the file that ``storage`` has opened at ``path``."""
+    """Call ``open_image`` on a file that ``storage`` has opened, and let it read sidecar files."""
     read_sidecar = partial(storage.read_sidecar, path, options.max_bytes)
     return open_image(file, admit, options.pages, read_sidecar)
 
 
 def whole_raster(image: Raster | WindowedImage, admit: Admit) -> Raster:
-    if isinstance(image, WindowedImage):
-        admit(max(image.nbytes, image.block_bytes))
-        image = image.read(*map(range, image.size))
-    return image
+    """Decode all the pixels of an opened image, unless its decoder has done that already."""
+    if not isinstance(image, WindowedImage):
+        return image
+    admit(max(image.nbytes, image.block_bytes))  # A tile may be larger than the image.
+    everything = [range(length) for length in image.size]
+    return image.read(*everything)
 
 
 def _call_reader(reader: Reader, source: str | BinaryIO) -> Raster:
+    """Decode a file with the user's own ``reader``, and check that it gives an image."""
     try:
         image = np.asanyarray(reader(source))
     except (MemoryError, ImportError, Warning):
-        raise
+        raise  # These are not the file's fault, so they are no reason to skip it.
     except Exception as error:
+        # A reader that expects a path fails on a file in an archive or at a URL.
         given = "" if isinstance(source, str) else ", given an open binary file,"
         raise BadFile(f"the reader{given} raised {type(error).__name__}: {error}.") from error
+
     if image.ndim < 2 or image.dtype.kind not in "biuf":
         raise Refusal(
             f"the reader gave {image.dtype} of shape {image.shape}. Make it return an array of "
             "real numbers, with the channels first."
         )
-    image = image[None] if image.ndim == 2 else image
+    if image.ndim == 2:
+        image = image[None]
     missing = np.ma.getmaskarray(image) if np.ma.isMaskedArray(image) else None
     return Raster(np.ma.getdata(image), missing=missing)

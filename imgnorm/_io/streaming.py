@@ -1,14 +1,15 @@
-"""Decoding many files in order, on threads and in bounded memory."""
+"""Decoding many files in order, on threads and in bounded memory.
+
+A small file is decoded whole. A large TIFF or ``.npy`` file can instead be decoded in pieces.
+Warnings and errors reach the user in the order of the files, whichever thread meets them first.
+"""
 
 import math
-import threading
-import time
 from collections.abc import Callable, Generator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,30 +19,34 @@ from imgnorm._core.pixels import split
 from imgnorm._io.errors import Refusal, SkippedFile, naming_errors
 from imgnorm._io.image_files import ImageFiles
 from imgnorm._io.names import MEMBER
+from imgnorm._io.ordered_map import Item, Reserve, Result, ordered_map, reserve_nothing
 from imgnorm._io.raster import Admit, Declared, Decoded, WindowedImage
 from imgnorm._io.read import ReadOptions, open_stored, whole_raster
 
-_BYTES_AHEAD_PER_THREAD = 80 << 20  # One 24-megapixel photograph.
-_REUSED_BYTES = 8 << 20
-
+# An image above the first size is read in pieces of the second. Most photographs are smaller, and
+# each is quicker to decode whole, on a thread of its own.
 LARGE_BYTES = 64 << 20
 PIECE_BYTES = 16 << 20
+# These limit how much is decoded ahead of its use.
+_PIECES_AHEAD = 4
+_BYTES_AHEAD_PER_THREAD = 80 << 20  # One 24-megapixel photograph.
+# This is larger than most decoded images. See `_make_malloc_reuse_memory`.
+_REUSED_BYTES = 8 << 20
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-Reserve = Callable[[int], None]
+# Takes an action, such as a warning, to run on the caller's thread when its file's turn comes.
 Later = Callable[[Callable[[], None]], None]
 
-_AHEAD_PER_THREAD = 8
-_PATIENCE_SECONDS = 0.5
-_GLANCE_SECONDS = 0.003
+
+def _run_now(action: Callable[[], None]) -> None:
+    """Stand in for a ``Later`` where the work is on the caller's thread already."""
+    action()
 
 
 class Job(NamedTuple):
-    """How one item's work keeps in step with the others'. By default there are no others."""
+    """How the work on one file keeps in step with that on others. By default there are none."""
 
-    reserve: Reserve = lambda nbytes: None  # See ``ordered_map``.
-    later: Later = lambda action: action()  # For the caller's thread, in the order of the files.
+    reserve: Reserve = reserve_nothing
+    later: Later = _run_now
 
 
 class FileReader:
@@ -54,37 +59,74 @@ class FileReader:
     def __init__(
         self, files: ImageFiles, n_threads: int, *, piecewise: bool, options: Options | None = None
     ) -> None:
-        self.files, self.n_threads, self._nodata = files, n_threads, options and options.nodata
-        self.options = replace(files._read_options(), on_mismatch=options and options.on_mismatch)
+        self.files = files
+        self.n_threads = n_threads
+        self.options = files._read_options()
+        self._nodata = None
+        if options is not None:
+            self.options = replace(self.options, on_mismatch=options.on_mismatch)
+            self._nodata = options.nodata
+
+        # The user's own reader, and an image with a file for each band, can only be read whole.
         piecewise = piecewise and files.reader is None and not files._stacks
         self._decode = self._decode_unless_large if piecewise else files._decode
 
     def read(self, path: str, job: Job) -> "Decoded | ImagePieces | None":
-        """Return None if the file is skipped."""
-        options, (reserve, later) = self.options, job
+        """Return the image in a file, or None if the file is bad and is skipped."""
 
         def admit(nbytes: int) -> None:
-            options.check_size(nbytes)
-            reserve(nbytes)
+            self.options.check_size(nbytes)
+            job.reserve(nbytes)
 
         try:
-            image = self._decode(path, options, admit)
+            image = self._decode(path, self.options, admit)
         except OSError as error:
-            self.report_error(path, error, later)
+            self.report_error(path, error, job.later)
             return None
         if isinstance(image, Decoded):
-            self.check(path, image, later)
+            self.report_caveat(path, image, job.later)
         return image
+
+    def fetch(self, path: str) -> None:
+        """Read an image's bytes ahead if they are in a compressed tar, which is slow to seek in."""
+        storage = self.files._storage
+        if storage.has_stream:
+            storage.fetch(self.files._files_of(path), self.options.max_bytes)
+
+    def report_error(self, path: str, error: OSError, later: Later) -> None:
+        """Raise the error of a bad file, or warn that it is skipped, as ``on_error`` says."""
+        if self.files.on_error == "skip":
+            later(partial(self.files._report_error, path, error))
+        else:
+            self.files._report_error(path, error)  # At once, so that no more files are read.
+
+    def report_caveat(self, path: str, decoded: Decoded, later: Later) -> None:
+        """Report anything doubtful about a decoded image, as ``on_mismatch`` says."""
+        on_mismatch = self.options.on_mismatch or "warn"
+        if on_mismatch == "ignore":
+            return
+        caveat = decoded.caveat
+        if not caveat and decoded.declared.applied_scales:
+            caveat = _find_rescaled_nodata(decoded, self._nodata)
+        if not caveat:
+            return
+
+        if on_mismatch == "warn":
+            later(partial(self.files._report_caveat, path, caveat))
+        else:
+            report(on_mismatch, Message(f"{path} ", caveat))
 
     def _decode_unless_large(
         self, path: str, options: ReadOptions, admit: Admit
     ) -> "Decoded | ImagePieces":
+        """Decode a file whole, or else only prepare to read it in pieces."""
         storage = self.files._storage
-        # Storage.open's two context managers would take a tenth of a small file's time.
+        # This does what `Storage.open` does, whose context managers take a tenth of a small file's
+        # time. Here the second is entered only after an error.
         with storage._open(path, options.max_bytes) as file:
             try:
                 image = open_stored(file, storage, path, options, admit)
-                if isinstance(image, WindowedImage) and _is_large(image, options.max_bytes):
+                if isinstance(image, WindowedImage) and _needs_pieces(image, options.max_bytes):
                     admit(image.block_bytes)
                     return ImagePieces(self, path, image)
                 return options.render(whole_raster(image, admit))
@@ -92,72 +134,74 @@ class FileReader:
                 with naming_errors(path):
                     raise
 
-    def report_error(self, path: str, error: OSError, later: Later) -> None:
-        if self.files.on_error == "skip":
-            later(partial(self.files._report_error, path, error))
-        else:  # At once, so that no more files are read.
-            self.files._report_error(path, error)
 
-    def check(self, path: str, decoded: Decoded, later: Later) -> None:
-        caveat, on_mismatch = decoded.caveat, self.options.on_mismatch
-        if decoded.declared.applied_scales and not caveat and on_mismatch != "ignore":
-            caveat = _moved_nodata(decoded, self._nodata)
-        if caveat and on_mismatch in (None, "warn"):
-            later(partial(self.files._report_caveat, path, caveat))
-        elif caveat and on_mismatch:
-            report(on_mismatch, Message(f"{path} ", caveat))
-
-    def fetch(self, path: str) -> None:
-        """See ``ordered_map``."""
-        if (storage := self.files._storage).has_stream:
-            storage.fetch(self.files._files_of(path), self.options.max_bytes)
+def _needs_pieces(image: WindowedImage, max_bytes: int) -> bool:
+    """Tell whether an image is large, and made of blocks that are small enough to decode."""
+    return image.nbytes > min(LARGE_BYTES, max_bytes) and image.block_bytes <= max_bytes
 
 
-def _moved_nodata(decoded: Decoded, nodata: float | tuple[float, ...] | None) -> Message | None:
-    """A whole number that the file holds as it is stored was probably meant that way."""
-    values = nodata if isinstance(nodata, tuple) else () if nodata is None else (nodata,)
-    scales = np.array(decoded.declared.applied_scales)
-    with np.errstate(over="ignore"):
-        for value in filter(float.is_integer, map(float, values)):
-            moved = np.setdiff1d(np.float32(scales @ (value, 1)), np.array(values, np.float32))
-            if any(np.ma.filled(decoded.pixels == each, False).any() for each in moved):
-                cure = [float(str(each)) for each in moved]
-                cause = (
-                    f"is rescaled before nodata is looked for. To leave out a stored {value:g}, "
-                )
-                return Message(cause, Cure("nodata", cure if cure[1:] else cure[0]), ".")
+def _find_rescaled_nodata(
+    decoded: Decoded, nodata: float | tuple[float, ...] | None
+) -> Message | None:
+    """Return a message if the user's ``nodata`` seems to be in a rescaled file's stored units.
+
+    ``nodata`` is compared with the rescaled pixels, so a stored value would match none of them. The
+    sign of that mistake is a whole number in ``nodata`` whose rescaled value is in the image.
+    """
+    if nodata is None:
+        return None
+    values = nodata if isinstance(nodata, tuple) else (nodata,)
+    scales, offsets = np.array(decoded.declared.applied_scales).T
+
+    for value in values:
+        if not float(value).is_integer():
+            continue
+        with np.errstate(over="ignore"):  # A value beyond float32 becomes infinite.
+            rescaled = (value * scales + offsets).astype(np.float32)
+            unlisted = np.setdiff1d(rescaled, np.array(values, np.float32))
+        if any(np.ma.filled(decoded.pixels == each, False).any() for each in unlisted):
+            # Going through text gives the shortest spelling of a float32, such as -0.1.
+            suggested = [float(str(each)) for each in unlisted]
+            cure = Cure("nodata", suggested[0] if len(suggested) == 1 else suggested)
+            cause = f"is rescaled before nodata is looked for. To leave out a stored {value:g}, "
+            return Message(cause, cure, ".")
     return None
 
 
 class ImagePieces:
-    """A large file, which is ``decoded`` in pieces that have all the channels, each pixel once.
+    """A large file, to be decoded in pieces. Each has all the channels of some of the pixels.
 
-    ``shape`` is that of the whole image, as stored: the orientation is ignored. The file is open
-    only during an iteration. If it turns out to be damaged and is skipped, iteration raises
-    ``SkippedFile``.
+    ``shape`` is that of the whole image as it is stored, so any orientation is ignored.
     """
 
     def __init__(self, reader: FileReader, path: str, image: WindowedImage) -> None:
-        self._reader, self._path = reader, path
-        corner, self.declared, _ = reader.options.render(image.read(*[range(1)] * len(image.size)))
-        self.shape, self.dtype = (len(corner), *image.size), corner.dtype
+        self._reader = reader
+        self._path = path
+        # Rendering one pixel shows which channels and which type the options will give.
+        first_pixel = [range(1) for _ in image.size]
+        sample = reader.options.render(image.read(*first_pixel))
+        self.declared = sample.declared
+        self.shape = (len(sample.pixels), *image.size)
+        self.dtype = sample.pixels.dtype
 
     def decoded(self, later: Later) -> Generator[Decoded, None, None]:
+        """Yield the pieces. The file is open only while this runs.
+
+        If the file turns out to be damaged and is skipped, this raises ``SkippedFile``.
+        """
         try:
             with closing(self._decode_windows()) as windows:
                 for window in windows:
-                    self._reader.check(self._path, window, later)
-                    # A compressed strip can be far larger than a piece should be.
-                    (pixels, declared, _), valid = window, window.declared.valid
-                    for part in split(pixels.shape, PIECE_BYTES // pixels.itemsize, (0,)):
-                        own = declared._replace(valid=None if valid is None else valid[part])
-                        yield Decoded(pixels[part], own)
+                    self._reader.report_caveat(self._path, window, later)
+                    yield from _cut_into_pieces(window)
         except OSError as error:
             self._reader.report_error(self._path, error, later)
             raise SkippedFile(self._path) from error
 
     def _decode_windows(self) -> Generator[Decoded, None, None]:
-        options, storage = self._reader.options, self._reader.files._storage
+        """Open the file again, and decode it on threads, in windows of whole tiles or strips."""
+        options = self._reader.options
+        storage = self._reader.files._storage
         with storage.open(self._path, options.max_bytes) as file:
             image = open_stored(file, storage, self._path, options, options.check_size)
             if not isinstance(image, WindowedImage) or image.size != self.shape[1:]:
@@ -166,11 +210,26 @@ class ImagePieces:
             def decode(window: tuple[slice, ...], reserve: Reserve) -> Decoded:
                 ranges = [range(part.start, part.stop) for part in window]
                 reserve(math.prod(map(len, ranges)) * image.pixel_bytes)
-                return options.render(image.read(*ranges)._replace(orientation=1), is_whole=False)
+                raster = image.read(*ranges)._replace(orientation=1)
+                return options.render(raster, is_whole=False)
 
-            n_pixels = max(int(min(PIECE_BYTES, options.max_bytes) // image.pixel_bytes), 1)
-            windows, budget = split(image.size, n_pixels, (), image.block), 4 * PIECE_BYTES
-            yield from ordered_map(decode, list(windows), self._reader.n_threads, budget)
+            window_bytes = min(PIECE_BYTES, options.max_bytes)
+            n_pixels = max(int(window_bytes // image.pixel_bytes), 1)
+            windows = list(split(image.size, n_pixels, (), image.block))
+            budget = _PIECES_AHEAD * PIECE_BYTES
+            yield from ordered_map(decode, windows, self._reader.n_threads, budget)
+
+
+def _cut_into_pieces(window: Decoded) -> Generator[Decoded, None, None]:
+    """Cut a decoded window into views of at most ``PIECE_BYTES``, each with all the channels.
+
+    A window holds at least one compressed strip, and that can be far larger than a piece should be.
+    """
+    pixels = window.pixels
+    declared = window.declared
+    for part in split(pixels.shape, PIECE_BYTES // pixels.itemsize, (0,)):
+        valid = None if declared.valid is None else declared.valid[part]
+        yield Decoded(pixels[part], declared._replace(valid=valid))
 
 
 def decode_files(
@@ -183,16 +242,18 @@ def decode_files(
 ) -> Generator[tuple[str, np.ndarray | ImagePieces | None, Declared], None, None]:
     """Yield each path, its image or ``None`` if the file is skipped, and what the file declares.
 
-    Warnings and errors come in the order of the files, or in that of the indices given.
+    Images, warnings and errors come in the order of the files, or of the indices in ``order``.
     """
     reader = FileReader(files, n_threads, piecewise=piecewise, options=options)
     paths = files.paths if order is None else [files.paths[index] for index in order]
     with closing(map_files(reader.read, paths, n_threads, reader.fetch)) as images:
         for path, image in zip(paths, images, strict=True):
-            if isinstance(image, Decoded):
+            if image is None:
+                yield path, None, Declared()
+            elif isinstance(image, Decoded):
                 yield path, image.pixels, image.declared
             else:
-                yield path, image, image.declared if image else Declared()
+                yield path, image, image.declared
 
 
 def map_files(
@@ -202,15 +263,17 @@ def map_files(
     fetch: Callable[[Item], None],
     is_quick: Callable[[], bool] = lambda: False,
 ) -> Generator[Result, None, None]:
-    """``ordered_map`` for a function that decodes files, and leaves some things for ``later``."""
+    """Yield ``function(item, job)`` for each item, as ``ordered_map`` does.
+
+    The actions that a call leaves for ``job.later`` run just before its result is yielded.
+    """
 
     def call(item: Item, reserve: Reserve) -> tuple[Result, list[Callable[[], None]]]:
         actions: list[Callable[[], None]] = []
-        return function(item, Job(reserve, actions.append)), actions
+        result = function(item, Job(reserve, later=actions.append))
+        return result, actions
 
-    # glibc keeps freed memory for reuse up to twice the largest block that it has seen freed.
-    # Without this untouched one, it gives back and faults in the pages of most images.
-    np.empty(_REUSED_BYTES, np.uint8)
+    _make_malloc_reuse_memory()
     budget = n_threads * _BYTES_AHEAD_PER_THREAD
     with closing(ordered_map(call, items, n_threads, budget, fetch, is_quick)) as outcomes:
         for result, actions in outcomes:
@@ -219,124 +282,26 @@ def map_files(
             yield result
 
 
+def _make_malloc_reuse_memory() -> None:
+    """Allocate and free one large block, so that each image can reuse the memory of the last.
+
+    glibc keeps freed memory up to twice the largest block that it has seen freed. Without this one,
+    it returns most images' pages to the system, and has to fault them in again. The block is never
+    touched, so it costs nothing.
+    """
+    np.empty(_REUSED_BYTES, np.uint8)
+
+
 def stored_order(files: ImageFiles) -> list[int] | None:
-    """The order in which to read the files, if some are in a compressed tar."""
+    """Return the files' indices in the order that a compressed tar holds them, if any is in one.
+
+    Reading them in any other order would unpack the tar again and again.
+    """
     if not any(map(MEMBER.search, files.paths)):
         return None
-    places = [files._storage.place_in_stream(path) or ("", 0) for path in files.paths]
-    return sorted(range(len(files)), key=places.__getitem__) if files._storage.has_stream else None
-
-
-def _is_large(image: WindowedImage, max_bytes: int) -> bool:
-    """Tell whether an image is large, and made of blocks that are small enough to decode."""
-    return image.nbytes > min(LARGE_BYTES, max_bytes) and image.block_bytes <= max_bytes
-
-
-# Python waits at exit for a ThreadPoolExecutor's threads. Here one may be waiting for a slow file,
-# or for room that an abandoned generator will never make, so these are daemon threads.
-def ordered_map(
-    function: Callable[[Item, Reserve], Result],
-    items: Sequence[Item],
-    n_threads: int,
-    budget: int,
-    fetch: Callable[[Item], None] = lambda item: None,
-    is_quick: Callable[[], bool] = lambda: False,
-) -> Generator[Result, None, None]:
-    """Yield ``function(item, reserve)`` for each item, in order, working ahead on threads.
-
-    ``function`` calls ``reserve(nbytes)`` before it allocates. The call waits until the results
-    not yet yielded would fit in ``budget`` bytes, or until its own is the next one due.
-
-    ``fetch`` does ahead of ``function`` the part of its work that is quick only in the items'
-    order. It must not raise. For as long as ``is_quick()``, only one thread works.
-    """
-    n_threads = min(n_threads, len(items))
-    if n_threads <= 1:
-        for item in items:
-            yield function(item, lambda nbytes: None)
-        return
-
-    room, n_ahead = _Budget(budget), min(n_threads * _AHEAD_PER_THREAD, len(items))
-    indices = SimpleQueue[int]()
-    outcomes = [SimpleQueue[Any]() for _ in range(n_ahead)]  # Used in rotation.
-    turn = threading.Lock()
-
-    def next_index() -> int:
-        with turn:
-            if (index := indices.get()) < len(items) and not room.is_stopped:
-                fetch(items[index])
-            return index
-
-    def work() -> None:
-        while (index := next_index()) < len(items) and not room.is_stopped:
-            deliver = outcomes[index % n_ahead].put
-            try:
-                deliver((function(items[index], partial(room.reserve, index)), None))
-            except BaseException as error:
-                deliver((None, error))
-
-    def take(index: int) -> Result:
-        outcome = None
-        while outcome is None:
-            while len(threads) < n_threads and not (threads and is_quick()):
-                thread = threading.Thread(target=work, name="imgnorm-decode", daemon=True)
-                thread.start()
-                threads.append(thread)
-            patience = _GLANCE_SECONDS if len(threads) < n_threads else _PATIENCE_SECONDS
-            with suppress(Empty):  # Timed, or Windows ignores Ctrl-C.
-                outcome = outcomes[index % n_ahead].get(timeout=patience)
-        result, error = outcome
-        if error is not None:
-            raise error
-        room.release_oldest()
-        indices.put(index + n_ahead)
-        return result
-
-    threads: list[threading.Thread] = []
-    try:
-        for index in range(n_ahead):
-            indices.put(index)
-        for index in range(len(items)):
-            yield take(index)
-    finally:
-        room.stop()
-        for _ in range(n_threads):
-            indices.put(len(items))  # Wakes an idle thread, to end it.
-        # A decoder cannot be interrupted, and Ctrl-C should not wait for a huge file.
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        for thread in threads:
-            if thread is not threading.current_thread():  # Any thread may collect a generator.
-                thread.join(max(0, deadline - time.monotonic()))
-
-
-class _Budget:
-    """The bytes reserved for results that have not been yielded, by the index of their item."""
-
-    def __init__(self, nbytes: int) -> None:
-        self._limit, self._oldest, self.is_stopped = nbytes, 0, False
-        self._reserved: dict[int, int] = {}
-        self._changed = threading.Condition()
-
-    def reserve(self, index: int, nbytes: int) -> None:
-        if self._reserved.get(index) == nbytes and not self.is_stopped:
-            return
-        with self._changed:
-            self._reserved.pop(index, None)  # A later estimate replaces an earlier one.
-            while not self.is_stopped:
-                if index == self._oldest or sum(self._reserved.values()) + nbytes <= self._limit:
-                    self._reserved[index] = nbytes
-                    self._changed.notify_all()  # It may be less than it was.
-                    return
-                self._changed.wait()
-        raise GeneratorExit  # Unwinds the worker, whose result is no longer wanted.
-
-    def release_oldest(self) -> None:
-        with self._changed:
-            self._reserved.pop(self._oldest, None)
-            self._oldest += 1
-            self._changed.notify_all()
-
-    def stop(self) -> None:
-        with self._changed:
-            self.is_stopped = True
-            self._changed.notify_all()
+    storage = files._storage
+    outside_any_tar = ("", 0)
+    places = [storage.place_in_stream(path) or outside_any_tar for path in files.paths]
+    if not storage.has_stream:  # This is known only once the archives have been opened.
+        return None
+    return sorted(range(len(files)), key=places.__getitem__)

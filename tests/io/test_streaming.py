@@ -20,7 +20,7 @@ from imgnorm._io import (
     read_image,
     streaming,
 )
-from imgnorm._io.streaming import ordered_map
+from imgnorm._io.ordered_map import ordered_map
 from tests.io.samples import assert_same, nodata_tag, noise, write_flat
 
 PIECE_BYTES = 6000
@@ -105,7 +105,7 @@ def test_work_ahead_is_bounded_and_stops_on_close(nbytes, most_ahead):
 
 def test_an_abandoned_map_does_not_keep_python_from_exiting():
     code = (
-        "from imgnorm._io.streaming import ordered_map;"
+        "from imgnorm._io.ordered_map import ordered_map;"
         "results = ordered_map(lambda item, reserve: reserve(9), range(99), 2, budget=1);"
         "next(results)"
     )
