@@ -1,4 +1,7 @@
-"""What a decoder gives, and the conversions of its pixels that keep their depth."""
+"""What a decoder gives, and the conversions of pixels that the decoders share.
+
+Every conversion keeps the depth of the samples, which Pillow's would cut to 8 bits.
+"""
 
 import math
 from collections.abc import Callable
@@ -8,22 +11,29 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-# Told the decoded size in bytes before anything is allocated. It may raise, or wait for room.
+# A decoder calls this with the decoded size in bytes, before it allocates anything. The call may
+# raise an error, or wait until there is room.
 Admit = Callable[[int], None]
-# Given a suffix, returns the content of the file whose name is the image's and then that.
+# Given a suffix such as ".msk", this returns the content of that file beside the image, if any.
 ReadSidecar = Callable[[str], bytes | None]
 
-HEAD_BYTES = 1 << 18  # Most photographs then take one system call, and each gives up the GIL.
+# The size of a file's first read. Most photographs then take one system call, and that matters on
+# threads, because each call gives up the GIL.
+HEAD_BYTES = 1 << 18
+# gzip copies all that it gives, and one system call gives at most 2 GB, so arrays fill in steps.
+_READ_STEP_BYTES = 1 << 20
 
 ANIMATED = "is animated, and only its first frame is read. To use all, save the frames as files."
 
 # ITU-R BT.601 in 16-bit fixed point, so that 8-bit results equal Pillow's.
 _LUMA_WEIGHTS = np.array([19595, 38470, 7471]) / 65536
+# Smoothed edges may leave one pixel in so many partly transparent, even if none is opaque.
+_PIXELS_PER_EDGE_PIXEL = 50
 
 EXIF_PREFIX = b"Exif\0\0"
 ORIENTATION_TAG = 274
 
-# Whether rows and columns swap, then the step along each.
+# How to undo each EXIF orientation: whether to swap rows and columns, and then the step along each.
 _TURNS = {
     2: (False, 1, -1),
     3: (False, -1, -1),
@@ -38,89 +48,69 @@ _TURNS = {
 class Declared(NamedTuple):
     """What a file says of the units of its values, and of where they lie."""
 
-    scales: tuple[tuple[float, float], ...] | None = None  # Each channel's scale and offset.
-    is_physical: bool = False  # In the scanner's units, whatever type stores them.
-    geotags: tuple[tuple[Any, ...], ...] = ()  # A GeoTIFF's position, as tifffile's extratags.
+    # Each channel's scale and offset, which are yet to be applied.
+    scales: tuple[tuple[float, float], ...] | None = None
+    # Whether the values are in the scanner's units, whatever type stores them.
+    is_physical: bool = False
+    # A GeoTIFF's position, as tifffile's extratags.
+    geotags: tuple[tuple[Any, ...], ...] = ()
     nifti_header: Any = None
-    nodata: float | None = None  # If one value marks all the missing pixels.
-    applied_scales: tuple[tuple[float, float], ...] | None = None  # If it has been rescaled.
-    max_value: int | None = None  # Full brightness, if it is less than the type's.
-    valid: np.ndarray | None = None  # (1, ...), and False on any padding, which fit leaves out.
+    # The value that marks all the missing pixels, if there is just one.
+    nodata: float | None = None
+    # The scales and offsets that have been applied, if the user asked for that.
+    applied_scales: tuple[tuple[float, float], ...] | None = None
+    # Full brightness, if it is less than the largest value of the type.
+    max_value: int | None = None
+    # A mask of one channel. It is False on any padding, which `fit` leaves out.
+    valid: np.ndarray | None = None
 
 
 class Decoded(NamedTuple):
-    """An image as it was asked for."""
+    """An image as the user asked for it."""
 
     pixels: np.ndarray
     declared: Declared = Declared()
-    caveat: str | None = None  # What the pixels lack of the file, worded to follow its name.
+    # What the file holds and the pixels lack, worded to follow the file's name.
+    caveat: str | None = None
 
 
 class Raster(NamedTuple):
     """Decoded pixels, not yet turned upright. Arrays are (C, H, W), or a volume's (C, D, H, W)."""
 
-    colour: np.ndarray  # Grey, RGB or any number of bands.
+    # Grey, RGB or any number of bands.
+    colour: np.ndarray
     alpha: np.ndarray | None = None
-    missing: np.ndarray | None = None  # True on nodata; one channel, or as many as `colour`.
-    orientation: int = 1  # As in EXIF.
+    # True on nodata. It has one channel, or as many as `colour`.
+    missing: np.ndarray | None = None
+    # As in EXIF, where 1 is upright.
+    orientation: int = 1
+    # As in `Decoded`.
     caveat: str | None = None
+    # Whether the channel that is marked as alpha looks like a measurement, such as infrared.
     alpha_may_be_data: bool = False
     is_georeferenced: bool = False
     declared: Declared = Declared()
 
     def of_depth(self, full: int) -> "Raster":
-        """With ``full`` as full brightness, which fewer than 8 bits have been stretched from."""
+        """Declare ``full`` as full brightness, if the integers do not fill their type.
+
+        A value under 255 is not declared, because such samples have been stretched to 0..255.
+        """
         dtype = self.colour.dtype
-        if dtype.kind not in "iu" or not 255 <= full < np.iinfo(dtype).max:
-            return self
-        return self._replace(declared=self.declared._replace(max_value=full))
-
-
-def whole_file(file: BinaryIO, head: bytes, ending: bytes) -> bytes:
-    """The content of a file that usually ends in ``ending``, of which ``head`` has been read."""
-    return head if len(head) < HEAD_BYTES and head.endswith(ending) else head + file.read()
-
-
-def read_into(array: np.ndarray, file: Any) -> int:
-    """Fill a contiguous array, and return the number of bytes that the file lacked."""
-    unread = array.reshape(-1).view(np.uint8)
-    # In steps: gzip copies what it gives, and one system call gives at most 2 GB.
-    while unread.size and (count := file.readinto(unread[: 1 << 20])):
-        unread = unread[count:]
-    return unread.size
-
-
-def channels_first(pixels: np.ndarray) -> np.ndarray:
-    """View (H, W) or (H, W, C) as (C, H, W)."""
-    return pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
-
-
-def with_alpha_last(pixels: np.ndarray) -> Raster:
-    """Take (H, W) or (H, W, C) for grey or RGB, followed by alpha if there is one channel more."""
-    channels = channels_first(pixels)
-    return Raster(channels[:-1], channels[-1:]) if len(channels) in (2, 4) else Raster(channels)
-
-
-def is_opacity(alpha: np.ndarray, full: int) -> bool:
-    """Whether it is partly clear only at edges. GDAL writes 255 for opaque at any depth."""
-    peak = alpha.max().item()
-    levels = (1, 255) if alpha.dtype.kind == "f" else (255, full, full // 2)
-    n_opaque = np.count_nonzero(alpha == peak)
-    n_partial = np.count_nonzero(alpha) - n_opaque
-    return bool(n_partial <= max(n_opaque if peak in levels else 0, alpha.size // 50))
-
-
-def in_any_channel(mask: np.ndarray) -> np.ndarray:
-    """Reduce a (C, ...) mask to (1, ...)."""
-    return np.logical_or.reduce(mask, axis=0, keepdims=True)
+        if dtype.kind in "iu" and 255 <= full < np.iinfo(dtype).max:
+            return self._replace(declared=self.declared._replace(max_value=full))
+        return self
 
 
 class WindowedImage:
     """An open file of which any rectangle, or box, can be decoded alone, from any thread."""
 
-    size: tuple[int, ...]  # Height and width, after the depth if it is a volume.
-    block: tuple[int, ...]  # The smallest part that is worth decoding: a tile, strip or row.
-    pixel_bytes: int  # Decoded, over all channels.
+    size: tuple[int, ...]  # The height and the width, after the depth if it is a volume.
+    block: tuple[int, ...]  # The smallest part that is worth decoding: a tile, a strip or a row.
+    pixel_bytes: int  # The size of one decoded pixel, over all channels.
+    # The most that decoding one stored tile or strip allocates. This can exceed a `block`, because
+    # a mask, and each page of a stack, has tiles of its own.
+    largest_segment_bytes = 0
 
     def read(self, *window: range) -> Raster:
         """Decode the pixels in a range of each axis of ``size``."""
@@ -132,7 +122,68 @@ class WindowedImage:
 
     @property
     def block_bytes(self) -> int:
-        return math.prod(self.block) * self.pixel_bytes
+        """The memory that reading even one pixel may take."""
+        return max(math.prod(self.block) * self.pixel_bytes, self.largest_segment_bytes)
+
+
+def whole_file(file: BinaryIO, head: bytes, ending: bytes) -> bytes:
+    """Return the content of a file of which ``head`` has been read.
+
+    A short ``head`` that has the format's usual ``ending`` is all of it, which saves a system call.
+    """
+    if len(head) < HEAD_BYTES and head.endswith(ending):
+        return head
+    return head + file.read()
+
+
+def read_into(array: np.ndarray, file: Any) -> int:
+    """Fill a contiguous array from a file, and return the number of bytes that the file lacked."""
+    unfilled = array.reshape(-1).view(np.uint8)
+    while unfilled.size:
+        n_read = file.readinto(unfilled[:_READ_STEP_BYTES])
+        if not n_read:
+            break
+        unfilled = unfilled[n_read:]
+    return unfilled.size
+
+
+def channels_first(pixels: np.ndarray) -> np.ndarray:
+    """View (H, W) or (H, W, C) as (C, H, W)."""
+    if pixels.ndim == 2:
+        return pixels[None]
+    return pixels.transpose(2, 0, 1)
+
+
+def with_alpha_last(pixels: np.ndarray) -> Raster:
+    """Make a raster of (H, W) or (H, W, C) pixels. The last of two or four channels is alpha."""
+    channels = channels_first(pixels)
+    if len(channels) in (2, 4):
+        return Raster(channels[:-1], alpha=channels[-1:])
+    return Raster(channels)
+
+
+def is_opacity(alpha: np.ndarray, full: int) -> bool:
+    """Tell whether a channel looks like transparency, rather than like a measurement.
+
+    Transparency is fully clear or fully opaque, except along edges. A band such as infrared lies
+    between the two nearly everywhere. A picture that is translucent all over is misjudged.
+    """
+    if alpha.dtype.kind == "f":
+        opaque_levels: tuple[int, ...] = (1, 255)
+    else:
+        # GDAL writes 255 at any depth, and a signed type reaches only half of `full`.
+        opaque_levels = (255, full, full // 2)
+
+    peak = alpha.max().item()
+    n_at_peak = np.count_nonzero(alpha == peak)
+    n_partial = np.count_nonzero(alpha) - n_at_peak
+    n_opaque = n_at_peak if peak in opaque_levels else 0
+    return bool(n_partial <= max(n_opaque, alpha.size // _PIXELS_PER_EDGE_PIXEL))
+
+
+def in_any_channel(mask: np.ndarray) -> np.ndarray:
+    """Reduce a (C, ...) mask to (1, ...), which is True where any channel is."""
+    return np.logical_or.reduce(mask, axis=0, keepdims=True)
 
 
 def rgb_to_grey(rgb: np.ndarray) -> np.ndarray:
@@ -140,6 +191,7 @@ def rgb_to_grey(rgb: np.ndarray) -> np.ndarray:
     with np.errstate(invalid="ignore"):  # Opposite infinities give NaN.
         luma = np.einsum("c,c...->...", _LUMA_WEIGHTS, rgb)[None]
     if rgb.dtype.kind != "f":
+        # Round halves up, as Pillow does.
         luma += 0.5
         np.floor(luma, out=luma)
     return luma.astype(rgb.dtype, copy=False)
@@ -147,8 +199,11 @@ def rgb_to_grey(rgb: np.ndarray) -> np.ndarray:
 
 def cmyk_to_rgb(inks: np.ndarray, full: int) -> np.ndarray:
     """Convert unsigned inks in ``0..full`` without a colour profile, as Pillow does."""
+    # This is the light that each ink lets through, in a type wide enough for a product.
     light = (full - inks).astype(f"u{2 * inks.itemsize}")
-    return ((light[:3] * light[3] + full // 2) // full).astype(inks.dtype)
+    under_black = light[:3] * light[3]
+    rounded = (under_black + full // 2) // full
+    return rounded.astype(inks.dtype)
 
 
 def stretch_to_bytes(samples: np.ndarray, full: int) -> np.ndarray:
@@ -160,9 +215,12 @@ def stretch_to_bytes(samples: np.ndarray, full: int) -> np.ndarray:
 def unpremultiply(colour: np.ndarray, alpha: np.ndarray, full: int) -> np.ndarray:
     """Divide colours by their opacity, as Pillow does. Opaque is ``full``, or 1 for floats."""
     is_float = colour.dtype.kind == "f"
+    opaque = 1.0 if is_float else float(full)
     straight = np.zeros(colour.shape)
-    np.divide(colour * (1.0 if is_float else float(full)), alpha, out=straight, where=alpha > 0)
-    return (straight if is_float else straight.clip(max=full)).astype(colour.dtype)
+    np.divide(colour * opaque, alpha, out=straight, where=alpha > 0)
+    if not is_float:
+        straight = straight.clip(max=full)
+    return straight.astype(colour.dtype)
 
 
 def rescaled(
@@ -170,11 +228,13 @@ def rescaled(
 ) -> np.ndarray:
     """Return ``stored * scale + offset``, with one number for all planes, or one for each.
 
-    It is rounded once, from float64, a plane at a time.
+    The result is rounded only once, from float64. Going plane by plane bounds the memory for that.
     """
-    planes, result = stored.shape[:-2], np.empty(stored.shape, dtype)
-    scales, offsets = np.broadcast_to(scale, planes), np.broadcast_to(offset, planes)
-    for plane in np.ndindex(planes):
+    planes_shape = stored.shape[:-2]
+    scales = np.broadcast_to(scale, planes_shape)
+    offsets = np.broadcast_to(offset, planes_shape)
+    result = np.empty(stored.shape, dtype)
+    for plane in np.ndindex(planes_shape):
         values = np.multiply(stored[plane], scales[plane], dtype=np.float64)
         with np.errstate(over="ignore"):  # A nodata value may be the largest of its type.
             np.add(values, offsets[plane], out=result[plane])
@@ -192,11 +252,11 @@ def exif_orientation(block: bytes) -> int:
 
 
 def turn_upright(image: np.ndarray, orientation: int) -> np.ndarray:
-    """Undo ``orientation`` on the last two axes."""
+    """Undo an EXIF ``orientation`` on the last two axes."""
     if orientation not in _TURNS:
         return image
     swap, row_step, column_step = _TURNS[orientation]
     if swap:
         image = image.swapaxes(-2, -1)
-    # A copy, because torch.from_numpy refuses negative strides.
+    # Copy it, because torch.from_numpy refuses negative strides.
     return image[..., ::row_step, ::column_step].copy(order="C")

@@ -1,69 +1,110 @@
-"""The table of image formats. A file's first bytes choose its decoder."""
+"""The table of image formats, and the choice of a decoder from a file's first bytes."""
 
 import importlib
 import re
 from collections.abc import Callable
 from typing import BinaryIO, NamedTuple
 
-from imgnorm._io.decoders import dicom, jpeg, nifti, npy, pictures, tiff
+from imgnorm._io.decoders import (
+    dicom,
+    heif,
+    jpeg,
+    jpeg2000,
+    jpegxl,
+    nifti,
+    npy,
+    pictures,
+    png,
+    pnm,
+    tiff,
+    webp,
+)
 from imgnorm._io.errors import BadFile, Damaged, Refusal
 from imgnorm._io.raster import HEAD_BYTES, Admit, Raster, ReadSidecar, WindowedImage
 
+# This much of a file holds every format's signature. NIfTI's lies deepest, at byte 344.
 SIGNATURE_BYTES = 512
 
 
 class Format(NamedTuple):
-    """``decode`` and ``holds_image`` take a seekable file, and the bytes already read from it."""
+    """How to recognise and decode one image format.
+
+    ``decode`` and ``holds_image`` take a seekable file, and the bytes already read from it.
+    """
 
     name: str
-    extensions: str  # In lower case, separated by spaces.
-    signature: bytes | Callable[[bytes], bool]  # A regular expression for the first bytes.
+    # In lower case, and separated by spaces.
+    extensions: str
+    # A regular expression for the first bytes, or a function that tests them.
+    signature: bytes | Callable[[bytes], bool]
     decode: Callable[..., Raster | WindowedImage]
-    holds_image: Callable[[BinaryIO, bytes], bool] | None = None  # If not all of its files do.
-    needs: tuple[str, str] | None = None  # A module, and the extra that installs it.
+    # Only for a format of which some files are not images.
+    holds_image: Callable[[BinaryIO, bytes], bool] | None = None
+    # An optional module that the decoder imports, and the extra that installs it.
+    needs: tuple[str, str] | None = None
 
     def missing_extra(self) -> str | None:
-        """Say what to install, if the format cannot be read without it."""
-        if self.needs is not None:
-            module, extra = self.needs
-            try:
-                importlib.import_module(module)
-            except ImportError:
-                return (
-                    f"{self.name} needs {module}, from the {extra} extra. In a clone of imgnorm, "
-                    f'run: pip install ".[{extra}]"'
-                )
+        """Say what to install if the format cannot be read yet, or else return None."""
+        if self.needs is None:
+            return None
+        module, extra = self.needs
+        try:
+            importlib.import_module(module)
+        except ImportError:
+            return (
+                f"{self.name} needs {module}, from the {extra} extra. In a clone of imgnorm, "
+                f'run: pip install ".[{extra}]"'
+            )
         return None
 
 
-_PYDICOM, _NIBABEL, _PI_HEIF = ("pydicom", "medical"), ("nibabel", "medical"), ("pi_heif", "heif")
 FORMATS = (
-    Format("JPEG", ".jpg .jpeg .jpe .jfif", rb"\xff\xd8\xff", jpeg.decode_jpeg),
-    Format("PNG", ".png", rb"\x89PNG\r\n\x1a\n", pictures.decode_png),
-    # Before TIFF, which its preamble may imitate.
-    Format("DICOM", ".dcm .dicom", dicom.MARK, dicom.decode, dicom.holds_image, _PYDICOM),
-    Format("TIFF", ".tif .tiff", rb"II[*+]\0|MM\0[*+]", tiff.open_tiff),
-    Format("BMP", ".bmp", rb"BM.{13}\0\0\0", pictures.decode_bmp),
-    Format("WebP", ".webp", rb"RIFF.{4}WEBP", pictures.decode_webp),
-    Format("GIF", ".gif", rb"GIF8[79]a", pictures.decode_gif),
-    Format("PNM", ".pbm .pgm .pnm .ppm", rb"P[1-6]\s+(#|\d+\s+[#\d])", pictures.decode_pnm),
-    Format("AVIF", ".avif", pictures.AVIF, pictures.decode_avif),
-    Format("HEIC", ".heic .heif .hif", pictures.HEIC, pictures.decode_heic, needs=_PI_HEIF),
-    Format("JPEG 2000", ".jp2 .j2k .j2c .jpc .jpf .jpx", jpeg.JPEG_2000, jpeg.decode_jpeg2000),
-    Format("JPEG XL", ".jxl", jpeg.JPEG_XL, jpeg.decode_jpegxl),
-    Format("NIfTI", ".nii .nii.gz", nifti.is_nifti, nifti.decode, needs=_NIBABEL),
-    Format(".npy", ".npy", rb"\x93NUMPY", npy.NpyImage, npy.holds_image),
+    Format("JPEG", ".jpg .jpeg .jpe .jfif", jpeg.SIGNATURE, jpeg.decode),
+    Format("PNG", ".png", png.SIGNATURE, png.decode),
+    # DICOM comes before TIFF, because its preamble may be a TIFF header.
+    Format(
+        "DICOM",
+        ".dcm .dicom",
+        dicom.SIGNATURE,
+        dicom.decode,
+        holds_image=dicom.holds_image,
+        needs=("pydicom", "medical"),
+    ),
+    Format("TIFF", ".tif .tiff", tiff.SIGNATURE, tiff.open_tiff),
+    Format("BMP", ".bmp", pictures.BMP_SIGNATURE, pictures.decode_bmp),
+    Format("WebP", ".webp", webp.SIGNATURE, webp.decode),
+    Format("GIF", ".gif", pictures.GIF_SIGNATURE, pictures.decode_gif),
+    Format("PNM", ".pbm .pgm .pnm .ppm", pnm.SIGNATURE, pnm.decode),
+    # AVIF comes before HEIC, whose signature also fits some AVIF files.
+    Format("AVIF", ".avif", heif.AVIF_SIGNATURE, heif.decode_avif),
+    Format(
+        "HEIC",
+        ".heic .heif .hif",
+        heif.HEIC_SIGNATURE,
+        heif.decode_heic,
+        needs=("pi_heif", "heif"),
+    ),
+    Format("JPEG 2000", ".jp2 .j2k .j2c .jpc .jpf .jpx", jpeg2000.SIGNATURE, jpeg2000.decode),
+    Format("JPEG XL", ".jxl", jpegxl.SIGNATURE, jpegxl.decode),
+    Format("NIfTI", ".nii .nii.gz", nifti.is_nifti, nifti.decode, needs=("nibabel", "medical")),
+    Format(".npy", ".npy", npy.SIGNATURE, npy.NpyImage, holds_image=npy.holds_image),
 )
-FORMAT_NAMES = f"{', '.join(row.name for row in FORMATS[:-1])} or {FORMATS[-1].name}"
-_SIGNATURES: list[tuple[Callable[[bytes], object], Format]] = [
-    (row.signature if callable(row.signature) else re.compile(row.signature, re.DOTALL).match, row)
-    for row in FORMATS
-]
+FORMAT_NAMES = ", ".join(row.name for row in FORMATS[:-1]) + f" or {FORMATS[-1].name}"
+
+
+def _signature_test(row: Format) -> Callable[[bytes], object]:
+    """Return a function that tells whether a file's first bytes are those of this format."""
+    if callable(row.signature):
+        return row.signature
+    return re.compile(row.signature, re.DOTALL).match
+
+
+_SIGNATURE_TESTS = [(_signature_test(row), row) for row in FORMATS]
 
 
 def identify(head: bytes) -> Format | None:
     """Return the format whose files start with ``head``, if there is one."""
-    for matches, row in _SIGNATURES:
+    for matches, row in _SIGNATURE_TESTS:
         if matches(head):
             return row
     return None
@@ -76,10 +117,16 @@ def open_image(
     head = file.read(HEAD_BYTES)
     if not head:
         raise Damaged("the file is empty")
-    if (row := identify(head)) is None:
+
+    row = identify(head)
+    if row is None:
         raise BadFile(f"it is not a {FORMAT_NAMES} image; it starts with {head[:12]!r}.")
-    if advice := row.needs and row.missing_extra():
-        raise Refusal(advice)
-    if row.decode is tiff.open_tiff:  # It alone needs more than the file.
+    if row.needs is not None:
+        advice = row.missing_extra()
+        if advice is not None:
+            raise Refusal(advice)
+
+    if row.decode is tiff.open_tiff:
+        # Only a TIFF has pages to arrange, and sidecar files to read.
         return tiff.open_tiff(file, pages, read_sidecar)
     return row.decode(file, head, admit)

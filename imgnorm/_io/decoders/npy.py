@@ -1,4 +1,7 @@
-"""NumPy's .npy files."""
+"""Reading images from NumPy's .npy files, a rectangle at a time.
+
+``np.load`` is not used. It can map only a local file, and the pages of a map count as memory.
+"""
 
 import io
 import threading
@@ -9,13 +12,20 @@ import numpy as np
 from imgnorm._io.errors import Damaged, Refusal
 from imgnorm._io.raster import Admit, Raster, WindowedImage, read_into
 
+SIGNATURE = rb"\x93NUMPY"
+
+# The most channels that a colour picture has, and that a multispectral scene usually has.
+_USUAL_CHANNEL_LIMITS = (4, 16)
+
 
 def holds_image(file: BinaryIO, head: bytes) -> bool:
-    return len(_read_header(file)[0]) > 1  # A vector holds labels.
+    """Tell whether the array could be an image. A vector holds something else, such as labels."""
+    shape, _, _ = _read_header(file)
+    return len(shape) > 1
 
 
 def _read_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype]:
-    """``np.load`` could map only a local file, and a map's pages count as memory."""
+    """Return the shape, whether the order is Fortran's, and the type. Stop at the first value."""
     file.seek(0)
     if np.lib.format.read_magic(file) == (1, 0):
         return np.lib.format.read_array_header_1_0(file)
@@ -23,42 +33,52 @@ def _read_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype]:
 
 
 class NpyImage(WindowedImage):
-    """An array of shape (H, W) or (C, H, W)."""
+    """An array of shape (H, W) or (C, H, W) in an open file."""
 
     def __init__(self, file: BinaryIO, head: bytes, admit: Admit) -> None:
         shape, self._is_fortran, self._dtype = _read_header(file)
         _check_is_image(shape, self._dtype)
-        self._file, self._offset, self._lock = file, file.tell(), threading.Lock()
-        self._n_stored = file.seek(0, io.SEEK_END) - self._offset
-        self._n_channels, height, width = (1, *shape)[-3:]
+
+        self._file = file
+        self._lock = threading.Lock()
+        self._data_start = file.tell()
+        self._n_stored_bytes = file.seek(0, io.SEEK_END) - self._data_start
+        self._n_channels = shape[0] if len(shape) == 3 else 1
+
+        height, width = shape[-2:]
         self.size = (height, width)
         self.block = (height, 1) if self._is_fortran else (1, width)
         self.pixel_bytes = self._n_channels * self._dtype.itemsize
 
     def read(self, *window: range) -> Raster:
         rows, columns = window
-        if self._n_stored < self.nbytes:
-            raise Damaged(f"it holds {self._n_stored:,} of {self.nbytes:,} bytes")
+        if self._n_stored_bytes < self.nbytes:
+            raise Damaged(f"it holds {self._n_stored_bytes:,} of {self.nbytes:,} bytes")
+
         height, width = self.size
-        if self._is_fortran:  # Stored as (W, H, C).
+        if self._is_fortran:
+            # The values are stored as (W, H, C), so read whole columns.
             stored = np.empty((len(columns), height, self._n_channels), self._dtype)
-            self._fill(stored, columns.start * height * self._n_channels)
+            self._read_values(stored, columns.start * height * self._n_channels)
             values = stored.T[:, rows.start : rows.stop]
         else:
             stored = np.empty((self._n_channels, len(rows), width), self._dtype)
             for channel, plane in enumerate(stored):
-                self._fill(plane, (channel * height + rows.start) * width)
+                self._read_values(plane, (channel * height + rows.start) * width)
             values = stored[:, :, columns.start : columns.stop]
         return Raster(values.astype(self._dtype.newbyteorder("="), copy=False))
 
-    def _fill(self, target: np.ndarray, first_value: int) -> None:
+    def _read_values(self, target: np.ndarray, first_index: int) -> None:
+        """Fill ``target`` with consecutive values of the file, from that at ``first_index``."""
         with self._lock:
-            self._file.seek(self._offset + first_value * self._dtype.itemsize)
-            if read_into(target, self._file):
-                raise Damaged("it ends before its last pixel")
+            self._file.seek(self._data_start + first_index * self._dtype.itemsize)
+            n_lacking = read_into(target, self._file)
+        if n_lacking:
+            raise Damaged("it ends before its last pixel")
 
 
 def _check_is_image(shape: tuple[int, ...], dtype: np.dtype) -> None:
+    """Refuse an array that is not one channels-first image of real numbers."""
     if dtype.kind not in "biuf":
         raise Refusal(
             f"it holds values of type {dtype}, and pickles are never loaded. Save the image as "
@@ -69,9 +89,15 @@ def _check_is_image(shape: tuple[int, ...], dtype: np.dtype) -> None:
             f"an image has shape (H, W) or (C, H, W), but it holds {shape}. For a batch, pass "
             "np.load(path, mmap_mode='r') instead of the path."
         )
-    # Up to 4 colours or 16 bands on the last axis, and more than that on both of the others.
-    if len(shape) == 3 and any(shape[2] <= few < min(shape[:2]) for few in (4, 16)):
+    if _looks_channels_last(shape):
         raise Refusal(
             f"its shape {shape} looks channels-last, but a .npy image must be (C, H, W). Save "
             "np.moveaxis(image, -1, 0), or load the arrays yourself and use layout='NHWC'."
         )
+
+
+def _looks_channels_last(shape: tuple[int, ...]) -> bool:
+    """Tell whether, of three axes, only the last is short enough to be the channels."""
+    if len(shape) != 3:
+        return False
+    return any(shape[2] <= limit < min(shape[:2]) for limit in _USUAL_CHANNEL_LIMITS)

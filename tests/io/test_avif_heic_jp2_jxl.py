@@ -10,6 +10,7 @@ import rasterio
 from PIL import Image, ImageOps
 
 from imgnorm._io import ImageReadError, read_image
+from imgnorm._io.decoders import jpegxl
 from tests.io.samples import assert_same, chw, noise
 
 pytestmark = pytest.mark.filterwarnings(
@@ -111,6 +112,14 @@ def test_jpeg_xl_floats_and_bands(path):
     bands = np.abs(noise(6, 20, 30, dtype="f4"))
     path.write_bytes(LOSSLESS["jxl"](bands, planar=True))
     assert_same(read_image(path), bands)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "float16", "float32"])
+@pytest.mark.parametrize("shape", [(20, 30), (20, 30, 3), (2, 20, 30, 4)])
+def test_imagecodecs_still_names_the_shape_of_a_jpeg_xl(shape, dtype):
+    """The shape is read from the wording of an error, which a new imagecodecs may change."""
+    data = LOSSLESS["jxl"](np.ones(shape, dtype))
+    assert jpegxl.read_header(data, index=None) == (shape, np.dtype(dtype).itemsize)
 
 
 @pytest.fixture(params=[*LOSSLESS, "heic"])
