@@ -1,4 +1,8 @@
-"""Subtracting a mean for each pixel, as Caffe and MXNet do."""
+"""``MeanImageSubtractor``, which subtracts a mean for each pixel, as Caffe and MXNet do.
+
+The mean is learned, given as an array, or read from a file. A file is read on use until ``fit``
+keeps a copy of it.
+"""
 
 import os
 from collections.abc import Sequence
@@ -46,7 +50,8 @@ class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
     Attributes
     ----------
     mean_image_ : ndarray of shape (n_channels, height, width)
-        NaN where no image had a valid pixel. Other pixel axes, such as depth, precede height.
+        It is NaN where no image had a valid pixel, and there ``transform`` subtracts the
+        average of the channel's other means. Other pixel axes, such as depth, precede height.
     n_samples_seen_ : int
         The number of images, if the mean was learned.
     n_features_in_ : int
@@ -75,71 +80,93 @@ class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
     _read_by_transform = ("mean_image_",)
     _derived_last = "mean_image_"
 
-    _copied_from = None  # the file that fit read
+    _copied_from = None  # The file of which `fit` kept a copy.
 
     def _fit_spec(self) -> FitSpec:
+        """Check the parameters, and ask for the sum at each pixel in the mean's channel order."""
         parameters.check_flag("crop", self.crop)
         parameters.check_per_channel("std", self.std, positive=True)
-        order = self.model_order or self._learned_with.get("model_order")
-        if order is None and self._learned_with:
-            order = Units.for_rgb(self.input_order).model_order
+
+        order = self.model_order
+        if not order and self._learned_with:
+            # A learned mean stays in its order, even if `input_order` has been changed since.
+            order = self._learned_with.get("model_order")
+            if order is None:
+                order = Units.for_rgb(self.input_order).model_order
         parameters.check_orders(order, self.input_order)
         return FitSpec(Units(model_order=order, input_order=self.input_order), pixel_sums=True)
 
     def _meaning_now(self) -> State:
-        """Without a ``model_order``, the mean keeps the order of the input that it began with."""
-        first = self._learned_with.get("model_order", self.input_order)
-        return {"model_order": self.model_order or first}
+        """Return the mean's channel order. Without a ``model_order``, it is the first input's."""
+        first_order = self._learned_with.get("model_order", self.input_order)
+        return {"model_order": self.model_order or first_order}
 
     def _requires_fit(self) -> bool:
         return self.mean_image is None
 
     def _attributes(self, statistics: Statistics) -> State:
+        """Compute the fitted attributes from the sums at each pixel."""
         if statistics.pixel_sums is None:
             raise ValueError("the statistics lack pixel_sums. Fit again.")
         return {"mean_image_": statistics.pixel_sums.average()}
 
     def _learn(self, X: Images, sample_weight: object, mask: object, resume: bool) -> State:
+        """Return the state after fitting: a mean that is learned from X, or a copy of the given."""
         if self.mean_image is None:
-            known = self if resume else self._unfitted()  # a new fit forgets the order
-            return Learner._learn(known, X, sample_weight, mask, resume)
-        state = self._fitted_state() if resume and self._has_copy() else self._given_state()
-        return state | self._recorded(X, resume and hasattr(self, "n_features_in_"))
+            # A new fit starts from an unfitted copy, so that it forgets the last channel order.
+            learner = self if resume else self._unfitted()
+            return Learner._learn(learner, X, sample_weight, mask, resume)
+
+        keeps_its_copy = resume and self._has_copy()
+        state = self._fitted_state() if keeps_its_copy else self._given_state()
+        continues_a_fit = resume and hasattr(self, "n_features_in_")
+        return state | self._recorded(X, continues_a_fit)
 
     def _merged_state(self, fitted: Sequence["MeanImageSubtractor"]) -> State:
-        base = Learner if self.mean_image is None else Normalizer
-        return base._merged_state(self, fitted)
+        """Merge the sums of learned means. A given mean has nothing to add up."""
+        if self.mean_image is None:
+            return Learner._merged_state(self, fitted)
+        return Normalizer._merged_state(self, fitted)
 
     def _file(self) -> str | None:
-        given = self.mean_image
-        return os.fspath(given) if isinstance(given, str | os.PathLike) else None
+        """Return the path in ``mean_image``, or None if that is not a path."""
+        if isinstance(self.mean_image, str | os.PathLike):
+            return os.fspath(self.mean_image)
+        return None
 
     def _file_to_read(self) -> str | None:
-        """Until ``fit`` keeps a copy, the mean is whatever the file holds."""
+        """Return the file on which ``transform`` depends, which it does until there is a copy."""
         return None if self._has_copy() else self._file()
 
     def _has_copy(self) -> bool:
-        """Whether ``mean_image_`` is from the file that ``mean_image`` names now."""
-        return hasattr(self, "_order_unknown") and self._copied_from == self._file()
+        """Tell whether ``mean_image_`` is a copy of the file that ``mean_image`` names now."""
+        has_copied_a_file = hasattr(self, "_order_unknown")  # Only copying a file sets this.
+        return has_copied_a_file and self._copied_from == self._file()
 
     def _given_state(self) -> State:
+        """Return the fitted attributes for the array or the file in ``mean_image``."""
         path = self._file()
         if path is None:
             return {"mean_image_": self._checked(self.mean_image)}
         return {
             "mean_image_": self._checked(read_mean_image(path)),
             "_copied_from": path,
+            # Caffe's means are usually BGR, so they cannot be assumed to be in the files' order.
             "_order_unknown": is_caffe_file(path),
         }
 
     def _checked(self, given: object) -> np.ndarray:
+        """Return a given mean as an array with a channel axis, or refuse one that is not finite."""
         image = parameters.check_numbers("mean_image", given)
         if np.ma.is_masked(given) or not np.isfinite(image).all():
             raise ValueError("mean_image must be finite. Fill its NaN, infinite or masked values.")
-        grey = image.ndim == len(canonical_axes(self.layout)) - 2
-        return self._with_axes_checked(image[None] if grey else image)
+        pixel_axes = canonical_axes(self.layout)[2:]  # Those after N and C.
+        if image.ndim == len(pixel_axes):
+            image = image[None]  # It is grey.
+        return self._with_axes_checked(image)
 
     def _with_axes_checked(self, image: np.ndarray) -> np.ndarray:
+        """Return ``image``, or refuse it if its axes are not those of one image in ``layout``."""
         axes = canonical_axes(self.layout)[1:]
         if image.ndim != len(axes) or image.size == 0:
             raise ValueError(
@@ -149,32 +176,43 @@ class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
         return image
 
     def _formula(self, options: Options) -> Formula:
+        """Return the formula that subtracts the mean image, wherever that comes from."""
         units = self._fit_spec().units
-        state, statistics = self._fitted_state(), self._current_statistics()
+        state = self._fitted_state()
+        statistics = self._current_statistics()
+        is_learned = self.mean_image is None and statistics.n_channels > 0
         if self.mean_image is None:
-            if "n_features_in_" in state and not statistics.n_channels:
+            if "n_features_in_" in state and not is_learned:
                 raise NotFittedError("mean_image was given in fit, but is now None. Fit again.")
             state["mean_image_"] = self._learned("mean_image_")
         elif not self._has_copy():
             state = self._given_state()
+
         image = self._with_axes_checked(np.array(state["mean_image_"], dtype=np.float64))
-        order_unknown = state.get("_order_unknown", False)
+        _fill_unseen_pixels(image)
+        n_channels = len(image)
         std = parameters.check_per_channel("std", self.std, positive=True)
-        if std.ndim and len(std) != len(image):
-            raise ValueError(f"std has {len(std)} values, but the mean has {len(image)} channels.")
-        is_learned = self.mean_image is None and statistics.n_channels
+        if std.ndim and len(std) != n_channels:
+            raise ValueError(f"std has {len(std)} values, but the mean has {n_channels} channels.")
+
+        if is_learned:
+            expected = Expected.of_fitted(statistics.pixels, statistics.depths)
+        else:
+            expected = Expected.of_mean_image(image)
+        # Only a mean of three channels could be either RGB or BGR.
+        order_unknown = (
+            state.get("_order_unknown", False) and self.model_order is None and n_channels == 3
+        )
         return Formula(
             np.zeros(()),
             std,
             options,
             units,
-            len(image),
+            n_channels,
             mean_image=image,
             crop=bool(self.crop),
-            expected=Expected.of_fitted(statistics.pixels, statistics.depths)
-            if is_learned
-            else Expected.of_mean_image(image),
-            order_unknown=order_unknown and self.model_order is None and len(image) == 3,
+            expected=expected,
+            order_unknown=order_unknown,
         )
 
     def _saved_params(self) -> State:
@@ -211,6 +249,19 @@ class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
         }
 
     def _check_usable(self) -> None:
-        self._accumulator()
+        """Check the parameters, and the mean too unless it is in a file that may not exist yet."""
+        self._accumulator()  # Making one checks the parameters.
         if self._file_to_read() is None:
             super()._check_usable()
+
+
+def _fill_unseen_pixels(mean_image: np.ndarray) -> None:
+    """Replace, in place, each NaN in a mean image with the average of the rest of its channel.
+
+    A pixel has no mean if every fitted image lacked it, as with the padding around CT slices. An
+    image that is transformed may still have a value there, and its result must be a number.
+    """
+    for channel in mean_image:
+        is_unseen = np.isnan(channel)
+        if is_unseen.any():
+            channel[is_unseen] = channel[~is_unseen].mean()

@@ -6,7 +6,9 @@ import torch
 from PIL import Image
 from sklearn.exceptions import NotFittedError
 
+import imgnorm
 from imgnorm import MeanImageSubtractor, write_mean_image
+from tests.io.test_dicom import scan
 from tests.oracle import assert_close, from_nchw, to_nchw
 
 BYTES_TOLERANCE = 2e-5  # of float32 results as large as 255
@@ -88,14 +90,41 @@ def test_weights_mask_and_nodata_count_pixel_by_pixel(backend, X, rng):
     assert_close(Y, np.where(X == 0, np.nan, X - expected), BYTES_TOLERANCE)
 
 
-def test_pixel_that_was_never_valid_is_missing_not_zero(backend, X):
+def test_pixel_that_was_never_valid_takes_the_mean_of_its_channel(backend, X):
     holed = X.astype(np.float32)
     holed[:, 1, 2, 3] = np.nan
     norm = MeanImageSubtractor(**backend.params).fit(backend.put(holed))
-    expected = X - holed.mean(0, np.float64)
-    assert_close(backend.get(norm.transform(backend.put(X))), expected, BYTES_TOLERANCE)
+    assert np.argwhere(np.isnan(norm.mean_image_)).tolist() == [[1, 2, 3]]
+
+    mean = holed.mean(0, np.float64)
+    mean[1, 2, 3] = np.nanmean(holed[:, 1], dtype=np.float64)
+    Y = norm.transform(backend.put(X))
+    assert_close(backend.get(Y), X - mean, BYTES_TOLERANCE)
+    np.testing.assert_array_equal(backend.get(norm.inverse_transform(Y, dtype="uint8")), X)
+
+    # A pixel that is missing from the transformed image stays missing.
+    assert_close(backend.get(norm.transform(backend.put(holed))), holed - mean, BYTES_TOLERANCE)
     Y = norm.set_params(fill_value=-1).transform(backend.put(holed))
-    assert_close(backend.get(Y), np.nan_to_num(expected, nan=-1), BYTES_TOLERANCE)
+    assert_close(backend.get(Y), np.nan_to_num(holed - mean, nan=-1), BYTES_TOLERANCE)
+
+
+@pytest.mark.parametrize("params", [{}, {"fill_value": 0}])
+def test_padding_that_every_dicom_file_has_gives_finite_results(tmp_path, rng, params):
+    slices = rng.integers(0, 1000, (4, 1, 6, 7), dtype=np.int16)
+    slices[..., 0] = -2000
+    folder = tmp_path / "series"
+    folder.mkdir()
+    for number, pixels in enumerate(slices):
+        dataset = scan(pixels[0], bits=16)
+        dataset.add_new("PixelPaddingValue", "SS", -2000)
+        dataset.save_as(folder / f"{number}.dcm", enforce_file_format=True)
+
+    mean = slices.mean(0)
+    mean[..., 0] = slices[..., 1:].mean()
+    norm = MeanImageSubtractor(**params).fit(folder)
+    imgnorm.save(norm, tmp_path / "norm.json")
+    for each in (norm, imgnorm.load(tmp_path / "norm.json")):
+        np.testing.assert_allclose(np.stack(list(each.transform(folder))), slices - mean, atol=1e-3)
 
 
 def test_large_mean_does_not_cost_float32_its_precision(backend, rng):
