@@ -1,1 +1,4 @@
-"""Back ends touch pixels. They trust their input and know no estimator."""
+"""The back ends, which do all the work on pixels.
+
+They trust their input, which the engine has checked, and they know nothing of the estimators.
+"""

@@ -1,184 +1,35 @@
-# mypy: disable-error-code="no-untyped-def"
-"""Applying an ``Affine`` to host arrays: one pass converts, reorders, computes and casts."""
+"""Applying an ``Affine`` to NumPy arrays: choosing the kernel, and sharing the work among threads.
+
+The kernel itself is in ``apply_kernel.py``.
+"""
 
 import math
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterator
 from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
 
 from imgnorm._backends.cpu import blocks
-from imgnorm._backends.cpu.compiler import array_type, compile_kernel
-from imgnorm._backends.cpu.intrinsics import (
-    STORAGE_TYPES,
-    bytes_to_line,
-    decode,
-    encode,
-    fence,
-    is_valid,
-    pointer,
-    stream,
-)
+from imgnorm._backends.cpu.apply_kernel import Variant, apply_kernel
+from imgnorm._backends.cpu.intrinsics import STORAGE_TYPES
 from imgnorm._backends.cpu.threads import run_tasks
 from imgnorm._core.affine import Affine
 from imgnorm._core.arrays import to_numpy, type_name
 from imgnorm._core.pixels import Pixels, Rows, are_single_pixels, as_one_image, split
 
-# Elements of all channels in one run, which stays in the first-level cache.
-_RUN = 3072
-_STREAMED_RUN = 1536
-
-# Bytes. A smaller result is better left in the cache, for whatever reads it next.
+# Streaming stores bypass the caches, which makes writing a large result 1.6 times as fast.
+# A result of fewer bytes than this is better left in the cache, for whatever reads it next.
 SMALLEST_STREAMED = 16 << 20
+
+# Only whole cache lines are streamed, and a row of fewer bytes than this has too few of them.
 _SHORTEST_STREAMED_ROW = 256
 
 
-class Variant(NamedTuple):
-    """What a kernel is compiled for. A step is in elements along a row; 0 means any."""
-
-    source: str
-    target: str
-    source_step: int
-    target_step: int
-    mask_step: int | None
-    nodata: bool
-    guarded: bool  # clips, and fills missing pixels
-    image: str | None  # "centre" or "bias"
-    staged: bool  # a run is complete before any of it is written
-    mirrors: bool
-    streams: bool  # a staged run goes around the caches, so the output must have no gaps in it
-
-
-@cache
-def apply_kernel(variant: Variant, real_name: str) -> Callable[..., None]:
-    """``real_name`` is the type of the arithmetic, which can change with the constants."""
-    source, target, source_step, target_step, mask_step = variant[:5]
-    guarded, staged = variant.guarded, variant.staged
-    mirrors, streams = variant.mirrors, variant.streams
-    real = np.dtype(real_name).type
-    masked = mask_step is not None
-    centre_image, bias_image = variant.image == "centre", variant.image == "bias"
-    # A pixel's channels are adjacent in the output, and a fixed count lets their stores vectorise.
-    interleaved = target_step > 1
-    in_runs, run_size = staged or source_step != 1, _STREAMED_RUN if streams else _RUN
-
-    def apply(x, missing, nodata, terms, image, order, mirror, fill, out):
-        n_images, n_channels, n_rows, width = out.shape
-        step = source_step if source_step else x.strides[3] // x.itemsize
-        missing_step = 0
-        if masked:
-            missing_step = mask_step if mask_step else missing.strides[3]
-        run = max(run_size // n_channels // 64 * 64, 64) if in_runs else width
-        if staged:
-            stage = np.empty((n_channels, run), out.dtype)
-        if streams:
-            packed = np.empty(n_channels * run, out.dtype)
-
-        for n in range(n_images):
-            own = n if terms.shape[1] > 1 else 0
-            for row in range(n_rows):
-                lead = 0
-                if streams and target_step == 1:  # so that later runs start on a line
-                    lead = -(bytes_to_line(pointer(out, (n, 0, row, 0))) // out.itemsize) % run
-                for boundary in range(-lead, width, run):
-                    start = max(boundary, 0)
-                    length = min(boundary + run, width) - start
-                    for c in range(n_channels):
-                        pixels = pointer(x, (n, order[c], row, start))
-                        mask = pointer(missing, (n, order[c], row, start))
-                        upper = pointer(image, (0, c, row, start))
-                        lower = pointer(image, (1, c, row, start))
-                        if staged:
-                            results = pointer(stage, (c, 0))
-                        else:
-                            results = pointer(out, (n, c, row, start))
-                        centre, gain, bias = terms[0, own, c], terms[1, own, c], terms[2, own, c]
-                        low, high = terms[3, own, c], terms[4, own, c]
-                        for i in range(length):
-                            value = real(decode(pixels[i * step], source))
-                            y = value - centre
-                            if centre_image:
-                                y = (y - upper[i]) - lower[i]
-                            y = y * gain + bias
-                            if bias_image:
-                                y = (y + lower[i]) + upper[i]
-                            if guarded:
-                                y = low if y < low else y
-                                y = high if y > high else y
-                                y = (
-                                    y
-                                    if is_valid(value, nodata, mask, i * missing_step, 0)
-                                    else fill
-                                )
-                            results[i] = encode(y, target)
-                    if not staged:
-                        continue
-
-                    flips = False
-                    if mirrors:
-                        flips = mirror[n if len(mirror) > 1 else 0]
-                    first = width - start - length if flips else start
-                    if target_step == 1:
-                        for c in range(n_channels):
-                            ready, results = (
-                                pointer(stage, (c, 0)),
-                                pointer(out, (n, c, row, first)),
-                            )
-                            if flips:
-                                turned = pointer(packed, (0,)) if streams else results
-                                for i in range(length):
-                                    turned[i] = ready[length - 1 - i]
-                                ready = turned
-                            if streams:
-                                stream(results, ready, length)
-                            elif not flips:
-                                for i in range(length):
-                                    results[i] = ready[i]
-                        continue
-
-                    for c in range(n_channels if flips else 0):
-                        ready = pointer(stage, (c, 0))
-                        for i in range(length // 2):
-                            ready[i], ready[length - 1 - i] = ready[length - 1 - i], ready[i]
-                    ready, corner = pointer(stage, (0, 0)), pointer(out, (n, 0, row, first))
-                    results = pointer(packed, (0,)) if streams else corner
-                    if interleaved:
-                        for i in range(length):
-                            for c in range(target_step):
-                                results[i * target_step + c] = ready[c * run + i]
-                    else:
-                        c_step = out.strides[1] // out.itemsize
-                        out_step = out.strides[3] // out.itemsize
-                        for c in range(n_channels):
-                            for i in range(length):
-                                results[c * c_step + i * out_step] = ready[c * run + i]
-                    if streams:
-                        stream(corner, results, length * n_channels)
-        if streams:
-            fence()
-
-    real_type = getattr(types, real_name)
-    signature = (
-        array_type(STORAGE_TYPES.get(source, source), 4),
-        array_type("uint8", 4) if masked else types.none,
-        real_type if variant.nodata else types.none,
-        array_type(real_name, 3),
-        array_type(real_name, 4) if variant.image else types.none,
-        array_type("intp", 1),
-        array_type("bool", 1) if mirrors else types.none,
-        real_type,
-        array_type(STORAGE_TYPES.get(target, target), 4, writable=True),
-    )
-    return compile_kernel(apply, (variant, real_name), signature)
-
-
 class _Terms(NamedTuple):
-    """An ``Affine`` as the kernel's arguments."""
+    """An ``Affine`` as the kernel's arguments. See ``Affine.rounded`` for the table and image."""
 
-    real: str
+    real: str  # the type of the arithmetic
     table: np.ndarray
     image: np.ndarray | None
     image_role: str | None
@@ -186,174 +37,243 @@ class _Terms(NamedTuple):
     mirror: np.ndarray | None
     nodata: float | None
     fill: float
-    guarded: bool
+    clips_or_fills: bool
 
     def select(self, images: slice) -> "_Terms":
+        """Return the terms for some of the images. Those that all images share stay as they are."""
+        terms = self
         if self.mirror is not None and len(self.mirror) > 1:
-            self = self._replace(mirror=self.mirror[images])
-        return self._replace(table=self.table[:, images]) if self.table.shape[1] > 1 else self
+            terms = terms._replace(mirror=self.mirror[images])
+        if self.table.shape[1] > 1:
+            terms = terms._replace(table=self.table[:, images])
+        return terms
 
 
-class Block(NamedTuple):
-    """Some of the work, with its arrays as rows."""
+class _Block(NamedTuple):
+    """All that one call of the kernel reads and writes, with the arrays viewed as rows."""
 
     terms: _Terms
     out: np.ndarray
     values: np.ndarray
     missing: np.ndarray | None
-    image: np.ndarray | None
+    image: np.ndarray | None  # the part of the mean image that lies under the values
 
-    def select(self, index: tuple[Any, ...]) -> "Block":
+    def select(self, index: tuple[Any, ...]) -> "_Block":
+        """Return the part of this block at ``index``, whose first entry selects images."""
         terms, out, values, missing, image = self
-        return Block(
-            terms.select(index[0]),
-            out[index],
-            values[index],
-            None if missing is None else missing[index],
-            None if image is None else image[(slice(None), *index[1:])],
-        )
+        if missing is not None:
+            missing = missing[index]
+        if image is not None:
+            # The mean image's first axis holds its rounded part and its remainder, not images.
+            image = image[(slice(None), *index[1:])]
+        return _Block(terms.select(index[0]), out[index], values[index], missing, image)
 
 
 class Launcher:
-    """Writes mapped pixels, with the views and the kernel chosen once for arrays of one form.
+    """Writes the result of an ``Affine``, for any arrays with the layout of the first ones.
 
-    ``out`` overlaps the pixels only ``in_place``. It holds on to no array.
+    It chooses the views and the kernel once, so later arguments must have the same shapes, strides
+    and types. ``out`` may overlap the pixels only if ``in_place`` is true. A launcher holds no
+    reference to any array, so caching it keeps no pixels alive.
     """
 
     def __init__(
         self, pixels: Pixels, affine: Affine, out: np.ndarray, n_threads: int | None, in_place: bool
     ) -> None:
-        self._key = ("cpu", type_name(pixels.values), type_name(out), out.shape[1])
-        self._n_threads, self._in_place, self._leading = n_threads, in_place, out.shape[:2]
-        self._direct = blocks.is_readable(pixels) and blocks.is_direct(out)
-        self._joins = are_single_pixels(out) and affine.per_channel
-        if self._joins:
-            pixels, out = pixels.map(as_one_image), as_one_image(out)
-        terms = _prepare(affine, self._key)
+        self._terms_key = ("cpu", type_name(pixels.values), type_name(out), out.shape[1])
+        self._n_threads = n_threads
+        self._in_place = in_place
+        self._images_and_channels = out.shape[:2]
+        self._is_direct = blocks.is_readable(pixels) and blocks.is_direct(out)
+
+        # Images of one pixel each would make rows of length 1, so they are joined into one image.
+        self._joins_images = are_single_pixels(out) and affine.per_channel
+        if self._joins_images:
+            pixels = pixels.map(as_one_image)
+            out = as_one_image(out)
+
+        terms = _cached_terms(affine, self._terms_key)
         self._mirrors = terms.mirror is not None
-        arrays = (out, pixels.values, pixels.missing, affine.cropped(terms.image, out.shape[2:]))
-        self._rows = Rows.of(arrays, keep_order=terms.image is not None, keep_last=self._mirrors)
-        self._is_one_block = (
-            self._direct and len(self._rows.size) == 2 and out.size < blocks.SMALLEST_SHARED
+        image = affine.cropped(terms.image, out.shape[2:])
+        self._rows = Rows.of(
+            (out, pixels.values, pixels.missing, image),
+            keep_order=image is not None,
+            keep_last=self._mirrors,
         )
-        self._variant: Variant | None = None
+        self._is_one_block = (
+            self._is_direct and len(self._rows.size) == 2 and out.size < blocks.SMALLEST_SHARED
+        )
+        self._variant: Variant | None = None  # chosen by the first call, if the arrays are direct
 
     def __call__(self, pixels: Pixels, affine: Affine, out: np.ndarray) -> None:
         if out.size == 0:
             return
-        if self._joins:
-            pixels, out = pixels.map(as_one_image), as_one_image(out)
-        terms, view = affine.prepared.get(self._key) or _prepare(affine, self._key), self._rows.view
-        whole = Block(
-            terms,
-            view(out),
-            view(pixels.values),
-            None if pixels.missing is None else view(pixels.missing),
-            None if terms.image is None else view(affine.cropped(terms.image, out.shape[2:])),
-        )
-        if self._direct and self._variant is None:
-            self._variant = _variant(whole, self._in_place)
+        if self._joins_images:
+            pixels = pixels.map(as_one_image)
+            out = as_one_image(out)
+
+        terms = _cached_terms(affine, self._terms_key)
+        view = self._rows.view
+        missing = None if pixels.missing is None else view(pixels.missing)
+        image = None
+        if terms.image is not None:
+            image = view(affine.cropped(terms.image, out.shape[2:]))
+        whole = _Block(terms, view(out), view(pixels.values), missing, image)
+
+        if self._is_direct and self._variant is None:
+            self._variant = _choose_variant(whole, self._in_place)
         if self._is_one_block:
-            self.run(whole)
+            self._write(whole)
             return
-        n_threads = blocks.thread_count(self._n_threads, out.size, not self._direct)
-        limit = blocks.task_size(out.size, n_threads) if self._direct else blocks.CONVERTED_SIZE
-        shape = out.shape[:2] + self._rows.size[-2:]
-        whole_axes = (1, 3) if self._mirrors else (1,)
-        indices = (
-            (*index[:2], *plane, *index[2:])
-            for plane in self._rows.planes()
-            for index in split(shape, limit, whole_axes)
-        )
-        run_tasks(lambda index: self.run(whole.select(index)), indices, n_threads)
+        n_threads = blocks.thread_count(self._n_threads, out.size, converting=not self._is_direct)
+        indices = self._block_indices(out, n_threads)
+        run_tasks(lambda index: self._write(whole.select(index)), indices, n_threads)
 
     def with_affine(self, affine: Affine) -> Callable[[np.ndarray, np.ndarray], None] | None:
-        """After a first call, the kernel with all its arguments but the pixels and the result."""
-        variant, (axes, size) = self._variant, self._rows
-        view = self._rows.view if axes else methodcaller("reshape", self._leading + size)
-        if variant is None or not self._is_one_block or self._joins or affine.image is not None:
+        """Return a function of the pixels and the result that does nothing but call the kernel.
+
+        This is what makes repeated calls on small arrays fast. It is for pixels without a mask,
+        after a first call. Return None if a call takes any more than that.
+        """
+        variant = self._variant
+        if variant is None or not self._is_one_block:
+            return None
+        if self._joins_images or affine.image is not None:
             return None
         if variant.source in STORAGE_TYPES or variant.target in STORAGE_TYPES:
             return None
-        real, table, _, _, order, mirror, nodata, fill, _ = _prepare(affine, self._key)
-        kernel, nodata = apply_kernel(variant, real), None if nodata is None else float(nodata)
-        return lambda x, out: kernel(
-            view(x), None, nodata, table, None, order, mirror, fill, view(out)
-        )
 
-    def run(self, block: Block) -> None:
+        view: Callable[[np.ndarray], np.ndarray] = self._rows.view
+        if not self._rows.order:  # a reshape is then enough, and this way it runs no Python
+            view = methodcaller("reshape", self._images_and_channels + self._rows.size)
+        terms = _cached_terms(affine, self._terms_key)
+        kernel = apply_kernel(variant, terms.real)
+        nodata = terms.nodata
+        table = terms.table
+        order = terms.order
+        mirror = terms.mirror
+        fill = terms.fill
+
+        def write(x: np.ndarray, out: np.ndarray) -> None:
+            kernel(view(x), None, nodata, table, None, order, mirror, fill, view(out))
+
+        return write
+
+    def _block_indices(self, out: np.ndarray, n_threads: int) -> Iterator[tuple[Any, ...]]:
+        """Cut the result into blocks for the threads, and yield the index of each in its rows."""
+        limit = blocks.task_size(out.size, n_threads) if self._is_direct else blocks.CONVERTED_SIZE
+        # A block needs all channels in order to reorder them, and whole rows to mirror them.
+        uncut_axes = (1, 3) if self._mirrors else (1,)
+        shape = out.shape[:2] + self._rows.size[-2:]
+        for plane in self._rows.planes():
+            for images, channels, rows, columns in split(shape, limit, uncut_axes):
+                yield (images, channels, *plane, rows, columns)
+
+    def _write(self, block: _Block) -> None:
+        """Write one block, converting it first if no kernel can take it as it is."""
         if self._variant is None:
             _run_converted(block)
         else:
             _run(block, self._variant)
 
 
-def _prepare(affine: Affine, key: tuple[str, str, str, int]) -> _Terms:
-    if key not in affine.prepared:
-        _, source, target, n_channels = key
-        host = affine if isinstance(affine.gain, np.ndarray) else affine.converted(to_numpy)
-        real = host.arithmetic_type(source, target)
-        table, image = host.rounded(np.dtype(real))
-        affine.prepared[key] = _Terms(
-            real=real,
-            table=table if table.shape[2] == n_channels else table.repeat(n_channels, 2),
-            image=image,
-            image_role=host.image_role,
-            order=np.array(host.order or range(n_channels), dtype=np.intp),
-            mirror=host.mirror,
-            nodata=host.nodata,
-            fill=float(host.fill),
-            guarded=host.clip is not None or host.fills,
-        )
-    return affine.prepared[key]
+def _cached_terms(affine: Affine, key: tuple[str, str, str, int]) -> _Terms:
+    """Return the affine as the kernel's arguments, which are made once and stored on the affine.
+
+    The key is "cpu", the input's type, the output's type and the number of channels.
+    """
+    terms = affine.prepared.get(key)
+    if terms is not None:
+        return terms
+
+    _, source, target, n_channels = key
+    on_host = affine if isinstance(affine.gain, np.ndarray) else affine.converted(to_numpy)
+    real = on_host.arithmetic_type(source, target)
+    table, image = on_host.rounded(np.dtype(real))
+    if table.shape[2] != n_channels:  # the kernel does not broadcast over channels
+        table = table.repeat(n_channels, axis=2)
+    terms = _Terms(
+        real=real,
+        table=table,
+        image=image,
+        image_role=on_host.image_role,
+        order=np.array(on_host.order or range(n_channels), dtype=np.intp),
+        mirror=on_host.mirror,
+        nodata=None if on_host.nodata is None else float(on_host.nodata),
+        fill=float(on_host.fill),
+        clips_or_fills=on_host.clip is not None or on_host.fills,
+    )
+    affine.prepared[key] = terms
+    return terms
 
 
-def _variant(block: Block, in_place: bool) -> Variant:
+def _choose_variant(block: _Block, in_place: bool) -> Variant:
+    """Choose the variant of the kernel that suits this block's types, strides and terms."""
     terms, out, values, missing, _ = block
+    n_channels = out.shape[1]
+    channels_are_adjacent = out.strides[1] == out.itemsize
+
     target_step = blocks.literal_step(out)
-    if target_step > 1 and (target_step != out.shape[1] or out.strides[1] != out.itemsize):
-        target_step = 0
+    if target_step > 1 and not (channels_are_adjacent and target_step == n_channels):
+        target_step = 0  # the output has gaps, so the kernel must follow its strides
+
+    # Streaming overwrites a stretch of memory whole, so the output may have no gaps within a row.
+    # In place it gains nothing, because reading has already brought that memory into the cache.
+    has_long_rows = target_step == 1 and out.shape[-1] * out.itemsize >= _SHORTEST_STREAMED_ROW
+    is_interleaved = channels_are_adjacent and out.strides[-1] == out.itemsize * n_channels
+    streams = out.nbytes >= SMALLEST_STREAMED and (has_long_rows or is_interleaved) and not in_place
+
     mirrors = terms.mirror is not None
-    is_planar = target_step == 1 and out.shape[-1] * out.itemsize >= _SHORTEST_STREAMED_ROW
-    is_packed = (out.strides[1], out.strides[-1]) == (out.itemsize, out.itemsize * out.shape[1])
-    streams = out.nbytes >= SMALLEST_STREAMED and (is_planar or is_packed) and not in_place
     return Variant(
-        type_name(values),
-        type_name(out),
-        blocks.literal_step(values),
-        target_step,
-        None if missing is None else blocks.literal_step(missing),
-        terms.nodata is not None,
-        terms.guarded or missing is not None,
-        terms.image_role,
-        in_place or mirrors or streams or target_step != 1,
-        mirrors,
-        streams,
+        source=type_name(values),
+        target=type_name(out),
+        source_step=blocks.literal_step(values),
+        target_step=target_step,
+        mask_step=None if missing is None else blocks.literal_step(missing),
+        has_nodata=terms.nodata is not None,
+        clips_or_fills=terms.clips_or_fills or missing is not None,
+        image_role=terms.image_role,
+        staged=in_place or mirrors or streams or target_step != 1,
+        mirrors=mirrors,
+        streams=streams,
     )
 
 
-def _run(block: Block, variant: Variant) -> None:
+def _run(block: _Block, variant: Variant) -> None:
+    """Call the kernel on one block. It takes 16-bit floats as their bits, and a mask as bytes."""
     terms, out, values, missing, image = block
-    apply_kernel(variant, terms.real)(
-        values.view(np.uint16) if variant.source in STORAGE_TYPES else values,
-        None if missing is None else missing.view(np.uint8),
-        None if terms.nodata is None else float(terms.nodata),
+    if variant.source in STORAGE_TYPES:
+        values = values.view(np.uint16)
+    if variant.target in STORAGE_TYPES:
+        out = out.view(np.uint16)
+    if missing is not None:
+        missing = missing.view(np.uint8)
+    kernel = apply_kernel(variant, terms.real)
+    kernel(
+        values,
+        missing,
+        terms.nodata,
         terms.table,
         image,
         terms.order,
         terms.mirror,
         terms.fill,
-        out.view(np.uint16) if variant.target in STORAGE_TYPES else out,
+        out,
     )
 
 
-def _run_converted(block: Block) -> None:
+def _run_converted(block: _Block) -> None:
+    """Write a block whose input or output no kernel can take, by way of copies in floats."""
     terms, out, values, missing, image = block
+    # The copy marks every missing pixel as NaN, so it needs neither the mask nor nodata.
     floats = blocks.as_floats(Pixels(values, missing), terms.nodata)
-    direct = blocks.is_direct(out)
-    results = out if direct else np.empty(out.shape)
-    own = terms._replace(nodata=None, fill=terms.fill if direct else math.nan)
-    converted = Block(own, results, floats, None, image)
-    _run(converted, _variant(converted, False))
-    if not direct:
-        blocks.store(results, out, terms.fill)
+    if blocks.is_direct(out):
+        converted = _Block(terms._replace(nodata=None), out, floats, None, image)
+        _run(converted, _choose_variant(converted, in_place=False))
+        return
+
+    # Missing pixels stay NaN in these results, and ``store`` fills them in the output's own type.
+    results = np.empty(out.shape)
+    converted = _Block(terms._replace(nodata=None, fill=math.nan), results, floats, None, image)
+    _run(converted, _choose_variant(converted, in_place=False))
+    blocks.store(results, out, terms.fill)

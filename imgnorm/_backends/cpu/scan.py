@@ -1,13 +1,11 @@
 # mypy: disable-error-code="no-untyped-def"
-"""The inner loop of ``moments_kernel``: every statistic of a tile in one pass, a vector at a time.
+"""The inner loop of ``moments_kernel``, which finds every statistic of a tile in one pass.
 
-Left to itself, the compiler gives a whole loop the width of its widest type, and cannot vectorise
-the extremes of floats. So this file, all of which runs at compile time, writes the loop for it.
-An operation on a ``Vector`` appends one of LLVM's generic instructions, which suit any processor.
+Left to itself, the compiler gives a whole loop the vector width of its widest type, and cannot
+vectorise the extremes of floats. So this file writes the loop in explicit vectors, which makes
+fitting twice as fast. All of it runs at compile time, and emits LLVM instructions.
 """
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -17,260 +15,202 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numba.np.numpy_support import as_dtype
 
-_INT8, _INT16, _INT32 = ir.IntType(8), ir.IntType(16), ir.IntType(32)
+from imgnorm._backends.cpu.vectors import Vector, lane_order
 
-
-@dataclass(frozen=True, eq=False)
-class Vector:
-    """Some numbers of one type, each in its *lane*."""
-
-    builder: ir.IRBuilder
-    value: ir.Value
-    kind: str  # as in NumPy: "f", "i" or "u"
-
-    @classmethod
-    def repeat(cls, builder: ir.IRBuilder, scalar: ir.Value, kind: str, n_lanes: int) -> "Vector":
-        first = builder.insert_element(ir.VectorType(scalar.type, 1)(None), scalar, _INT32(0))
-        return cls(builder, first, kind).take([0] * n_lanes)
-
-    @classmethod
-    def load(
-        cls, builder: ir.IRBuilder, pointer: ir.Value, kind: str, n_lanes: int, step: int
-    ) -> "Vector":
-        """Every ``step``-th element from ``pointer``, in the order of ``positions``."""
-        vector_type = ir.VectorType(pointer.type.pointee, n_lanes)
-        wanted, result = positions(n_lanes, step), cls(builder, vector_type(None), kind)
-        for offset in range(0, step * (n_lanes - 1), n_lanes - 1):
-            address = builder.gep(pointer, [_INT32(offset)])
-            part = builder.load(builder.bitcast(address, vector_type.as_pointer()), align=1)
-            blend = [i + n_lanes * (at * step == offset + i) for i, at in enumerate(wanted)]
-            result = result.take(blend, part)
-        return result
-
-    def __len__(self) -> int:
-        return self.value.type.count
-
-    def _with(self, value: ir.Value, kind: str | None = None) -> "Vector":
-        return Vector(self.builder, value, kind or self.kind)
-
-    def _arithmetic(self, name: str, other: "Vector") -> "Vector":
-        name, flags = ("f" + name, ["contract"]) if self.kind == "f" else (name, [])
-        return self._with(getattr(self.builder, name)(self.value, other.value, flags=flags))
-
-    def __add__(self, other: "Vector") -> "Vector":
-        return self._arithmetic("add", other)
-
-    def __sub__(self, other: "Vector") -> "Vector":
-        return self._arithmetic("sub", other)
-
-    def __mul__(self, other: "Vector") -> "Vector":
-        return self._arithmetic("mul", other)
-
-    def __and__(self, other: "Vector") -> "Vector":
-        return self._arithmetic("and_", other)
-
-    def compare(self, symbol: str, other: "Vector") -> "Vector":
-        floats = "fcmp_unordered" if symbol == "!=" else "fcmp_ordered"  # NaN differs from all
-        name = {"f": floats, "i": "icmp_signed", "u": "icmp_unsigned"}[self.kind]
-        return self._with(getattr(self.builder, name)(symbol, self.value, other.value), "u")
-
-    def where(self, flags: "Vector", otherwise: "Vector") -> "Vector":
-        return self._with(self.builder.select(flags.value, self.value, otherwise.value))
-
-    def minimum(self, other: "Vector") -> "Vector":
-        return self.where(self.compare("<", other), other)
-
-    def maximum(self, other: "Vector") -> "Vector":
-        return self.where(self.compare(">", other), other)
-
-    def take(self, lanes: Iterable[int], more: ir.Value | None = None) -> "Vector":
-        """Chosen lanes. Those of ``more`` are numbered after this vector's."""
-        chosen = list(lanes)
-        indices = ir.VectorType(_INT32, len(chosen))(chosen)
-        return self._with(self.builder.shuffle_vector(self.value, more or self.value, indices))
-
-    def reduce(self, combine: Callable[["Vector", "Vector"], "Vector"]) -> "Vector":
-        """One lane from all of them, pairwise."""
-        if len(self) == 1:
-            return self
-        half = len(self) // 2
-        return combine(self.take(range(half)), self.take(range(half, 2 * half))).reduce(combine)
-
-    def scalar(self) -> ir.Value:
-        return self.builder.extract_element(self.value, _INT32(0))
-
-    def count_true(self) -> "Vector":
-        """In one lane."""
-        count = self.builder.ctpop(self.builder.bitcast(self.value, ir.IntType(len(self))))
-        return Vector.repeat(self.builder, self.builder.zext(count, _INT32), "i", 1)
-
-    def as_float64(self) -> "Vector":
-        if isinstance(self.value.type.element, ir.DoubleType):
-            return self
-        cast = getattr(self.builder, {"f": "fpext", "i": "sitofp", "u": "uitofp"}[self.kind])
-        return self._with(cast(self.value, ir.VectorType(ir.DoubleType(), len(self))), "f")
-
-    def byte_sums(self) -> tuple["Vector", "Vector"]:
-        """The sum of each four bytes, and the sum of their squares, in 32 bits."""
-        builder, half = self.builder, len(self) // 2
-
-        def dot(a: Vector, b: Vector) -> Vector:  # in the form that is one instruction on x86
-            a, b = (
-                v._with(builder.sext(v.value, ir.VectorType(_INT32, half)), "i") for v in (a, b)
-            )
-            products = a * b
-            return products.take(range(0, half, 2)) + products.take(range(1, half, 2))
-
-        one, eight, low_byte = (Vector.repeat(builder, _INT16(n), "u", half) for n in (1, 8, 0xFF))
-        pairs = self._with(builder.bitcast(self.value, one.value.type))
-        low, high = pairs & low_byte, pairs._arithmetic("lshr", eight)
-        return dot(low + high, one), dot(low, low) + dot(high, high)
-
-
-def positions(n_lanes: int, step: int) -> list[int]:
-    """Which of the elements, ``step`` apart, ``Vector.load`` puts in each lane.
-
-    Plain loads that overlap by one lane end exactly at the last element. If ``step`` has no factor
-    in common with ``n_lanes - 1``, they hold no two of the elements in the same lane. So they can
-    be blended, which is far cheaper than moving anything between lanes.
-    """
-    return [
-        next(at // step for at in range(lane, n_lanes * step, n_lanes - 1) if at % step == 0)
-        for lane in range(n_lanes)
-    ]
-
-
-_COMBINE = (Vector.__add__, Vector.__add__, Vector.__add__, Vector.minimum, Vector.maximum)
+_INT8 = ir.IntType(8)
+_INT32 = ir.IntType(32)
 
 
 def lane_count(dtype: str) -> int:
+    """Return how many pixels ``scan`` takes at once. 32 bytes or 8 float32 fill 256 bits."""
     return 32 if dtype == "uint8" else 8
 
 
 @intrinsic(prefer_literal=True)
-def scan(_, pixels, mask, keep, nodata, pivot, walk, step, mask_step, skips_nan):
-    """The count of valid pixels, the sums of ``x - pivot`` and of its square, and the extremes.
+def scan(
+    typing_context, pixels, mask, valid_flag, nodata, pivot, layout, step, mask_step, skips_nan
+):
+    """Return a tile's count of valid pixels, two sums, its minimum and its maximum.
 
-    The pivot stands in for each missing pixel. ``walk`` has the tile's height and length; the bytes
-    from row to row of the pixels and of the mask; and how many bytes ahead to prefetch. The last
-    three arguments are constants. A row's last vector reaches back, to memory that must exist.
+    The sums are of ``x - pivot`` and of its square. The pivot stands in for each missing pixel.
+
+    ``pixels`` and ``mask`` point at the tile's corner. ``layout`` has three entries: the tile's
+    height and length; the bytes from row to row in the pixels and in the mask; and how many bytes
+    ahead to prefetch. The last three arguments must be constants.
+
+    If a row does not end on a whole vector, its last vector reaches back over earlier pixels. So
+    a row that is shorter than one vector must have readable memory in front of it.
     """
-    form = _Form(
-        as_dtype(pixels.dtype),
-        step.literal_value,
-        None if mask is types.none else mask_step.literal_value,
-        nodata is not types.none,
-        skips_nan.literal_value,
+    options = _Options(
+        dtype=as_dtype(pixels.dtype),
+        step=step.literal_value,
+        mask_step=None if mask is types.none else mask_step.literal_value,
+        has_nodata=nodata is not types.none,
+        skips_nan=skips_nan.literal_value,
     )
     result = types.Tuple([types.int32, types.float64, types.float64, pixels.dtype, pixels.dtype])
 
     def generate(context, builder, signature, arguments):
-        first_pixel, first_flag, keep, nodata, pivot, walk = arguments[:6]
-        shape, strides, ahead = cgutils.unpack_tuple(builder, walk)
+        first_pixel, first_flag, valid_flag, nodata, pivot, layout = arguments[:6]
+        shape, row_strides, ahead = cgutils.unpack_tuple(builder, layout)
         height, length = cgutils.unpack_tuple(builder, shape)
-        stride, mask_stride = cgutils.unpack_tuple(builder, strides)
-        sums = _Sums(builder, form, keep, nodata, pivot)
-        n_lanes = length.type(sums.n_lanes)
-        rest = builder.urem(length, n_lanes)
+        pixel_stride, mask_stride = cgutils.unpack_tuple(builder, row_strides)
+        statistics = _RunningStatistics(builder, options, valid_flag, nodata, pivot)
+        n_lanes = length.type(statistics.n_lanes)
+        n_left_over = builder.urem(length, n_lanes)
 
         with cgutils.for_range(builder, height) as row:
-            pixels = _moved(builder, first_pixel, builder.mul(row.index, stride))
-            flags = _moved(builder, first_flag, builder.mul(row.index, mask_stride))
+            pixels = _add_bytes(builder, first_pixel, builder.mul(row.index, pixel_stride))
+            flags = _add_bytes(builder, first_flag, builder.mul(row.index, mask_stride))
             with cgutils.for_range(builder, builder.udiv(length, n_lanes)) as vector:
-                index = builder.mul(vector.index, n_lanes)
-                _prefetch(builder, _moved(builder, builder.gep(pixels, [index]), ahead))
-                sums.include(pixels, flags, index, n_lanes)
-            with builder.if_then(cgutils.is_not_null(builder, rest)):
-                sums.include(pixels, flags, builder.sub(length, n_lanes), rest)
-        return context.make_tuple(builder, result, sums.finish())
+                column = builder.mul(vector.index, n_lanes)
+                _prefetch(builder, _add_bytes(builder, builder.gep(pixels, [column]), ahead))
+                statistics.include(pixels, flags, column, n_lanes)
+            with builder.if_then(cgutils.is_not_null(builder, n_left_over)):
+                statistics.include(pixels, flags, builder.sub(length, n_lanes), n_left_over)
+        return context.make_tuple(builder, result, statistics.finish())
 
-    given = (pixels, mask, types.intp, nodata, pixels.dtype, walk, step, mask_step, skips_nan)
-    return result(*given), generate
+    signature = result(
+        pixels, mask, types.intp, nodata, pixels.dtype, layout, step, mask_step, skips_nan
+    )
+    return signature, generate
 
 
-class _Form(NamedTuple):
+class _Options(NamedTuple):
+    """What is known of a call to ``scan`` at compile time."""
+
     dtype: np.dtype
     step: int
-    mask_step: int | None
+    mask_step: int | None  # None if there is no mask
     has_nodata: bool
     skips_nan: bool
 
 
-class _Sums:
-    """The five running statistics, each spread over lanes until the end."""
+class _Variable:
+    """A vector that changes as the loop runs, by taking in other vectors with ``combine``.
 
-    def __init__(self, builder, form, keep, nodata, pivot):
-        self.builder, self.form, self.keep, self.nodata = builder, form, keep, nodata
-        self.is_bytes, self.n_lanes = form.dtype == "uint8", lane_count(form.dtype.name)
-        self.pivots = self._repeat(pivot, form.dtype.kind)
-        count = Vector.repeat(builder, _INT32(0), "i", 1)
-        if self.is_bytes:
+    LLVM's values never change, so this one lives on the stack. The optimiser moves it to registers.
+    """
+
+    def __init__(self, initial, combine):
+        self.builder = initial.builder
+        self.kind = initial.kind
+        self.combine = combine
+        self.address = cgutils.alloca_once_value(self.builder, initial.value)
+
+    def load(self):
+        return Vector(self.builder, self.builder.load(self.address), self.kind)
+
+    def update(self, vector):
+        """Combine each lane with the same lane of ``vector``."""
+        self.builder.store(self.combine(self.load(), vector).value, self.address)
+
+    def reduce(self):
+        """Combine all lanes into one."""
+        return self.load().reduce(self.combine)
+
+
+class _RunningStatistics:
+    """Emits the code for the five statistics. Each lane keeps its own until ``finish``."""
+
+    def __init__(self, builder, options, valid_flag, nodata, pivot):
+        self.builder = builder
+        self.options = options
+        self.valid_flag = valid_flag
+        self.nodata = nodata
+        self.is_bytes = options.dtype == "uint8"
+        self.n_lanes = lane_count(options.dtype.name)
+        self.pivots = self._repeat(pivot, options.dtype.kind)
+
+        if self.is_bytes:  # each four bytes share a 32-bit sum
             zeros = Vector.repeat(builder, _INT32(0), "i", self.n_lanes // 4)
         else:
             zeros = self._repeat(ir.DoubleType()(0), "f")
-        initial = (count, zeros, zeros, self.pivots, self.pivots)
-        self.slots = [(cgutils.alloca_once_value(builder, v.value), v.kind) for v in initial]
+        self.count = _Variable(Vector.repeat(builder, _INT32(0), "i", 1), Vector.__add__)
+        self.total = _Variable(zeros, Vector.__add__)
+        self.squares = _Variable(zeros, Vector.__add__)
+        self.minimum = _Variable(self.pivots, Vector.minimum)
+        self.maximum = _Variable(self.pivots, Vector.maximum)
 
-    def include(self, pixels, flags, index, n_new):
-        """Add the vector that starts at ``index``, of which only the last ``n_new`` may count."""
-        form = self.form
-        values = self._load(pixels, index, form.dtype.kind, form.step)
-        order = positions(self.n_lanes, form.step)
-        from_end = ir.VectorType(_INT8, self.n_lanes)([self.n_lanes - 1 - at for at in order])
-        valid = Vector(self.builder, from_end, "i").compare("<", self._repeat_byte(n_new))
-        if form.has_nodata:
-            valid &= values.compare("!=", self._repeat(self.nodata, values.kind))
-        if form.skips_nan:
-            valid &= values.compare("==", values)
-        if form.mask_step is not None:
-            mask = self._load(flags, index, "u", form.mask_step)
-            mask = mask.take(map(positions(self.n_lanes, form.mask_step).index, order))
-            is_set = mask.compare("!=", self._repeat_byte(_INT8(0)))  # Pillow's True is 255
-            keep = self._repeat(cgutils.is_not_null(self.builder, self.keep), "u")
-            valid &= is_set.compare("==", keep)
-
+    def include(self, pixels, flags, column, n_new):
+        """Take in the vector that starts at ``column``. Only its last ``n_new`` pixels are new."""
+        values = self._load(pixels, column, self.options.dtype.kind, self.options.step)
+        valid = self._valid_lanes(values, flags, column, n_new)
         filled = values.where(valid, self.pivots)
-        if self.is_bytes:  # which sum exactly, so the pivot can be taken off at the end
+        if self.is_bytes:
+            # Bytes sum exactly as they are, so ``finish`` can subtract the pivot once for all.
             total, squares = values.where(valid, self._repeat_byte(_INT8(0))).byte_sums()
         else:
             total = filled.as_float64() - self.pivots.as_float64()
             squares = total * total
-        terms = (valid.count_true(), total, squares, filled, filled)
-        for (slot, _), combine, earlier, term in zip(
-            self.slots, _COMBINE, self._so_far(), terms, strict=True
-        ):
-            self.builder.store(combine(earlier, term).value, slot)
+        self.count.update(valid.count_true())
+        self.total.update(total)
+        self.squares.update(squares)
+        self.minimum.update(filled)
+        self.maximum.update(filled)
 
     def finish(self):
-        count, total, squares, low, high = map(Vector.reduce, self._so_far(), _COMBINE)
+        """Combine the lanes, and return the five statistics as scalars."""
+        count = self.count.reduce()
+        total = self.total.reduce()
+        squares = self.squares.reduce()
+        minimum = self.minimum.reduce()
+        maximum = self.maximum.reduce()
         if self.is_bytes:
-            pivot, plain = self.pivots.take([0]).as_float64(), total.as_float64()
-            total = plain - count.as_float64() * pivot
-            squares = squares.as_float64() - (plain + total) * pivot
-        return [vector.scalar() for vector in (count, total, squares, low, high)]
+            # With p for the pivot, sum((x - p) ** 2) = sum(x ** 2) - (sum(x) + sum(x - p)) * p.
+            pivot = self.pivots.take([0]).as_float64()
+            plain_total = total.as_float64()
+            total = plain_total - count.as_float64() * pivot
+            squares = squares.as_float64() - (plain_total + total) * pivot
+        return [vector.scalar() for vector in (count, total, squares, minimum, maximum)]
 
-    def _so_far(self):
-        return [Vector(self.builder, self.builder.load(slot), kind) for slot, kind in self.slots]
+    def _valid_lanes(self, values, flags, column, n_new):
+        """Return a flag for each lane: its pixel is among the last ``n_new``, and not missing."""
+        options = self.options
+        order = lane_order(self.n_lanes, options.step)
+        distances = [self.n_lanes - 1 - element for element in order]
+        from_end = Vector(self.builder, ir.VectorType(_INT8, self.n_lanes)(distances), "i")
+        valid = from_end.compare("<", self._repeat_byte(n_new))
+        if options.has_nodata:
+            valid &= values.compare("!=", self._repeat(self.nodata, values.kind))
+        if options.skips_nan:
+            valid &= values.compare("==", values)
+        if options.mask_step is not None:
+            mask = self._load(flags, column, "u", options.mask_step)
+            # A mask with another step arrives in another order, so move each flag to its pixel.
+            mask_order = lane_order(self.n_lanes, options.mask_step)
+            mask = mask.take([mask_order.index(element) for element in order])
+            is_set = mask.compare("!=", self._repeat_byte(_INT8(0)))  # Pillow stores True as 255
+            set_means_valid = cgutils.is_not_null(self.builder, self.valid_flag)
+            valid &= is_set.compare("==", self._repeat(set_means_valid, "u"))
+        return valid
 
-    def _load(self, row, index, kind, step):
-        first = self.builder.gep(row, [self.builder.mul(index, index.type(step))])
+    def _load(self, row, column, kind, step):
+        """Load one vector from a row whose elements lie ``step`` apart, starting at ``column``."""
+        first = self.builder.gep(row, [self.builder.mul(column, column.type(step))])
         return Vector.load(self.builder, first, kind, self.n_lanes, step)
 
     def _repeat(self, scalar, kind):
+        """Return a vector with ``scalar`` in the lane of every pixel."""
         return Vector.repeat(self.builder, scalar, kind, self.n_lanes)
 
     def _repeat_byte(self, number):
+        """Return a vector of bytes with a small integer in the lane of every pixel."""
         return self._repeat(self.builder.trunc(number, _INT8), "u")
 
 
-def _moved(builder, pointer, n_bytes):
+def _add_bytes(builder, pointer, n_bytes):
+    """Emit a pointer of the same type that lies ``n_bytes`` further on."""
     start = builder.bitcast(pointer, cgutils.voidptr_t)
     return builder.bitcast(builder.gep(start, [n_bytes]), pointer.type)
 
 
 def _prefetch(builder, pointer):
-    """Only a hint, so the memory need not exist."""
+    """Emit a hint to bring an address into the cache. The memory there need not exist."""
     address = builder.bitcast(pointer, cgutils.voidptr_t)
-    kind = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
-    function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
-    builder.call(function, [address, _INT32(0), _INT32(3), _INT32(1)])  # to read, to keep, data
+    function_type = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
+    prefetch = builder.module.declare_intrinsic("llvm.prefetch", [address.type], function_type)
+    for_reading = _INT32(0)
+    into_every_cache = _INT32(3)
+    as_data = _INT32(1)
+    builder.call(prefetch, [address, for_reading, into_every_cache, as_data])
