@@ -9,11 +9,11 @@ from imgnorm._io.decoders.pictures import pil_to_array
 from imgnorm._io.errors import ImageReadError, SkippedFile
 from imgnorm._io.image_files import ImageFiles, every_file, subset, warn_if_sequential
 from imgnorm._io.masks import masks_of, oriented_like
-from imgnorm._io.mismatch import check_files
 from imgnorm._io.names import shown
 from imgnorm._io.raster import Declared, Decoded
 from imgnorm._io.read import read_image
 from imgnorm._io.streaming import ImagePieces, decode_files, stored_order
+from imgnorm._io.survey import check_files
 
 __all__ = [
     "Declared",

@@ -1,4 +1,4 @@
-"""Files that say which pixels of an image count."""
+"""Reading masks from files: which pixels each selects, and which image it belongs to."""
 
 from collections.abc import Iterable
 from typing import Any, BinaryIO
@@ -8,49 +8,49 @@ import numpy as np
 from imgnorm._core.messages import Message
 from imgnorm._io.decoders import SIGNATURE_BYTES, identify
 from imgnorm._io.errors import ignoring_log
+from imgnorm._io.grids import on_grid_of
 from imgnorm._io.image_files import ImageFiles
-from imgnorm._io.mismatch import mismatch_in
 from imgnorm._io.pairing import pair_masks
 from imgnorm._io.raster import Admit, Declared, Decoded, in_any_channel, turn_upright
 from imgnorm._io.read import ReadOptions, decode_file, open_stored, whole_raster
 from imgnorm._io.storage import File, is_file
+from imgnorm._io.survey import mismatch_in
 
-_TIFF_PALETTE = 3
+_TIFF_PALETTE = 3  # The value of the tag PhotometricInterpretation.
+_DEFAULT_MAX_BYTES = 2**32  # That of ImageFiles.
 
 
 class MaskFiles(ImageFiles):
-    """Each item is bool, with one channel unless it was stored as bool."""
+    """Files that are read as bool masks, with one channel unless they were stored as bool."""
 
     def _decode(self, path: str, options: ReadOptions, admit: Admit) -> Decoded:
+        """Read a file's labels as they are stored, and return where they are not zero."""
         if options.reader is not None:
             labels = decode_file(self._storage, path, options, admit).pixels
-            return Decoded(_selected(np.ma.filled(labels, 0)))
+            return Decoded(_selected_by(np.ma.filled(labels, 0)))
+
         with self._storage.open(path, options.max_bytes) as file:
-            row = identify(file.read(SIGNATURE_BYTES))
+            file_format = identify(file.read(SIGNATURE_BYTES))
+            format_name = file_format.name if file_format else ""
             file.seek(0)
             raster = whole_raster(open_stored(file, self._storage, path, options, admit), admit)
             labels = raster.colour
-            if row and row.name == "JPEG":  # It blurs an edge into values near 0.
-                labels = in_any_channel(labels > (127 if labels.itemsize == 1 else 2047))
-            elif row and len(labels) == 3:
-                labels = _palette_indices(file, row.name, labels)
+            if format_name == "JPEG":
+                labels = _above_half_brightness(labels)
+            elif len(labels) == 3:
+                labels = _palette_indices(file, format_name, labels)
         if raster.missing is not None:
             labels = np.where(in_any_channel(raster.missing), labels.dtype.type(0), labels)
-        selected = turn_upright(_selected(labels), raster.orientation)
+        selected = turn_upright(_selected_by(labels), raster.orientation)
         return Decoded(selected, raster.declared, raster.caveat)
 
 
 def masks_of(files: ImageFiles, source: File | Iterable[File] | ImageFiles) -> ImageFiles:
-    """The masks in ``source``, one for each of ``files`` and in their order."""
+    """Return the masks in ``source``, one for each of ``files`` and in their order."""
     if isinstance(source, MaskFiles) and len(source) == len(files):
         return source  # They are paired already.
-    reader = source.reader if isinstance(source, ImageFiles) else None
-    max_bytes = max(files.max_bytes, getattr(source, "max_bytes", 2**32))
-    pages = source.pages if isinstance(source, ImageFiles) and source.pages else files.pages
-    masks = MaskFiles(
-        source, max_bytes=max_bytes, on_error=files.on_error, pages=pages, reader=reader
-    )
-    masks.skipped, masks._caveats_given = files.skipped, files._caveats_given
+    masks = _list_masks(source, files)
+
     if files._storage.encoded or masks._storage.encoded:
         if len(masks) != len(files) or not _is_in_given_order(masks):
             raise ValueError(
@@ -60,65 +60,95 @@ def masks_of(files: ImageFiles, source: File | Iterable[File] | ImageFiles) -> I
         return masks
     try:
         masks.paths = pair_masks(files.paths, files._listing, masks.paths, masks._listing)
-    except ValueError as error:  # The images may have their masks among them, or be bands.
+    except ValueError as error:
+        # If the images have their masks among them, or are bands, that is the real cause.
         raise ValueError(mismatch_in(files) or error.args[0]) from error
     return masks
 
 
-def oriented_like(valid: np.ndarray, mask: Declared, image: Declared, name: str) -> np.ndarray:
-    """A NIfTI mask with its axes run as its image's do. An identity affine says nothing."""
-    headers = [mask.nifti_header, image.nifti_header]
-    if any(each is None or not (each["sform_code"] or each["qform_code"]) for each in headers):
-        return valid
-    own, other = affines = [header.get_best_affine() for header in headers]
-    if any(np.allclose(each, np.eye(4)) or not abs(np.linalg.det(each)) > 0 for each in affines):
-        return valid
-    from nibabel import orientations
+def _list_masks(source: File | Iterable[File] | ImageFiles, images: ImageFiles) -> MaskFiles:
+    """List the masks in a source. They share their images' limits and their record of errors."""
+    reader = None
+    pages = images.pages
+    max_bytes = _DEFAULT_MAX_BYTES
+    if isinstance(source, ImageFiles):
+        reader = source.reader
+        pages = source.pages or images.pages
+        max_bytes = source.max_bytes
+    masks = MaskFiles(
+        source,
+        max_bytes=max(max_bytes, images.max_bytes),
+        on_error=images.on_error,
+        pages=pages,
+        reader=reader,
+    )
+    masks.skipped = images.skipped
+    masks._caveats_given = images._caveats_given
+    return masks
 
-    to_image = np.linalg.solve(other, own)  # From the mask's voxels to the image's.
-    turn = orientations.io_orientation(to_image)
-    if np.array_equal(turn, [[0, 1], [1, 1], [2, 1]]):
-        return valid
-    voxels = (valid if valid.ndim == 4 else valid[:, None]).T  # As nibabel has them.
-    if not np.allclose(to_image @ orientations.inv_ornt_aff(turn, voxels.shape), np.eye(4), 0, 0.1):
-        cause = f"The axes of the mask {name} run another way than its image's, on another grid. "
-        raise ValueError(Message(cause, "Resample it to the image, or give it the image's affine."))
-    turned = orientations.apply_orientation(voxels, turn).T
-    return turned if valid.ndim == 4 else turned[:, 0]
+
+def oriented_like(valid: np.ndarray, mask: Declared, image: Declared, name: str) -> np.ndarray:
+    """Return a mask with its axes running as its image's do. Refuse one that lies elsewhere."""
+    turned = on_grid_of(valid, mask, image)
+    if turned is None:
+        cause = f"The header of the mask {name} places it on another grid than its image. "
+        cure = "Resample it to the image. If the header is wrong, give it the image's affine."
+        raise ValueError(Message(cause, cure))
+    return turned
 
 
 def _is_in_given_order(files: ImageFiles) -> bool:
-    """Whether the caller listed the files one by one. A folder's order is that of their names."""
-    return len(files) == 1 or (not is_file(files.source) and len(files.source) == len(files))
+    """Tell whether the caller listed the files one by one, and did not name a folder of them."""
+    if len(files) == 1:
+        return True
+    return not is_file(files.source) and len(files.source) == len(files)
 
 
-def _selected(labels: np.ndarray) -> np.ndarray:
-    return labels if labels.dtype == bool else in_any_channel((labels > 0) | (labels < 0))
+def _selected_by(labels: np.ndarray) -> np.ndarray:
+    """Return where any channel has a label other than zero or NaN. Bool labels stay as they are."""
+    if labels.dtype == bool:
+        return labels
+    return in_any_channel((labels > 0) | (labels < 0))  # "!= 0" would select NaN.
+
+
+def _above_half_brightness(labels: np.ndarray) -> np.ndarray:
+    """Threshold a JPEG mask, whose compression scatters small values around each edge."""
+    n_bits = 8 if labels.itemsize == 1 else 12
+    return in_any_channel(labels >= 2 ** (n_bits - 1))
 
 
 def _palette_indices(file: BinaryIO, format_name: str, colours: np.ndarray) -> np.ndarray:
-    """The stored indices of a file that has a palette, or else the ``colours`` as they are."""
-    import tifffile
+    """Return the indices that a file with a palette stores, or else its ``colours`` as they are.
+
+    A palette may give the background a colour and a class black, so the colours would mislead.
+    """
     from PIL import BmpImagePlugin, GifImagePlugin, PngImagePlugin
 
     file.seek(0)
     if format_name == "TIFF":
-        with ignoring_log("tifffile", "GDAL_NODATA"):
-            pages = [page.aspage() for page in tifffile.TiffFile(file, name="mask.tif").pages]
-        planes = [
-            page.asarray()
-            for page in pages
-            if page.photometric == _TIFF_PALETTE and page.shape == colours.shape[-2:]
-        ]
-        indices = np.array(planes, np.uint16)
-        return (
-            indices.reshape(1, *colours.shape[1:]) if 3 * indices.size == colours.size else colours
-        )
-    plugin: Any = {
+        return _tiff_palette_indices(file, colours)
+    image_classes: dict[str, Any] = {
         "PNG": PngImagePlugin.PngImageFile,
         "GIF": GifImagePlugin.GifImageFile,
         "BMP": BmpImagePlugin.BmpImageFile,
-    }.get(format_name)
-    if plugin is not None and (image := plugin(file)).mode == "P":
-        return np.asarray(image)[None]
-    return colours
+    }
+    if format_name not in image_classes:
+        return colours
+    image = image_classes[format_name](file)
+    return np.asarray(image)[None] if image.mode == "P" else colours
+
+
+def _tiff_palette_indices(file: BinaryIO, colours: np.ndarray) -> np.ndarray:
+    """Return a TIFF's indices if every page of ``colours`` has a palette, or else the colours."""
+    import tifffile
+
+    with ignoring_log("tifffile", "GDAL_NODATA"):
+        pages = [page.aspage() for page in tifffile.TiffFile(file, name="mask.tif").pages]
+    planes = []
+    for page in pages:
+        if page.photometric == _TIFF_PALETTE and page.shape == colours.shape[-2:]:
+            planes.append(page.asarray())
+    indices = np.array(planes, np.uint16)
+    if indices.size != colours[0].size:
+        return colours
+    return indices.reshape(1, *colours.shape[1:])

@@ -75,7 +75,7 @@ def test_masks_may_be_any_source(X, labels):
         assert_selects(ZNormalizer().fit(files, mask=mask), X, labels)
     norm = ZNormalizer(layout="NHWC").fit("a.zip/x", mask="a.zip/y", sample_weight=[1, 0, 1])
     assert_selects(norm, X[::2], labels[::2])
-    with pytest.raises(ValueError, match=r"belong apart.*exclude='\*_mask\*'"):
+    with pytest.raises(ValueError, match=r"look like masks.*exclude='\*_mask\*'"):
         ZNormalizer().fit("images", mask=paths)
     with pytest.raises(ValueError, match="both the images and the masks.*exclude"):
         ZNormalizer().fit(paths, mask=paths)
@@ -199,8 +199,60 @@ def test_an_identity_affine_says_nothing_and_another_grid_stops(rng):
         nibabel.Nifti1Image(mask, affine).to_filename("mask.nii")
         assert np.isclose(ZNormalizer(layout="NCDHW").fit("scan.nii", mask="mask.nii").mean_, mean)
     nibabel.Nifti1Image(mask, np.diag([2.0, 2, 2, 1])).to_filename("mask.nii")
-    with pytest.raises(ValueError, match="mask.nii run another way.*affine"):
+    with pytest.raises(ValueError, match="mask.nii places it on another grid.*affine"):
         ZNormalizer(layout="NCDHW").fit("scan.nii", mask="mask.nii")
+
+
+def shifted(affine, n_voxels):
+    return affine @ nibabel.affines.from_matvec(np.eye(3), [0, n_voxels, 0])
+
+
+def test_a_nifti_mask_with_another_origin_stops_unless_that_is_only_rounding(rng):
+    affine = np.diag([-2.0, 2, 2, 1])
+    mean, mask = scan_and_mask(rng, affine)
+    for harmless in (shifted(affine, 0.01), np.diag([-1.0, -1, 1, 1])):
+        nibabel.Nifti1Image(mask, harmless).to_filename("mask.nii")
+        assert np.isclose(ZNormalizer(layout="NCDHW").fit("scan.nii", mask="mask.nii").mean_, mean)
+    for elsewhere in (shifted(affine, 8), shifted(affine, 1), np.diag([-2.0, 2, 4, 1])):
+        nibabel.Nifti1Image(mask, elsewhere).to_filename("mask.nii")
+        with pytest.raises(ValueError, match="mask.nii places it on another grid"):
+            ZNormalizer(layout="NCDHW").fit("scan.nii", mask="mask.nii")
+
+
+@pytest.mark.parametrize("affine", [np.eye(4), np.diag([-0.7, 0.7, 3, 1])])
+@pytest.mark.parametrize("turn", [[[0, -1], [1, 1], [2, 1]], [[2, 1], [0, -1], [1, -1]]])
+def test_nifti_bands_are_turned_to_the_first(rng, affine, turn):
+    first, second = rng.normal(size=(2, 4, 5, 6)).astype(np.float32)
+    nibabel.Nifti1Image(first, affine).to_filename("a_t1.nii")
+    nibabel.Nifti1Image(second, affine).as_reoriented(np.array(turn)).to_filename("a_t2.nii")
+    stack = ImageFiles("a_*.nii", bands=["t1", "t2"])[0]
+    np.testing.assert_array_equal(stack, [first.T, second.T])
+
+
+def test_nifti_bands_with_different_origins_stop():
+    affine = np.diag([2.0, 2, 2, 1])
+    voxels = np.ones((4, 5, 6), np.float32)
+    nibabel.Nifti1Image(voxels, affine).to_filename("a_t1.nii")
+    nibabel.Nifti1Image(voxels, shifted(affine, 8)).to_filename("a_t2.nii")
+    with pytest.raises(OSError, match="a_t2.nii.*another grid than a_t1.nii"):
+        ImageFiles("a_*.nii", bands=["t1", "t2"])[0]
+
+
+def write_geotiff(name, plane, easting):
+    utm = (1, 1, 0, 2, 1024, 0, 1, 1, 3072, 0, 1, 32632)
+    tags = [(33550, "d", 3, (10, 10, 0)), (33922, "d", 6, (0, 0, 0, easting, 5e6, 0))]
+    tifffile.imwrite(name, plane, extratags=[*tags, (34735, "H", len(utm), utm)])
+
+
+def test_a_geotiff_mask_or_band_from_another_place_stops(X, labels):
+    write_geotiff("a_vv.tif", X[0, 0], 5e5)
+    write_geotiff("a_vh.tif", labels[0, 0], 5e5 + 5)
+    assert_selects(ZNormalizer().fit("a_vv.tif", mask="a_vh.tif"), X[:1, :1], labels[:1])
+    write_geotiff("a_vh.tif", labels[0, 0], 5e5 + 80)
+    with pytest.raises(ValueError, match="a_vh.tif places it on another grid"):
+        ZNormalizer().fit("a_vv.tif", mask="a_vh.tif")
+    with pytest.raises(OSError, match="another grid"):
+        ImageFiles("a_*.tif", bands=["vv", "vh"])[0]
 
 
 PATHS = [f"images/{number}.png" for number in NUMBERS]

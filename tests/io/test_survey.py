@@ -1,6 +1,7 @@
 """Trees laid out like well-known datasets give the right statistics, or stop with the cure."""
 
 import io
+from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -10,7 +11,8 @@ from scipy.ndimage import gaussian_filter, zoom
 from sklearn.datasets import load_digits
 
 from imgnorm import DataWarning, FixedNormalizer, ImageFiles, ZNormalizer
-from imgnorm._io import check_files, looks
+from imgnorm._io import check_files
+from imgnorm._io.survey import previews
 from tests.io.datasets import blob, opened, photo, write_archive, write_tree
 from tests.oracle import assert_exact_statistics
 
@@ -30,6 +32,11 @@ def shape(rng):
     return mask
 
 
+def normals(rng):
+    directions = rng.normal(size=(3, *SIZE))
+    return np.uint8((directions / np.linalg.norm(directions, axis=0) + 1) * 127.5)
+
+
 CONTENTS = {
     "colour": lambda rng: photo(rng, 3, SIZE),
     "grey": lambda rng: photo(rng, 1, SIZE),
@@ -47,16 +54,27 @@ CONTENTS = {
     "instances": lambda rng: shape(rng).astype(np.uint16),
     "array": lambda rng: npy(rng.random(SIZE, np.float32)),
     "counts": lambda rng: rng.poisson(0.03, (1, *SIZE)).astype(np.uint8),
+    "rgba": lambda rng: photo(rng, 4, SIZE),
+    "normals": normals,
+    "last": lambda rng: npy(photo(rng, 3, SIZE).transpose(1, 2, 0)),
     "text": lambda rng: b"0 0.5",
 }
 
 
+def uuid(rng):
+    return "-".join(rng.bytes(n).hex().upper() for n in (4, 2, 2, 2, 6))
+
+
 def write(root, rng, forms, n=8):
-    """Return the paths of each form, in which {n} is a number, {w} a word and {h} a hash."""
+    """Return the paths of each form, in which {n} is a number, {w} a word and {h} a hash.
+
+    Each file has a hash {r} and a UUID {u} of its own.
+    """
     words = [{"w": f"{'abc'[k % 3]}ear", "h": rng.bytes(6).hex()} for k in range(n)]
     paths = []
     for form, content in forms.items():
-        names = [form.format(n=k + 1, r=rng.bytes(6).hex(), **words[k]) for k in range(n)]
+        own = [{"r": rng.bytes(6).hex(), "u": uuid(rng)} for _ in range(n)]
+        names = [form.format(n=k + 1, **own[k], **words[k]) for k in range(n)]
         write_tree(root, {name: CONTENTS[content](rng) for name in names})
         paths.append([root / name for name in names])
     return paths
@@ -100,6 +118,10 @@ LEGITIMATE = {
     "grey saved as RGB": {"real/{n}.png": "mask", "forged/{n}.png": "rgb mask"},
     "photon counts": {"long/{n}.png": "grey", "short/{n}.png": "counts"},
     "organelles": {"dna/dna_{n}.png": "grey", "actin/actin_{n}.png": "grey"},
+    "left and right": {"{n}_L.png": "grey", "{n}_R.png": "dark"},
+    "unrelated views": {"{n}_A.png": "grey", "{n}_B.png": "dark"},
+    "gestures": {"palm/{n}.png": "colour", "thumbs_up/{n}.png": "small"},
+    "healthy patients": {"normal/{n}.png": "colour", "tumour/{n}.png": "colour"},
     "one band": {"scene{n}_B04.png": "grey"},
 }
 
@@ -193,6 +215,23 @@ MIXED = {
     "ground truth": {"top/{n}.png": "colour", "ground_truth/{n}.png": "painted"},
     "TUM": {"rgb/130.{n}7.png": "colour", "depth/130.{n}2.png": "deep"},
     "predictions": {"frames/{n}.png": "colour", "run3/{n}.png": "deep"},
+    "renders": {
+        "r_{n}.png": "colour",
+        "r_{n}_depth_0001.png": "rgba",
+        "r_{n}_normal_0001.png": "rgba",
+    },
+    "normals in a folder": {"rgb/{n}.png": "colour", "normal/{n}.png": "normals"},
+    "infrared twice": {
+        "crop_HR_visible/FLIR_{n}.jpg": "colour",
+        "crop_LR_visible/FLIR_{n}.jpg": "colour",
+        "cropinfrared/FLIR_{n}.jpg": "grey",
+        "infrared/FLIR_{n}.png": "grey",
+    },
+    "two levels as RGB": {"a/{n}.png": "colour", "b/{n}.png": "rgb mask"},
+    "two levels beside grey": {"a/{n}.png": "grey", "b/{n}.png": "mask"},
+    "blank without a word": {"a/{n}.png": "colour", "b/{n}.png": "blank"},
+    "channels-last caches": {"{n}.jpg": "colour", "{n}.npy": "last"},
+    "thumbnails": {"E0{n}_s1{u}.png": "colour", "E0{n}_s1_thumb{u}.png": "small"},
     "depth arrays": {"{n}.png": "colour", "{n}_d.npy": "array"},
     "DRIVE": {
         "images/{n}_training.tif": "colour",
@@ -304,19 +343,91 @@ def test_an_array_of_labels_is_no_picture(tmp_path, rng, name, dtype, content):
         ("r01c0{n}f01p01-{band}sk1fk1fl1.tiff", ["ch1", "ch2", "ch10"]),
         ("B0{n}_s1_{band}{file}.tif", ["w1", "w2", "w4"]),
         ("{band}-cell{n}.tif", ["C1", "C2"]),
+        ("plate_D08_T0001F00{n}L01A0{action}Z01{band}.tif", ["C01", "C02"]),
+        ("Channel {action}-0{n}-A-01.tif", ["Channel 1", "Channel 2"]),
         ("MFGTMP_A0{n}f00{band}.tif", ["d0", "d1"]),
     ],
 )
 def test_bands_stop_and_their_cure_works(tmp_path, rng, form, bands):
-    def uuid():
-        return "-".join(rng.bytes(n).hex().upper() for n in (4, 2, 2, 2, 6))
-
     X = np.array([[photo(rng, 1)[0] // (c + 1) for c in range(len(bands))] for _ in range(8)])
-    for n, scene in enumerate(uuid() for _ in X):
-        names = [form.format(n=n, band=band, scene=scene, file=uuid()) for band in bands]
+    for n, scene in enumerate(uuid(rng) for _ in X):
+        fields = {"n": n, "scene": scene}
+        names = [form.format(band=b, action=b[-1], file=uuid(rng), **fields) for b in bands]
         write_tree(tmp_path, dict(zip(names, X[n, :, None], strict=True)))
     assert cures_of(tmp_path) == {"bands": bands}
     assert_exact_statistics(ZNormalizer().fit(ImageFiles(tmp_path, bands=bands)), X)
+
+
+@pytest.mark.parametrize(
+    ("form", "bands"),
+    [
+        ("9987_B02_s1_{}.tif", ["w1", "w2"]),
+        ("AS_D03f00{}.tif", ["d0", "d1"]),
+        ("r01c01f01p01-{}sk1fk1fl1.tif", ["ch1", "ch2"]),
+    ],
+)
+def test_a_screen_is_known_by_its_names_when_its_stains_are_equally_bright(
+    tmp_path, rng, form, bands
+):
+    write_tree(tmp_path, {form.format(band): photo(rng, 1) for band in bands})
+    assert cures_of(tmp_path) == {"bands": bands}
+
+
+def test_stains_may_be_named_by_their_initials(tmp_path, rng):
+    for n in range(3):
+        cells = shape(rng)
+        stains = {"G": cells // 2 + photo(rng, 1, SIZE) // 4, "R": cells // 9}
+        write_tree(tmp_path, {f"pos{n}_{letter}.png": stains[letter] for letter in stains})
+    assert cures_of(tmp_path) == {"bands": ["G", "R"]}
+
+
+def test_grey_bands_that_were_saved_as_rgb_stop(tmp_path, rng):
+    X = np.stack([photo(rng, 3) for _ in range(3)])
+    bands = ["red", "green", "nir"]
+    for n, image in enumerate(X):
+        write_tree(tmp_path, {f"{b}_{n}.png": image[[c, c, c]] for c, b in enumerate(bands)})
+    cures = cures_of(tmp_path)
+    assert cures == {"bands": bands, "mode": "L"}
+    assert_exact_statistics(ZNormalizer().fit(ImageFiles(tmp_path, **cures)), X)
+
+
+@pytest.mark.parametrize("form", ["T32_{band}.tif", "R{metres}m/T32_{band}_{metres}m.tif"])
+def test_the_bands_of_each_size_are_listed(tmp_path, rng, form):
+    sizes = {10: "B02 B03 B04 B08", 20: "B05 B06 B07 B11 B12 B8A", 60: "B01 B09"}
+    for metres, bands in sizes.items():
+        scene = photo(rng, 1, (600 // metres,) * 2)
+        for k, band in enumerate(bands.split()):
+            write_tree(tmp_path, {form.format(band=band, metres=metres): scene // (k + 1)})
+    assert cures_of(tmp_path) == {"bands": ["B02", "B03", "B04", "B08"]}
+    for group in (r"B04, B08 \(60 x 60", r"B11, B12 \(30 x 30", r"B01, B09 \(10 x 10"):
+        with pytest.raises(ValueError, match=group):
+            ZNormalizer().fit(tmp_path)
+
+
+def test_a_grey_class_with_the_same_numbers_can_be_pooled(tmp_path, rng):
+    cats, xrays = write(tmp_path, rng, {"cat/{n}.jpg": "colour", "xray/{n}.png": "grey"})
+    assert cures_of(tmp_path) == {"exclude": "xray", "mode": "RGB"}
+    X = np.concatenate([opened(*cats), opened(*xrays).repeat(3, 1)])
+    assert_exact_statistics(ZNormalizer().fit(ImageFiles(tmp_path, mode="RGB")), X)
+
+
+@pytest.mark.parametrize(("folder", "content"), [("1st_manual", "mask"), ("depth", "soft")])
+def test_only_masks_are_offered_as_masks(tmp_path, rng, folder, content):
+    write(tmp_path, rng, {"images/{n}.png": "colour", folder + "/{n}.png": content})
+    assert cures_of(tmp_path) == {"exclude": folder}
+    write(tmp_path, rng, {"mask/{n}.png": "mask"})
+    assert Path(cures_of(tmp_path)["mask"]) == tmp_path / "mask"
+
+
+def test_one_volume_among_slices_is_all_that_the_cure_leaves_out(tmp_path, rng):
+    forms = {"a/{n}.tif": "deep", "b/{n}.tif": "deep", "c/{n}.png": "deep"}
+    slices = [path for paths in write(tmp_path, rng, forms) for path in paths]
+    volume = rng.integers(0, 999, (6, 8, 9), np.int16)
+    nibabel.Nifti1Image(volume, np.eye(4)).to_filename(tmp_path / "a" / "0_all.nii")
+    assert cures_of(tmp_path) == {"exclude": "*.nii"}
+    assert_exact_statistics(
+        ZNormalizer().fit(ImageFiles(tmp_path, exclude="*.nii")), opened(*slices)
+    )
 
 
 def test_a_scene_stacks_the_bands_of_one_size(tmp_path, rng):
@@ -343,19 +454,20 @@ def test_large_files_are_not_decoded_whole(tmp_path, rng, monkeypatch):
     write(tmp_path, rng, {"a/images/{n}.png": "colour", "a/labels/{n}.png": "painted"}, 2)
     for name, image in {"x1": photo(rng, 1, SIZE), "x1_mask": shape(rng)}.items():
         tifffile.imwrite(tmp_path / f"{name}.tif", image[0], tile=(16, 16))
-    monkeypatch.setattr(looks, "MAX_BYTES", 1000)
-    monkeypatch.setattr(looks, "_WINDOW_BYTES", 1000)
+    monkeypatch.setattr(previews, "MAX_BYTES", 1000)
+    monkeypatch.setattr(previews, "WINDOW_BYTES", 1000)
     with pytest.raises(ValueError, match="very large.*exclude='labels'"):
         ZNormalizer().fit(tmp_path / "a")
     with pytest.raises(ValueError, match="1-channel uint8.*exclude='.*_mask"):
         ZNormalizer().fit(tmp_path / "*.tif")
 
 
-@pytest.mark.parametrize(("form", "most"), [("img_{n}.jpg", 0), ("{c}/{k}.jpg", 16)])
-def test_few_files_are_decoded_however_many_there_are(tmp_path, rng, form, most):
-    names, read = [form.format(n=n, c=f"class{n % 50}", k=n // 50) for n in range(2000)], []
+@pytest.mark.parametrize(("n_classes", "fewest", "most"), [(1, 0, 0), (10, 1, 16), (50, 0, 16)])
+def test_few_files_are_decoded_however_many_there_are(tmp_path, rng, n_classes, fewest, most):
+    names = [f"class{n % n_classes}/{n // n_classes}.jpg" for n in range(2000)]
+    read = []
     archive = write_archive(tmp_path / "a.zip", dict.fromkeys(names, b"x"))
     files = ImageFiles(archive, reader=lambda file: (read.append(file), photo(rng))[1])
     for part in (files, files[:100]):
         check_files(part, "raise")
-    assert bool(most) <= len(read) <= most
+    assert fewest <= len(read) <= most
