@@ -59,7 +59,9 @@ def decoded_size(head: bytes) -> int:
     return height * width * _CHANNELS_OF_COLOUR_TYPE[colour_type] * sample_bytes
 
 
-def check_chunks(data: bytes) -> tuple[bytes, dict[bytes, memoryview]]:
+def check_chunks(
+    data: bytes, *, compare_checksums: bool = True
+) -> tuple[bytes, dict[bytes, memoryview]]:
     """Verify the chunks that give the pixels.
 
     Return the file without its compressed metadata, and the last chunk of each name.
@@ -84,7 +86,7 @@ def check_chunks(data: bytes) -> tuple[bytes, dict[bytes, memoryview]]:
             break
         if not name.isalpha():
             raise Damaged("a chunk of the PNG has no valid name")
-        if name in _PIXEL_CHUNKS:
+        if compare_checksums and name in _PIXEL_CHUNKS:
             checksum = int.from_bytes(view[end:next_position], "big")
             if zlib.crc32(view[start - len(name) : end]) != checksum:
                 raise Damaged("a checksum in the PNG is wrong")

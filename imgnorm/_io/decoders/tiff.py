@@ -171,6 +171,7 @@ def _full_size_pages(tiff: TiffFile, pages: list[TiffPage]) -> list[TiffPage]:
 
 
 def _size(page: TiffPage) -> tuple[int, int]:
+    """Return a page's height and width."""
     return page.imagelength, page.imagewidth
 
 

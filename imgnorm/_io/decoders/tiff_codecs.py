@@ -27,6 +27,16 @@ _JPEG_2000_COMPRESSIONS = (33003, 33004, 33005, 34712)
 _JPEG_XL_COMPRESSIONS = (50002, 52546)
 _JPEG_XR_COMPRESSIONS = (22610, 34934)
 _WEBP_COMPRESSIONS = (34927, 50001)
+# The codecs whose segments need `check_segment`.
+COMPRESSIONS_WITH_HEADER = {
+    LERC,
+    _PNG,
+    *JPEG_COMPRESSIONS,
+    *_JPEG_2000_COMPRESSIONS,
+    *_JPEG_XL_COMPRESSIONS,
+    *_JPEG_XR_COMPRESSIONS,
+    *_WEBP_COMPRESSIONS,
+}
 
 # A segment may decode to this much for each sample that the tags declare. It is the size of the
 # widest type, and leaves room for a codec that pads a segment or adds channels.
@@ -60,7 +70,8 @@ def check_segment(data: bytes, page: TiffPage) -> bytes:
         raise Damaged("a tile or strip is larger than the TIFF declares")
 
     if page.compression == _PNG:
-        data, _ = png.check_chunks(data)  # This drops compressed text, which has no stated size.
+        # This drops compressed text, which has no stated size. libpng compares the checksums.
+        data, _ = png.check_chunks(data, compare_checksums=False)
     return data
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from imgnorm._io.decoders.tiff_codecs import JPEG, LERC, check_segment
+from imgnorm._io.decoders.tiff_codecs import COMPRESSIONS_WITH_HEADER, JPEG, LERC, check_segment
 from imgnorm._io.decoders.tiff_colour import BLACK_IS_ZERO, RGB, STRAIGHT_ALPHA
 from imgnorm._io.errors import Damaged, Refusal
 
@@ -62,6 +62,7 @@ class TiffSamples:
             self._segment_width = width
         self._n_down = math.ceil(height / self._segment_height)
         self._n_across = math.ceil(width / self._segment_width)
+        self._n_listed = min(len(page.dataoffsets), len(page.databytecounts))
 
         # A raw row can be read alone, however long its strip is.
         self._has_raw_rows = _has_raw_rows(page)
@@ -87,11 +88,9 @@ class TiffSamples:
 
     def _read_part(self, index: int, rows: slice, columns: slice) -> np.ndarray | np.generic | int:
         """Return a rectangle of one segment as (h, w, samples), or the fill if it is left out."""
-        offsets = self._page.dataoffsets
-        byte_counts = self._page.databytecounts
-        if index >= min(len(offsets), len(byte_counts)):
+        if index >= self._n_listed:
             raise Damaged("the TIFF lists too few tiles or strips")
-        if offsets[index] == 0 or byte_counts[index] == 0:
+        if self._page.dataoffsets[index] == 0 or self._page.databytecounts[index] == 0:
             return self._fill
         if self._has_raw_rows:
             return self._read_raw_rows(index, rows)[:, columns]
@@ -116,15 +115,16 @@ class TiffSamples:
         tifffile does that, except where it differs from GDAL: it ignores LERC's mask, and takes the
         bands in a JPEG for colours.
         """
-        import imagecodecs
-
         page = self._page
         data = self._read_bytes(page.dataoffsets[index], page.databytecounts[index])
-        data = check_segment(data, page)
+        if page.compression in COMPRESSIONS_WITH_HEADER:
+            data = check_segment(data, page)
 
         if page.compression == LERC and _may_use_lerc_mask(page):
             return self._decode_masked_lerc(data)
         if page.compression == JPEG:
+            import imagecodecs
+
             if self._n_interleaved == 1 and page.photometric in (BLACK_IS_ZERO, RGB):
                 return imagecodecs.jpeg_decode(data, tables=page.jpegtables)[..., None]
             if self._n_interleaved == 3 and page.photometric == BLACK_IS_ZERO:
