@@ -102,6 +102,7 @@ class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
         return {"model_order": self.model_order or first_order}
 
     def _requires_fit(self) -> bool:
+        """Tell whether ``transform`` needs a fit first, which it does unless a mean is given."""
         return self.mean_image is None
 
     def _attributes(self, statistics: Statistics) -> State:
@@ -216,11 +217,13 @@ class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
         )
 
     def _saved_params(self) -> State:
+        """Return the parameters to save, with a given array checked and with its channel axis."""
         if self.mean_image is None or self._file() is not None:
             return super()._saved_params()
         return super()._saved_params() | {"mean_image": self._checked(self.mean_image)}
 
     def _saved_state(self) -> tuple[State, State]:
+        """Return the state to save. It holds any copy of a file, so that loading needs no file."""
         fitted, internal = super()._saved_state()
         if self._has_copy():
             fitted["mean_image_"] = self._fitted_state()["mean_image_"]
@@ -228,11 +231,13 @@ class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
         return fitted, internal
 
     def _restored_state(self, fitted: State, internal: State) -> State:
+        """Return the attributes for a saved state, which holds sums, a file's copy or neither."""
         if self.mean_image is None:
             return super()._restored_state(fitted, internal)
         if self._file() is None or not (internal or "mean_image_" in fitted):
-            Normalizer._restored_state(self, fitted, internal)
+            Normalizer._restored_state(self, fitted, internal)  # This checks that it holds no more.
             return {} if self._file() else self._given_state()
+
         check_keys("fitted", fitted, ["n_features_in_", "mean_image_"], CHANNELS)
         check_keys("internal", internal, ["copied_from", "order_unknown"])
         if internal["copied_from"] != self._file():
