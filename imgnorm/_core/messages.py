@@ -1,4 +1,8 @@
-"""Reporting mistakes, in messages whose cure the command line can word as a flag."""
+"""Reporting mistakes.
+
+A ``Message`` keeps its cures apart from its text, so that the command line can word them as flags.
+It also removes the passwords and signatures from any URL in it.
+"""
 
 import os
 import re
@@ -9,19 +13,45 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 ON_MISMATCH = ("raise", "warn", "ignore")
-_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
-# A URL's user and password. The password may hold a slash, but a port is no password.
-CREDENTIALS = re.compile(r"(?<=://)(?:[^/?\s]*|[^/:?\s\[]+:(?!\d*[/\\])[^@\s]*)@")
-# In running text, a query ends before any punctuation that a space follows.
-_QUERY = re.compile(
-    r"""(https?://[^?\s]*|://[^?]*(?=\?[\w-]+=))\?[^\s'"]\S*?(?:#|(?=['".,:;?)\]]*(?:\s|$)))"""
+_PACKAGE_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
+
+# The user and the password of a URL.
+CREDENTIALS = re.compile(
+    r"""
+    (?<=://)
+    (?:
+        [^/?\s]*                          # user:password, or a token
+      | [^/:?\s\[]+:(?!\d*[/\\])[^@\s]*   # a password with a slash in it, but not host:port/
+    )
+    @
+    """,
+    re.VERBOSE,
+)
+
+# A URL in running text, up to the end of its query. Group 1 is the part to keep.
+_URL_WITH_QUERY = re.compile(
+    r"""
+    (
+        https?://[^?\s]*         # on the web, any "?" starts a query
+      | ://[^?]*(?=\?[\w-]+=)    # elsewhere it is a wildcard, unless "name=" follows
+    )
+    \?[^\s'"]\S*?
+    (?:
+        \#                            # the name of an archive's member follows
+      | (?=['".,:;?)\]]*(?:\s|$))     # or the sentence goes on, after any punctuation
+    )
+    """,
+    re.VERBOSE,
 )
 
 
 def without_secrets(text: str) -> str:
-    """The text, with the password and the query taken out of every URL in it."""
-    return _QUERY.sub(r"\1", CREDENTIALS.sub("", text)) if "://" in text else text
+    """Remove the password and the query from every URL in a text."""
+    if "://" not in text:
+        return text
+    text = CREDENTIALS.sub("", text)
+    return _URL_WITH_QUERY.sub(r"\1", text)
 
 
 class Cure(NamedTuple):
@@ -35,8 +65,12 @@ class Cure(NamedTuple):
 
     @property
     def setting(self) -> str:
-        literal = "np.inf" if self.value == float("inf") else repr(self.value)
-        return self.parameter if self.value is None else f"{self.parameter}={literal}"
+        """The keyword argument, as it would be typed in Python."""
+        if self.value is None:
+            return self.parameter
+        if self.value == float("inf"):  # Its repr, inf, is not a name that Python knows.
+            return f"{self.parameter}=np.inf"
+        return f"{self.parameter}={self.value!r}"
 
 
 class ForPython(str):
@@ -52,15 +86,22 @@ class Message(str):
     parts: tuple[str | Cure, ...]
 
     def __new__(cls, *parts: str | Cure) -> "Message":
-        if (compiler := sys.modules.get("torch.compiler")) and compiler.is_dynamo_compiling():
+        text = "".join([str(part) for part in parts])
+        compiler = sys.modules.get("torch.compiler")
+        if compiler is not None and compiler.is_dynamo_compiling():
             # torch.compile cannot make a subclass of str, and would report only that.
-            return "".join([str(part) for part in parts])  # type: ignore[return-value]
-        message = super().__new__(cls, without_secrets("".join(map(str, parts))))
-        message.parts = tuple(
-            type(part)(without_secrets(part)) if isinstance(part, str) else part
-            for each in parts
-            for part in (each.parts if isinstance(each, Message) else [each])
-        )
+            return text  # type: ignore[return-value]
+
+        flat_parts: list[str | Cure] = []
+        for part in parts:
+            if isinstance(part, Message):
+                flat_parts.extend(part.parts)
+            elif isinstance(part, str):
+                flat_parts.append(type(part)(without_secrets(part)))  # ForPython keeps its type.
+            else:
+                flat_parts.append(part)
+        message = super().__new__(cls, without_secrets(text))
+        message.parts = tuple(flat_parts)
         return message
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -68,9 +109,10 @@ class Message(str):
 
 
 def message_of(error: BaseException) -> Message:
-    """The text of an error or a warning, with its parts if it has any."""
-    has_parts = len(error.args) == 1 and isinstance(error.args[0], Message)
-    return error.args[0] if has_parts else Message(str(error))
+    """Return the text of an error or a warning, with its parts if it has any."""
+    if len(error.args) == 1 and isinstance(error.args[0], Message):
+        return error.args[0]
+    return Message(str(error))
 
 
 class RangeWarning(UserWarning):
@@ -89,15 +131,18 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn, pointing at the first caller outside this package."""
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, level = frame.f_back, level + 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
+        frame = frame.f_back
+        level += 1
     warnings.warn(Message(message), category, stacklevel=level)
 
 
 def report(on_mismatch: str, message: str | None, category: type[Warning] = DataWarning) -> None:
-    """Act on what a rule has found, if anything. Every mismatch comes through here."""
-    if message is not None and on_mismatch == "raise":
+    """Raise, warn of or ignore what a rule has found. Every mismatch comes through here."""
+    if message is None:
+        return
+    if on_mismatch == "raise":
         overrule = Cure("on_mismatch", "ignore")
-        raise ValueError(Message(message, " If it is as you meant, ", overrule, "."))
-    if message is not None and on_mismatch == "warn":
+        raise ValueError(Message(message, " If this is intended, ", overrule, "."))
+    if on_mismatch == "warn":
         warn(message, category)
