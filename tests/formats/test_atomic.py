@@ -3,7 +3,7 @@ import stat
 
 import pytest
 
-from imgnorm._formats.atomic import atomic_write
+from imgnorm._formats.atomic import atomic_write, local_path
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files")
 
@@ -100,3 +100,15 @@ def test_missing_folder_is_named(tmp_path):
 def test_folder_is_not_taken_for_a_file(tmp_path):
     with pytest.raises(IsADirectoryError, match="it is a folder"), atomic_write(tmp_path):
         pass
+
+
+def test_a_drive_with_two_slashes_is_no_url():
+    assert local_path("C://dir//n.json").name == "n.json"
+    with pytest.raises(FileNotFoundError, match="s3://bucket/n.json is a URL"):
+        local_path("s3://key:secret@bucket/n.json")
+
+
+def test_doubled_slashes_are_written_through(existing):
+    with atomic_write(existing.as_posix().replace("/", "//").removeprefix("/")) as file:
+        file.write(b"new")
+    assert existing.read_bytes() == b"new"
