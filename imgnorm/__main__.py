@@ -1,4 +1,4 @@
-"""``python -m imgnorm``."""
+"""Lets ``python -m imgnorm`` run the command line."""
 
 import sys
 

@@ -1,7 +1,8 @@
-"""Fitting files on a Dask cluster. Importing this needs distributed.
+"""Fitting files on a Dask cluster, for ``fit --scheduler``. Importing this needs distributed.
 
-Each share of the files is a task of its own, not a partition of a bag, so that its end moves the
-progress bar and brings back what was skipped, which would otherwise stay in a worker's log.
+The files are cut into chunks, and each chunk is a task of its own, not a partition of a bag. So the
+end of a task can move the progress bar, and can bring back its errors and warnings, which would
+otherwise stay in a worker's log.
 """
 
 import functools
@@ -32,97 +33,133 @@ from imgnorm._io.names import is_url
 from imgnorm._io.storage import Storage
 
 Result = TypeVar("Result")
+# Fits a copy of a normaliser, given files, their masks and their groups.
 Learn = Callable[[ZNormalizer, ImageFiles, ImageFiles | None, list[Label] | None], Result]
+Complaint = OSError | str  # Why a file could not be read, or a warning about one that could.
 
 CONNECT_SECONDS = 5
-_MAX_TASKS = 4096
+_MAX_TASKS = 4096  # Each task costs the scheduler time, and the client a merge.
 
 
 def fit(
     address: str,
     learn: Learn[Result],
-    blank: ZNormalizer,
+    unfitted: ZNormalizer,
     files: ImageFiles,
     masks: ImageFiles | None,
     groups: list[Label] | None,
     on_progress: Callable[[int], object],
 ) -> dict[str, Result]:
-    """What ``learn`` gives for each share, by its first file. ``files`` raises or skips errors."""
-    check_files(files, blank.on_mismatch)  # A share may hold only one sort of file.
-    names = {_absolute(path): path for path in every_file(files) + (masks.paths if masks else [])}
-    blank = clone(blank).set_params(n_threads=1)  # Dask runs a task on each core already.
-    task = functools.partial(_fit_share, learn=learn, blank=blank, run=uuid.uuid4().hex)
-    parts, results = _parts(files), {}
+    """Run ``learn`` on each chunk of the files, and return its results by each one's first file.
+
+    A file that cannot be read raises or is skipped here, as ``files`` says.
+    """
+    # The folder is checked as a whole, since a chunk may hold only images, or only masks.
+    check_files(files, unfitted.on_mismatch)
+    all_paths = every_file(files) + (masks.paths if masks else [])
+    given_paths = {_absolute(path): path for path in all_paths}
+
+    chunks = _split_into_chunks(files)
+    task = functools.partial(
+        _fit_chunk,
+        learn=learn,
+        unfitted=clone(unfitted).set_params(n_threads=1),  # Dask runs a task on each core already.
+        run_id=uuid.uuid4().hex,
+    )
+    results = {}
     with _connect(address) as client:
         futures = client.map(
             task,
-            [portable(files, part, _absolute) for part in parts],
-            [masks and portable(masks, part, _absolute) for part in parts],
-            [groups and [groups[index] for index in part] for part in parts],
+            [portable(files, chunk, _absolute) for chunk in chunks],
+            [portable(masks, chunk, _absolute) if masks else None for chunk in chunks],
+            [[groups[index] for index in chunk] if groups else None for chunk in chunks],
             pure=False,
         )
-        for future, part in zip(futures, parts, strict=True):  # In order, so that a run repeats.
-            results[files.paths[part[0]]], complaints, mismatch = future.result()
+        # They are collected in order, so that every run gives the same numbers and messages.
+        for future, chunk in zip(futures, chunks, strict=True):
+            result, complaints, mismatch = future.result()
             for path, complaint in complaints:
-                if isinstance(complaint, ImageReadError):
-                    complaint = read_error(names[path], complaint.reason, complaint.advice)
-                report = report_error if isinstance(complaint, OSError) else report_caveat
-                report(files, names[path], complaint)
+                _report_complaint(files, given_paths[path], complaint)
             if mismatch:
                 warn(mismatch)
-            on_progress(len(part))
+            results[files.paths[chunk[0]]] = result
+            on_progress(len(chunk))
     return results
 
 
-def _parts(files: ImageFiles) -> list[list[int]]:
-    """The indices in each share. A compressed tar is one share, or each would decompress it."""
-    size = math.ceil(len(files) / min(math.sqrt(len(files)) * 4, _MAX_TASKS))
+def _split_into_chunks(files: ImageFiles) -> list[list[int]]:
+    """Return the indices of the files in each task.
 
-    def share_of(index: int) -> str | int:
+    A compressed tar is a single chunk, or every task would decompress it from its start.
+    """
+    # With a square root, a small folder is shared out too, and a large one gets long tasks.
+    n_tasks = min(4 * math.sqrt(len(files)), _MAX_TASKS)
+    chunk_size = math.ceil(len(files) / n_tasks)
+
+    def chunk_key(index: int) -> str | int:
         place = storage_of(files).place_in_stream(files.paths[index])
-        return place[0] if place else index // size
+        if place:
+            return place[0]  # The archive's name.
+        return index // chunk_size
 
-    return [list(part) for _, part in itertools.groupby(range(len(files)), share_of)]
+    return [list(chunk) for _, chunk in itertools.groupby(range(len(files)), chunk_key)]
 
 
 def _absolute(path: str) -> str:
-    """The workers have current folders of their own."""
-    return path if is_url(path) else os.path.join(os.getcwd(), path)  # noqa: PTH109, PTH118
+    """Make a local path absolute, since the workers have current folders of their own."""
+    if is_url(path):
+        return path
+    return os.path.join(os.getcwd(), path)  # noqa: PTH109, PTH118 (Path would respell it)
 
 
-def _fit_share(
+def _report_complaint(files: ImageFiles, path: str, complaint: Complaint) -> None:
+    """Raise or warn of a worker's trouble with a file, under the path that the user gave."""
+    if isinstance(complaint, ImageReadError):
+        report_error(files, path, read_error(path, complaint.reason, complaint.advice))
+    elif isinstance(complaint, OSError):
+        report_error(files, path, complaint)
+    else:
+        report_caveat(files, path, complaint)
+
+
+def _fit_chunk(
     files: ImageFiles,
     masks: ImageFiles | None,
     groups: list[Label] | None,
     *,
     learn: Learn[Result],
-    blank: ZNormalizer,
-    run: str,
-) -> tuple[Result, list[tuple[str, OSError | str]], str | None]:
-    """The result, the files' complaints, and any mismatch that the client is to warn of."""
-    use_storage(files, _storage_for(run, files.max_bytes))
+    unfitted: ZNormalizer,
+    run_id: str,
+) -> tuple[Result, list[tuple[str, Complaint]], str | None]:
+    """Fit one chunk on a worker. Return the result, the complaints, and any mismatch to warn of."""
+    use_storage(files, _shared_storage(run_id, files.max_bytes))
     if masks is not None:
-        use_storage(masks, _storage_for(run, masks.max_bytes))
-    # Warnings cannot be caught for one thread alone, so a mismatch is caught as an error.
-    warns, mismatch = blank.on_mismatch == "warn", None
-    try:
-        strict = clone(blank).set_params(on_mismatch="raise") if warns else blank
-        result = learn(strict, files, masks, groups)
-    except ValueError as error:
-        if not warns:
-            raise
-        mismatch = message_of(error)
-        result = learn(clone(blank).set_params(on_mismatch="ignore"), files, masks, groups)
-    return result, complaints_of(files) + (complaints_of(masks) if masks else []), mismatch
+        use_storage(masks, _shared_storage(run_id, masks.max_bytes))
+
+    mismatch = None
+    if unfitted.on_mismatch != "warn":
+        result = learn(unfitted, files, masks, groups)
+    else:
+        # Warnings cannot be caught for one thread alone. So a mismatch is caught as an error,
+        # and the chunk is then fitted again.
+        try:
+            result = learn(clone(unfitted).set_params(on_mismatch="raise"), files, masks, groups)
+        except ValueError as error:
+            mismatch = message_of(error)
+            result = learn(clone(unfitted).set_params(on_mismatch="ignore"), files, masks, groups)
+
+    complaints = complaints_of(files) + (complaints_of(masks) if masks else [])
+    return result, complaints, mismatch
 
 
-@functools.lru_cache(maxsize=2)
-def _storage_for(run: str, max_bytes: int) -> Storage:
-    """So that a worker reads an archive's index once, and not once for each share."""
+@functools.lru_cache(maxsize=2)  # One for the images, and one for the masks.
+def _shared_storage(run_id: str, max_bytes: int) -> Storage:
+    """Return one storage for all of a run's tasks on this worker, so an archive is indexed once."""
     return Storage(max_bytes=max_bytes)
 
 
 def _connect(address: str) -> Client:
+    """Connect to the scheduler, and warn if the fit will have to wait for a worker."""
     try:
         client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:

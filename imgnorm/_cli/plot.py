@@ -1,10 +1,6 @@
-"""The picture that ``fit --plot`` draws. Importing this needs matplotlib."""
+"""Drawing the picture of ``fit --plot``. Importing this needs matplotlib."""
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
 
 import numpy as np
 from matplotlib import colormaps
@@ -15,110 +11,113 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
 
 from imgnorm import GroupedNormalizer, ImageFiles, ZNormalizer
-from imgnorm._cli.messages import counted, printable
-from imgnorm._core.arrays import as_held_by
-from imgnorm._core.formula import Options
-from imgnorm._core.units import Units
+from imgnorm._cli.fit_report import Fitted
+from imgnorm._cli.messages import counted, escaped, printable
+from imgnorm._cli.plot_samples import Sample, evenly_spaced, read_samples
 from imgnorm._formats.atomic import atomic_write
-from imgnorm._io import Declared, Decoded, decode_files, oriented_like
 from imgnorm._io.names import shown
 
-Fitted = ZNormalizer | GroupedNormalizer
-Item = TypeVar("Item")
-
+# As many of each thing as stay readable on one page.
 _N_THUMBNAILS = 6
 _N_BINS = 128
-_MAX_LEGEND_ENTRIES = 10
-_SHOWN_STDS = 2.5
-_MAX_PANELS, _MAX_LABELS = 8, 60
-_UNITS = {False: "in the files' units", True: "in 0..1"}
+_MAX_PANELS = 8
+_MAX_GROUP_LABELS = 60
+_MAX_LABEL_LENGTH = 25
 
-_MAX_IMAGES = 48
-_VALUES_PER_IMAGE = 200_000
-
-
-class Sample(NamedTuple):
-    """Evenly spaced pixels of one file, in the normaliser's units. NaN is missing."""
-
-    path: str
-    pieces: list[np.ndarray]  # Several, for a volume or a file that is too large to decode whole.
-    weight: int  # How many of the file's pixels each stands for.
-    divisor: float  # What its values have been divided by.
+_MAX_LEGEND_ENTRIES = 10  # matplotlib's cycle has ten colours.
+_SHOWN_STDS = 2.5  # A thumbnail spans this much each way, which holds 99% of normal values.
+_MAGENTA = (1, 0, 1)  # For missing pixels, since it is rare in real images.
 
 
 def draw(normalizer: Fitted, files: ImageFiles, masks: ImageFiles | None, path: Path) -> None:
+    """Draw what was fitted, and save it in the format that the path's suffix names."""
     figure = Figure(figsize=(12, 8.5), layout="constrained")  # pyplot would look for a display.
     if isinstance(normalizer, GroupedNormalizer):
         _draw_groups(figure, normalizer)
     else:
-        _draw_pixels(figure, normalizer, list(_samples(normalizer, files, masks)))
+        _draw_pixels(figure, normalizer, read_samples(normalizer, files, masks))
     with atomic_write(path) as file:
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)
 
 
 def _draw_groups(figure: Figure, normalizer: GroupedNormalizer) -> None:
-    members, n_channels = normalizer.normalizers_.values(), normalizer.n_features_in_
-    rows, n_shown = np.arange(len(members)), min(n_channels, _MAX_PANELS)
-    means, stds, lowest, highest = (
-        np.transpose([getattr(member, name) for member in members])
-        for name in ("mean_", "std_", "data_min_", "data_max_")
-    )
-    panels = figure.subplots(1, n_shown, sharey=True, squeeze=False)[0]
-    for c, (axes, colour) in enumerate(zip(panels, _colours(n_shown), strict=True)):
-        axes.hlines(rows, lowest[c], highest[c], "0.7", linewidth=0.8)
-        axes.errorbar(means[c], rows, xerr=stds[c], fmt="o", color=colour, markersize=4)
-        axes.set_title(f"channel {c}")
-    named = _spread_out(range(len(members)), _MAX_LABELS)
-    labels = [_drawable(str(normalizer.groups_[row])) for row in named]
-    panels[0].set_yticks(named, labels, parse_math=False)
-    panels[0].set_ylim(len(members) - 0.5, -0.5)
-    figure.set_figheight(2 + 0.25 * len(named))
-    some = f", in {n_shown} of {n_channels} channels" if n_shown < n_channels else ""
-    figure.suptitle(f"Mean ± std, and min to max, of {counted(len(members), 'group')}{some}")
+    """Draw a panel for each channel, with a row for each group's mean, std and range."""
+    members = list(normalizer.normalizers_.values())
+    rows = range(len(members))
+    n_channels = normalizer.n_features_in_
+    n_panels = min(n_channels, _MAX_PANELS)
+
+    panels = figure.subplots(1, n_panels, sharey=True, squeeze=False)[0]
+    for channel, colour in enumerate(_channel_colours(n_panels)):
+        means = [member.mean_[channel] for member in members]
+        stds = [member.std_[channel] for member in members]
+        lowest = [member.data_min_[channel] for member in members]
+        highest = [member.data_max_[channel] for member in members]
+        axes = panels[channel]
+        axes.hlines(rows, lowest, highest, colors="0.7", linewidth=0.8)
+        axes.errorbar(means, rows, xerr=stds, fmt="o", color=colour, markersize=4)
+        axes.set_title(f"channel {channel}")
+
+    labelled_rows = evenly_spaced(rows, _MAX_GROUP_LABELS)
+    labels = [_as_label(str(normalizer.groups_[row])) for row in labelled_rows]
+    panels[0].set_yticks(labelled_rows, labels, parse_math=False)
+    panels[0].set_ylim(len(members) - 0.5, -0.5)  # The first group is at the top.
+    figure.set_figheight(2 + 0.25 * len(labels))
+
+    title = f"Mean ± std, and min to max, of {counted(len(members), 'group')}"
+    if n_panels < n_channels:
+        title += f", in {n_panels} of {n_channels} channels"
+    figure.suptitle(title)
     is_divided = normalizer.normalizer.max_value is not None
-    figure.supxlabel(f"value, {_UNITS[is_divided]}", fontsize="medium")
-
-
-def _drawable(text: str) -> str:
-    """The ends of it, with escapes for the letters that the font lacks."""
-    font = get_font(findfont(FontProperties()))
-    text = "".join(c if font.get_char_index(ord(c)) else ascii(c)[1:-1] for c in printable(text))
-    return text if len(text) <= 25 else f"{text[:12]}…{text[-12:]}"
+    figure.supxlabel(_value_axis_label(is_divided), fontsize="medium")
 
 
 def _draw_pixels(figure: Figure, normalizer: ZNormalizer, samples: list[Sample]) -> None:
+    """Draw histograms above and thumbnails below, each before and after normalising."""
     images = counted(normalizer.n_samples_seen_, "image")
     figure.suptitle(f"Pixels sampled from {len(samples)} of {images}")
     halves = figure.add_gridspec(2, 1)
-    top, bottom = figure.add_subfigure(halves[0]), figure.add_subfigure(halves[1])
+    top = figure.add_subfigure(halves[0])
+    bottom = figure.add_subfigure(halves[1])
     _draw_histograms(top.add_subplot(121), top.add_subplot(122), normalizer, samples)
 
-    chosen = _spread_out(samples, _N_THUMBNAILS)
+    chosen = evenly_spaced(samples, _N_THUMBNAILS)
     grid = bottom.subplots(2, len(chosen), squeeze=False)
     for (before, after), sample in zip(grid.T, chosen, strict=True):
         _draw_thumbnails(before, after, normalizer, sample)
     grid[0, 0].set_ylabel("Before\n(min to max)")
     grid[1, 0].set_ylabel(f"After\n(-{_SHOWN_STDS} to {_SHOWN_STDS})")
-    n_channels = normalizer.n_features_in_
-    bands = "" if n_channels in (1, 3) else "Channels 0, 1 and 2 as RGB. "
-    bands = "Channel 0. " if n_channels == 2 else bands
-    bottom.supxlabel(f"{bands}Any missing pixels are magenta.", fontsize="small")
+
+    caption = "Any missing pixels are magenta."
+    if normalizer.n_features_in_ == 2:
+        caption = f"Channel 0. {caption}"
+    elif normalizer.n_features_in_ > 3:
+        caption = f"Channels 0, 1 and 2 as RGB. {caption}"
+    bottom.supxlabel(caption, fontsize="small")
 
 
 def _draw_histograms(
     before: Axes, after: Axes, normalizer: ZNormalizer, samples: list[Sample]
 ) -> None:
-    divisor, *others = {sample.divisor for sample in samples}
-    n_channels, factor = normalizer.n_features_in_, 1 if others else divisor
-    for channel, colour in enumerate(_colours(n_channels)):
-        counts, edges = _histogram(samples, channel, factor)
-        if not counts.any():
+    """Draw each channel's histogram twice: over the pixels' values, and over their z-scores."""
+    # Files that were divided by different numbers have no common units but 0..1.
+    divisors = {sample.divisor for sample in samples}
+    has_mixed_units = len(divisors) > 1
+    factor = 1 if has_mixed_units else divisors.pop()
+
+    n_channels = normalizer.n_features_in_
+    for channel, colour in enumerate(_channel_colours(n_channels)):
+        values, weights = _valid_values(samples, channel)
+        if len(values) == 0:
             continue
-        normalised = (edges - normalizer.mean_[channel]) / normalizer.scale_[channel]
-        for axes, bins in ((before, edges * factor), (after, normalised)):
+        values = values * factor
+        counts, edges = np.histogram(values, _bin_edges(values), weights=weights)
+        z_scores = (edges / factor - normalizer.mean_[channel]) / normalizer.scale_[channel]
+        for axes, bins in ((before, edges), (after, z_scores)):
             density = counts / counts.sum() / np.diff(bins)
             axes.stairs(density, bins, color=colour, label=f"channel {channel}")
-    before.set(title="Before", xlabel=f"value, {_UNITS[bool(others)]}", ylabel="density")
+
+    before.set(title="Before", xlabel=_value_axis_label(has_mixed_units), ylabel="density")
     after.set(title="After", xlabel="(value - mean) / std")
     if n_channels > _MAX_LEGEND_ENTRIES:
         key = ScalarMappable(Normalize(0, n_channels - 1), "viridis")
@@ -127,25 +126,60 @@ def _draw_histograms(
         after.legend(frameon=False, fontsize="small")
 
 
-def _histogram(samples: list[Sample], channel: int, factor: float) -> tuple[np.ndarray, np.ndarray]:
-    """Each sampled pixel counts for those that it stands for."""
-    pieces = [(piece[channel].ravel(), each.weight) for each in samples for piece in each.pieces]
-    values = np.concatenate([piece for piece, _ in pieces])
-    weights = np.concatenate([np.full(len(piece), weight) for piece, weight in pieces])
-    valid = ~np.isnan(values)
-    values, weights = values[valid] * factor, weights[valid]
-    if len(values) == 0:
-        return values, values
-    low, high = values.min(), values.max()
-    edges = np.histogram_bin_edges(values, _N_BINS)
-    if np.allclose(values, np.rint(values), rtol=0):
-        # Bins that held unequal numbers of integers would draw a comb.
-        width = np.ceil((high - low + 1) / _N_BINS)
-        edges = low - 0.5 + width * np.arange(np.ceil((high - low + 1) / width) + 1)
-    return np.histogram(values, edges, weights=weights)[0], edges / factor
+def _valid_values(samples: list[Sample], channel: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return a channel's sampled values without NaN, and how many pixels each stands for."""
+    values = []
+    weights = []
+    for sample in samples:
+        for plane in sample.planes:
+            valid = plane[channel][~np.isnan(plane[channel])]
+            values.append(valid)
+            weights.append(np.full(len(valid), sample.weight))
+    return np.concatenate(values), np.concatenate(weights)
 
 
-def _colours(n_channels: int) -> list:
+def _bin_edges(values: np.ndarray) -> np.ndarray:
+    """Choose the edges of a histogram's bins.
+
+    For whole numbers, every bin gets equally many of them, or the histogram would look like a comb.
+    """
+    if not np.allclose(values, np.rint(values), rtol=0):
+        return np.histogram_bin_edges(values, _N_BINS)
+    n_levels = values.max() - values.min() + 1
+    width = np.ceil(n_levels / _N_BINS)
+    n_bins = np.ceil(n_levels / width)
+    return values.min() - 0.5 + width * np.arange(n_bins + 1)
+
+
+def _draw_thumbnails(before: Axes, after: Axes, normalizer: ZNormalizer, sample: Sample) -> None:
+    """Draw the plane of a sample that has the most valid pixels, as it is and as normalised."""
+    channels = [0, 1, 2] if normalizer.n_features_in_ >= 3 else [0, 0, 0]
+    plane = max(sample.planes, key=lambda plane: np.isfinite(plane).sum())
+    image = np.moveaxis(plane[channels], 0, -1)
+
+    # All the channels share one range, so that the colours stay those of the file.
+    low = np.fmin.reduce(normalizer.data_min_[channels])
+    high = np.fmax.reduce(normalizer.data_max_[channels])
+    span = high - low if high > low else 1
+    _draw_image(before, (image - low) / span)
+    z_scores = (image - normalizer.mean_[channels]) / normalizer.scale_[channels]
+    _draw_image(after, 0.5 + z_scores / (2 * _SHOWN_STDS))
+
+    title = _as_label(Path(shown(sample.path)).name)
+    if len(sample.planes) > 1:
+        title += " (part)"
+    before.set_title(title, fontsize="small", parse_math=False)
+
+
+def _draw_image(axes: Axes, rgb: np.ndarray) -> None:
+    """Draw (H, W, 3) values clipped to 0..1, with magenta where any channel is NaN."""
+    missing = np.isnan(rgb).any(axis=-1, keepdims=True)
+    axes.imshow(np.where(missing, _MAGENTA, rgb.clip(0, 1)))
+    axes.set(xticks=[], yticks=[])
+
+
+def _channel_colours(n_channels: int) -> list:
+    """Return a colour for each channel: RGB for three, distinct ones for a few, else a gradient."""
     if n_channels == 3:
         return ["tab:red", "tab:green", "tab:blue"]
     if n_channels <= _MAX_LEGEND_ENTRIES:
@@ -153,71 +187,17 @@ def _colours(n_channels: int) -> list:
     return list(colormaps["viridis"](np.linspace(0, 1, n_channels)))
 
 
-def _draw_thumbnails(before: Axes, after: Axes, normalizer: ZNormalizer, sample: Sample) -> None:
-    bands = [0, 1, 2] if normalizer.n_features_in_ >= 3 else [0, 0, 0]
-    fullest = max(sample.pieces, key=lambda piece: np.isfinite(piece).sum())
-    image = np.moveaxis(fullest[bands], 0, -1)
-    # One range for all the channels, so that the colours are the file's own.
-    low = np.fmin.reduce(normalizer.data_min_[bands])
-    span = np.fmax.reduce(normalizer.data_max_[bands]) - low
-    _show(before, (image - low) / (span or 1))
-    normalised = (image - normalizer.mean_[bands]) / normalizer.scale_[bands]
-    _show(after, 0.5 + normalised / (2 * _SHOWN_STDS))
-    name = _drawable(Path(shown(sample.path)).name)
-    part = " (part)" if len(sample.pieces) > 1 else ""
-    before.set_title(name + part, fontsize="small", parse_math=False)
+def _value_axis_label(is_in_unit_range: bool) -> str:
+    return "value, in 0..1" if is_in_unit_range else "value, in the files' units"
 
 
-def _show(axes: Axes, rgb: np.ndarray) -> None:
-    missing = np.isnan(rgb).any(axis=-1, keepdims=True)
-    axes.imshow(np.where(missing, (1, 0, 1), rgb.clip(0, 1)))
-    axes.set(xticks=[], yticks=[])
-
-
-def _samples(
-    normalizer: ZNormalizer, files: ImageFiles, masks: ImageFiles | None
-) -> Iterator[Sample]:
-    """From files that are spread evenly through the list."""
-    skipped = set(files.skipped)
-    readable = [index for index, path in enumerate(files.paths) if path not in skipped]
-    chosen = _spread_out(readable, _MAX_IMAGES)
-    quiet = Options(on_mismatch="ignore")  # The fit has said it all.
-    read = partial(decode_files, n_threads=1, piecewise=masks is None, order=chosen, options=quiet)
-    own_masks = read(masks) if masks else [("", np.array(True), Declared())] * len(chosen)
-    for (path, image, declared), (name, mask, own) in zip(read(files), own_masks, strict=True):
-        if image is None or not isinstance(mask, np.ndarray):
-            continue
-        valid = oriented_like(mask, own, declared, name)
-        n_axes, planes = len(image.shape) - 1, []
-        step = math.ceil((math.prod(image.shape) / _VALUES_PER_IMAGE) ** (1 / n_axes))
-        units = Units(normalizer.max_value).declaring(declared.max_value)
-        divisor = units.divisor(image.dtype.name)
-        if isinstance(image, np.ndarray):
-            pieces: Iterable[Decoded] = [Decoded(image, declared)]
-        else:
-            pieces = image.decoded(lambda action: None)
-        for pixels, said, _ in pieces:
-            unused = ~valid if said.valid is None else ~(valid & said.valid)
-            pixels = np.ma.masked_where(np.broadcast_to(unused, pixels.shape), pixels, copy=False)
-            planes += [_as_floats(normalizer, each) / divisor for each in _planes(pixels, step)]
-        yield Sample(path, planes, step**n_axes, divisor)
-
-
-def _planes(image: np.ndarray, step: int) -> list[np.ndarray]:
-    """A volume's slices start from the middle, which makes the best thumbnail."""
-    volume = image if image.ndim == 4 else image[:, None]
-    depth = volume.shape[1]
-    return [volume[:, (depth // 2 + n) % depth, ::step, ::step] for n in range(0, depth, step)]
-
-
-def _spread_out(items: Sequence[Item], limit: int) -> list[Item]:
-    positions = np.linspace(0, len(items) - 1, min(limit, len(items)))
-    return [items[round(position)] for position in positions]
-
-
-def _as_floats(normalizer: ZNormalizer, piece: np.ndarray) -> np.ndarray:
-    values, nodata = np.ma.filled(piece.astype(np.float64), np.nan), normalizer.nodata
-    for marker in nodata if isinstance(nodata, Sequence) else [nodata]:
-        values[np.ma.getdata(piece) == as_held_by(piece.dtype.name, marker)] = np.nan
-    # A grey file among colour ones counts as RGB.
-    return np.broadcast_to(values, (normalizer.n_features_in_, *values.shape[1:]))
+def _as_label(name: str) -> str:
+    """Fit a name into a label: escape the letters that the font lacks, and cut out the middle."""
+    font = get_font(findfont(FontProperties()))
+    label = ""
+    for letter in printable(name):
+        label += letter if font.get_char_index(ord(letter)) else escaped(letter)
+    if len(label) <= _MAX_LABEL_LENGTH:
+        return label
+    half = _MAX_LABEL_LENGTH // 2
+    return f"{label[:half]}…{label[-half:]}"

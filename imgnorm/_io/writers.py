@@ -1,337 +1,223 @@
-"""The files that the command line writes: where they may go, and what results record."""
+"""Writing the results of ``apply`` as TIFF or NIfTI files."""
 
 import errno
 import gzip
-import json
 import os
-import re
-import shutil
-import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Iterator
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import tifffile
 
-from imgnorm._core.messages import report
 from imgnorm._formats.atomic import atomic_write
-from imgnorm._io.decoders.nifti import unzipped
-from imgnorm._io.decoders.tiff import NODATA_TAG, geotags
-from imgnorm._io.errors import ignoring_log
-from imgnorm._io.image_files import ImageFiles, storage_of
-from imgnorm._io.names import extension_of, folder_of, is_url, without_query
+from imgnorm._io.decoders.tiff import NODATA_TAG
 from imgnorm._io.raster import Declared
-from imgnorm._io.streaming import stored_order
-
-Write = Callable[[Path, np.ndarray, "Note", Declared], None]
-
-SOFTWARE = "imgnorm"
+from imgnorm._io.result_notes import SOFTWARE, Note, is_nifti_name
 
 # The header's other fields describe the stored values, or are free text that may name a person.
-_GEOMETRY = (
+_NIFTI_GEOMETRY = (
     "pixdim", "xyzt_units", "toffset", "qform_code", "quatern_b", "quatern_c", "quatern_d",
     "qoffset_x", "qoffset_y", "qoffset_z", "sform_code", "srow_x", "srow_y", "srow_z",
 )  # fmt: skip
-_NOTE = re.compile(rb'\{"%b": [^\0]*' % SOFTWARE.encode())
-_NOTE_WITHIN_BYTES = 1 << 15
 
-_SUBFILE_TYPE_TAG, _GDAL_METADATA_TAG = 254, 42112
-_MASK_PAGE = 4
+_SUBFILE_TYPE_TAG = 254
+_MAX_SAMPLE_VALUE_TAG = 281
+_GDAL_METADATA_TAG = 42112
+_MASK_PAGE = 4  # The subfile type of a mask.
+
+# A classic TIFF ends at 4 GiB. This leaves room for the tags and a mask.
 _CLASSIC_TIFF_BYTES = 2**32 - 2**28
-
-_AUXILIARY = ".aux.xml"
-_IN_AUXILIARY_FILE = (b"<GeoTransform", b"<GCPList", b"<SRS")
-_IN_JPEG_2000 = (b"uuid\xb1\x4b\xf8\xbd", b"gml.root-instance")  # GeoJP2 and GMLJP2.
-_WITHIN_BYTES = 1 << 16
-_TRANSFORM_TAGS = (33922, 34264)
+# Packing takes a byte of memory for each bit, so it is done a few rows at a time.
+_PACKED_ROWS_PER_STRIP = 64
 
 
-def check_spares_inputs(outputs: Iterable[Path], inputs: Iterable[str]) -> None:
-    """Files are compared, not names, so links and letter case cannot hide an input."""
-    existing = {identity: path for path in outputs if (identity := _identity(path))}
-    for path in inputs if existing else ():
-        if (identity := _identity(path)) in existing:
-            raise ValueError(
-                f"Writing {existing[identity]} would overwrite the input {path}. "
-                "Choose an output outside the folders that are read."
-            )
+class Result(NamedTuple):
+    """An image to write, as (C, H, W) or (C, D, H, W), and what its file is to say of it."""
+
+    image: np.ndarray  # If it is a masked array, the file marks those pixels as missing.
+    note: Note
+    declared: Declared
 
 
-def _identity(path: str | Path) -> tuple[int, int] | None:
-    with suppress(OSError):
-        status = os.stat(path)  # noqa: PTH116 (a Path per file is slow)
-        return status.st_dev, status.st_ino
+def write_result(path: Path, result: Result) -> None:
+    """Write NIfTI if the image came from that and the path is named so, and otherwise TIFF."""
+    is_nifti = result.declared.nifti_header is not None and is_nifti_name(path.name)
+    with atomic_write(path) as file:
+        if not is_nifti:
+            _write_tiff(file, result)
+        elif path.suffix.lower() == ".gz":
+            # Without a name or a time, the same result always gives the same bytes.
+            with gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as stream:
+                _write_nifti(stream, result)
+        else:
+            _write_nifti(file, result)
+
+
+def _write_nifti(file: BinaryIO | gzip.GzipFile, result: Result) -> None:
+    """Write a NIfTI file with the version and the geometry of the one that the image came from."""
+    import nibabel
+
+    original = result.declared.nifti_header
+    is_version_2 = isinstance(original, nibabel.Nifti2Header)
+    image_class = nibabel.Nifti2Image if is_version_2 else nibabel.Nifti1Image
+    header = image_class.header_class()
+    for field in _NIFTI_GEOMETRY:
+        header[field] = original[field]
+    comment = result.note.text.encode() + b"\0"
+    header.extensions.append(nibabel.nifti1.Nifti1Extension("comment", comment))
+
+    voxels = _as_voxels(np.ma.getdata(result.image), original.get_data_shape())
+    image_class(voxels, None, header, dtype=voxels.dtype).to_stream(file)
+
+
+def _as_voxels(image: np.ndarray, original_shape: tuple[int, ...]) -> np.ndarray:
+    """Arrange an image as NIfTI's (X, Y, Z, channels), in the original's shape if that fits."""
+    voxels = image.T
+    if voxels.size == np.prod(original_shape):
+        return voxels.reshape(original_shape, order="F")
+    # The number of channels has changed, as with --bands.
+    if voxels.ndim == 3:
+        return voxels[:, :, None]  # The channels of a picture must not pass for slices.
+    if len(image) == 1:
+        return voxels[..., 0]
+    return voxels
+
+
+def _write_tiff(file: BinaryIO, result: Result) -> None:
+    """Write an uncompressed TIFF that GDAL reads with its position and its missing pixels."""
+    image, note, declared = result
+    values = np.ma.getdata(image)
+    if declared.nodata is not None:
+        np.copyto(values, declared.nodata, casting="unsafe", where=np.ma.getmask(image))
+    if values.dtype == bool:
+        values = values.view(np.uint8)
+
+    data, options = _arrange_samples(values)
+    tags = _tags_for(declared)
+    n_bits = _packed_depth(values, declared.max_value)
+    if n_bits is not None:
+        options |= {"shape": data.shape, "dtype": data.dtype, "bitspersample": n_bits}
+        options["rowsperstrip"] = _PACKED_ROWS_PER_STRIP
+        data = _packed_strips(data.reshape(-1, *_plane_shape(data, options)), n_bits)
+    elif declared.max_value is not None and declared.max_value <= np.iinfo(np.uint16).max:
+        # No number of bits expresses this range. The tag holds 16 bits for each channel.
+        limits = (declared.max_value,) * (len(values) if values.ndim == 3 else 1)
+        tags.append((_MAX_SAMPLE_VALUE_TAG, "H", len(limits), limits))
+
+    with tifffile.TiffWriter(file, bigtiff=values.nbytes > _CLASSIC_TIFF_BYTES) as tiff:
+        extent = tiff.write(
+            data,
+            software=SOFTWARE,
+            description=note.text,
+            extratags=tags,
+            returnoffset=True,
+            **options,
+        )
+        if extent is not None:
+            _check_written_up_to(file, sum(extent))
+        valid = _pixels_for_mask_page(image, declared)
+        if valid is not None:
+            _write_mask_page(tiff, valid)
+
+
+def _arrange_samples(values: np.ndarray) -> tuple[Any, dict[str, Any]]:
+    """Return the array as the TIFF will store it, and the options that tell tifffile so."""
+    options: dict[str, Any] = {"metadata": None, "photometric": "minisblack"}
+    if values.ndim == 4:
+        return values, options | {"metadata": {"axes": "CZYX"}}
+    if len(values) == 1:
+        return values[0], options
+    if len(values) == 3 and values.dtype.name in ("uint8", "uint16"):
+        # Viewers expect a photograph's colours to be interleaved.
+        interleaved = np.moveaxis(values, 0, -1)
+        return interleaved, options | {"photometric": "rgb", "planarconfig": "contig"}
+    return values, options | {"planarconfig": "separate"}
+
+
+def _plane_shape(data: np.ndarray, options: dict[str, Any]) -> tuple[int, int]:
+    """Return the rows in each stored plane of arranged samples, and the samples in each row."""
+    if options["photometric"] == "rgb":
+        height, width, n_colours = data.shape
+        return height, width * n_colours
+    return data.shape[-2], data.shape[-1]
+
+
+def _tags_for(declared: Declared) -> list[tuple[Any, ...]]:
+    """Return the tags in which GDAL looks for the position, nodata, scales and offsets."""
+    tags = list(declared.geotags)
+    if declared.nodata is not None:
+        tags.append((NODATA_TAG, "s", 0, repr(declared.nodata)))
+
+    scales = declared.scales or ()
+    if any(scale != 1 or offset != 0 for scale, offset in scales):
+        items = ""
+        for band, (scale, offset) in enumerate(scales):
+            items += f'<Item name="SCALE" sample="{band}" role="scale">{float(scale)}</Item>'
+            items += f'<Item name="OFFSET" sample="{band}" role="offset">{float(offset)}</Item>'
+        tags.append((_GDAL_METADATA_TAG, "s", 0, f"<GDALMetadata>{items}</GDALMetadata>"))
+    return tags
+
+
+def _packed_depth(values: np.ndarray, max_value: int | None) -> int | None:
+    """Return the bits per sample that declare ``max_value``, such as 12 for 4095.
+
+    Return None if there are none, or if they would not hold the values unchanged.
+    """
+    if max_value is None or values.dtype.kind != "u":
+        return None
+    n_bits = int(max_value).bit_length()
+    # Readers give the narrowest type that holds the bits, which must be the image's own.
+    keeps_type = np.min_scalar_type(max_value) == values.dtype
+    if max_value == 2**n_bits - 1 and keeps_type and values.max() <= max_value:
+        return n_bits
     return None
 
 
-@contextmanager
-def all_or_none(output: Path, names: list[Path], *, overwrite: bool) -> Iterator[Write]:
-    """Yield a function that writes images under these names. They appear once all is well."""
-    for path in (output / name for name in names):
-        if path.is_dir() or (os.path.lexists(path) and not overwrite):
-            cure = "Move it away" if path.is_dir() else "To replace it, pass --overwrite"
-            raise FileExistsError(f"{path} exists. {cure}, or choose another folder for -o.")
-    for folder in {_nearest(output / parent) for parent in {Path(), *(n.parent for n in names)}}:
-        if not (folder.is_dir() and os.access(folder, os.W_OK)):
-            raise OSError(
-                f"Cannot write into {folder}: it is a file, or read-only. Choose another."
-            )
-    with TemporaryDirectory(prefix=".imgnorm-", dir=_nearest(output)) as staged:
+def _packed_strips(planes: np.ndarray, n_bits: int) -> Iterator[bytes]:
+    """Yield the TIFF strips of (planes, rows, samples), with ``n_bits`` bits for each sample.
 
-        def write(name: Path, image: np.ndarray, note: Note, declared: Declared) -> None:
-            is_nifti = declared.nifti_header is not None and is_nifti_name(name.name)
-            write_file = _write_nifti if is_nifti else _write_tiff
-            try:
-                Path(staged, name.parent).mkdir(parents=True, exist_ok=True)
-                write_file(staged / name, image, note, declared)
-            except OSError as error:  # It would name the hidden file.
-                cause = error.strerror or error.__cause__
-                raise OSError(f"Cannot write {output / name}: {cause}") from error
-
-        yield write
-        for name in names:
-            (output / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(Path(staged, name), output / name)
+    tifffile can do this itself only with recent versions of imagecodecs.
+    """
+    big_endian = planes.dtype.newbyteorder(">")
+    for plane in planes:
+        for start in range(0, len(plane), _PACKED_ROWS_PER_STRIP):
+            rows = plane[start : start + _PACKED_ROWS_PER_STRIP].astype(big_endian, order="C")
+            bits = np.unpackbits(rows.view(np.uint8)).reshape(*rows.shape, -1)
+            low_bits = bits[..., -n_bits:].reshape(len(rows), -1)
+            yield np.packbits(low_bits, axis=1).tobytes()  # Each row ends on a whole byte.
 
 
-def _nearest(path: Path) -> Path:
-    return next(filter(os.path.lexists, (path, *path.parents)))
+def _check_written_up_to(file: BinaryIO, end: int) -> None:
+    """Raise if the file is shorter than ``end``, since NumPy's tofile can miss a full disk."""
+    file.flush()
+    if os.fstat(file.fileno()).st_size < end:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-class Origin(NamedTuple):
-    """What normalising loses of an image. The defaults are for a file from elsewhere."""
-
-    dtype: str | None = None
-    grey: bool = False
-    nodata: float | None = None
-    physical: bool | None = None  # A scan's channels are not colours, so they keep their order.
-    max_value: float | None = None  # If the file declared a bit depth.
-    scales: tuple[tuple[float, float], ...] | None = None
-
-    @classmethod
-    def of(cls, image: np.ndarray, declared: Declared) -> "Origin":
-        kept = (declared.is_physical, declared.max_value, declared.scales)
-        return cls(image.dtype.name, len(image) == 1, _nodata_of(image, declared.nodata), *kept)
-
-
-class Note(NamedTuple):
-    """What a result records. It is never a path, which could name a patient."""
-
-    origin: Origin | None = None  # Only if it is normalised.
-    normalizer: str | None = None  # A fingerprint, which the oldest results lack.
-
-    @property
-    def text(self) -> str:
-        origin = self.origin and self.origin._asdict()
-        return json.dumps({SOFTWARE: origin, "normalizer": self.normalizer})
-
-    @classmethod
-    def parse(cls, text: str | bytes) -> "Note":
-        fields = json.loads(text or "{}")
-        origin = fields.get(SOFTWARE)
-        return cls(origin and Origin(**origin), fields.get("normalizer"))
-
-
-def _nodata_of(image: np.ndarray, declared: float | None) -> float | None:
-    """The one value that all the masked pixels have, and no others."""
-    if not np.ma.isMaskedArray(image):
+def _pixels_for_mask_page(image: np.ndarray, declared: Declared) -> np.ndarray | None:
+    """Return the valid pixels as (C, H, W) if the file needs a mask page to tell them."""
+    if image.ndim == 4:  # GDAL has no volumes, and so no masks for them.
         return None
-    values, missing = np.ma.getdata(image), np.ma.getmaskarray(image)
-    candidate = values.flat[missing.argmax()].item() if missing.any() else declared
-    if candidate is None:
-        return None
-    marked = np.isnan(values) if np.isnan(candidate) else values == candidate
-    return candidate if np.array_equal(marked, missing) else None
+    if declared.valid is not None:
+        # A mask page overrides a nodata value, so it has to cover the missing pixels too.
+        return declared.valid & ~np.ma.getmaskarray(image)
+    if declared.nodata is None and np.ma.is_masked(image):
+        return ~np.ma.getmaskarray(image)
+    return None
 
 
-def is_nifti_name(name: str) -> bool:
-    return name.lower().endswith((".nii", ".nii.gz"))
-
-
-def _write_nifti(path: Path, image: np.ndarray, note: Note, declared: Declared) -> None:
-    import nibabel
-
-    source_header = declared.nifti_header
-    is_version_2 = isinstance(source_header, nibabel.Nifti2Header)
-    kind = nibabel.Nifti2Image if is_version_2 else nibabel.Nifti1Image
-    header = kind.header_class()
-    for field in _GEOMETRY:
-        header[field] = source_header[field]
-    header.extensions.append(nibabel.nifti1.Nifti1Extension("comment", note.text.encode() + b"\0"))
-
-    voxels, shape = np.ma.getdata(image).T, source_header.get_data_shape()
-    if voxels.size == np.prod(shape):
-        voxels = voxels.reshape(shape, order="F")
-    elif voxels.ndim == 3:  # The channels of a picture must not pass for slices.
-        voxels = voxels[:, :, None]
-    elif len(image) == 1:
-        voxels = voxels[..., 0]
-    is_zipped = path.suffix.lower() == ".gz"
-    with (
-        atomic_write(path) as file,
-        gzip.GzipFile("", "wb", 1, file, mtime=0) if is_zipped else nullcontext(file) as stream,
-    ):
-        kind(voxels, None, header, dtype=voxels.dtype).to_stream(stream)
-
-
-def _write_tiff(path: Path, image: np.ndarray, note: Note, declared: Declared) -> None:
-    """Masked pixels are declared, by a nodata value if there is one, or else by a mask."""
-    values, missing, valid = np.ma.getdata(image), np.ma.getmask(image), None
-    extra = [*declared.geotags]
-    if declared.nodata is not None:
-        np.copyto(values, declared.nodata, casting="unsafe", where=missing)
-        extra.append((NODATA_TAG, "s", 0, repr(declared.nodata)))
-    elif missing.any() and values.ndim == 3:
-        valid = ~np.ma.getmaskarray(image)
-    if any(tuple(pair) != (1, 0) for pair in declared.scales or ()):
-        items = "".join(
-            f'<Item name="{role.upper()}" sample="{band}" role="{role}">{float(value)}</Item>'
-            for band, pair in enumerate(declared.scales or ())
-            for role, value in zip(("scale", "offset"), pair, strict=True)
-        )
-        extra.append((_GDAL_METADATA_TAG, "s", 0, f"<GDALMetadata>{items}</GDALMetadata>"))
-
-    tags: dict[str, Any] = {"metadata": None, "photometric": "minisblack", "extratags": extra}
-    if values.dtype == bool:
-        values = values.view(np.uint8)
-    if values.ndim == 4:
-        tags["metadata"] = {"axes": "CZYX"}
-    elif len(values) == 1:
-        values = values[0]
-    elif len(values) == 3 and values.dtype.name in ("uint8", "uint16"):  # As viewers expect.
-        values = np.moveaxis(values, 0, -1)
-        tags |= {"photometric": "rgb", "planarconfig": "contig"}
-    else:
-        tags["planarconfig"] = "separate"
-    with (
-        atomic_write(path) as file,
-        tifffile.TiffWriter(file, bigtiff=values.nbytes > _CLASSIC_TIFF_BYTES) as tiff,
-    ):
-        span = tiff.write(
-            values, software=SOFTWARE, description=note.text, returnoffset=True, **tags
-        )
-        file.flush()
-        if span and os.fstat(file.fileno()).st_size < sum(span):  # NumPy's tofile can miss this.
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        if valid is not None:
-            _write_mask(tiff, valid)
-
-
-def _write_mask(tiff: tifffile.TiffWriter, valid: np.ndarray) -> None:
+def _write_mask_page(tiff: tifffile.TiffWriter, valid: np.ndarray) -> None:
+    """Add a page with one mask for all bands, or with one for each if they differ."""
     if (valid == valid[0]).all():
         tiff.write(valid[0], photometric="mask", subfiletype=_MASK_PAGE, metadata=None)
         return
-    # GDAL also reads a mask for each band, which tifffile's own subfiletype refuses.
-    kind = (_SUBFILE_TYPE_TAG, "I", 1, _MASK_PAGE, True)
+    # tifffile's subfiletype argument refuses several bands, so the tag is written directly.
+    subfile_type = (_SUBFILE_TYPE_TAG, "I", 1, _MASK_PAGE, True)
     tiff.write(
-        valid, photometric="minisblack", planarconfig="separate", extratags=[kind], metadata=None
+        valid,
+        photometric="minisblack",
+        planarconfig="separate",
+        extratags=[subfile_type],
+        metadata=None,
     )
-
-
-def notes_in(files: ImageFiles) -> dict[str, Note]:
-    """Of those that ``apply`` wrote."""
-    notes = {}
-    for path in _in_stored_order(files):
-        with suppress(OSError):  # Decoding the file will report it.
-            if is_nifti_name(without_query(path)):
-                with storage_of(files).open(path, files.max_bytes) as file:
-                    if found := _NOTE.search(unzipped(file).read(_NOTE_WITHIN_BYTES)):
-                        notes[path] = Note.parse(found[0])
-            elif extension_of(path) in ("tif", "tiff"):
-                with _first_page(files, path) as page:
-                    if page.software == SOFTWARE:
-                        notes[path] = Note.parse(page.description)
-    return notes
-
-
-def _in_stored_order(files: ImageFiles) -> list[str]:
-    return [files.paths[index] for index in stored_order(files) or range(len(files))]
-
-
-@contextmanager
-def _first_page(files: ImageFiles, path: str) -> Iterator[tifffile.TiffPage]:
-    with (
-        ignoring_log("tifffile", "."),  # Decoding the file will say it again.
-        storage_of(files).open(path, files.max_bytes) as file,
-        tifffile.TiffFile(file, name="a.tif") as tiff,
-    ):
-        yield tiff.pages.first
-
-
-def positions_outside_tags(files: ImageFiles, on_mismatch: str) -> dict[str, tuple[tuple, ...]]:
-    """As TIFF tags, for each scene that has its position in JPEG 2000's boxes or in a sidecar."""
-    positions, without_sidecars = {}, set()
-    for path in _in_stored_order(files):
-        kind = (folder_of(path), extension_of(path))
-        sidecars = {} if kind in without_sidecars else _position_sidecars(files, path)
-        if is_url(path) and not sidecars:  # A look is a request, so one file speaks for its kind.
-            without_sidecars.add(kind)
-        if sidecars or _is_in_boxes(files, path):
-            try:
-                positions[path] = _geotags_by_gdal(files, path, sidecars)
-            except ImportError:
-                report(
-                    on_mismatch,
-                    f"The position of {path} would be lost. Keeping it needs rasterio, from the "
-                    'geo extra: in a clone of imgnorm, run pip install ".[geo]".',
-                )
-                break
-    return positions
-
-
-def _is_in_boxes(files: ImageFiles, path: str) -> bool:
-    if extension_of(path) == "jp2":
-        with suppress(OSError), storage_of(files).open_start(path) as file:
-            start = file.read(_WITHIN_BYTES)
-            return any(mark in start for mark in _IN_JPEG_2000)
-    return False
-
-
-def _position_sidecars(files: ImageFiles, path: str) -> dict[str, bytes]:
-    """By their endings. For GDAL, all but a world file override a TIFF's own tags."""
-    if without_query(path) != path:  # A signature is for one file.
-        return {}
-    storage, kind = storage_of(files), extension_of(path)
-    stem = path[: -len(kind) - 1] if kind else path
-    world = (f".{kind[:1]}{kind[-1:]}w", f".{kind}w", ".wld", ".tab")
-    found = {
-        ending: content
-        for lower in (*world, ".rpb", "_rpc.txt")
-        for ending in (lower, lower.upper())
-        if (content := storage.read_sidecar(stem, files.max_bytes, ending))
-        and (lower != ".tab" or content.startswith(b"!table"))  # MapInfo's, and no other table.
-    }
-    if found:
-        with suppress(OSError), _first_page(files, path) as page:
-            if any(code in page.tags for code in _TRANSFORM_TAGS):
-                found = {end: text for end, text in found.items() if end.lower() not in world}
-    notes = storage.read_sidecar(path, files.max_bytes, _AUXILIARY) or b""
-    has_position = any(mark in notes for mark in _IN_AUXILIARY_FILE)
-    return found | ({f".{kind}{_AUXILIARY}": notes} if has_position else {})
-
-
-def _geotags_by_gdal(files: ImageFiles, path: str, sidecars: dict[str, bytes]) -> tuple[tuple, ...]:
-    """GDAL reads a copy, and writes the position into a GeoTIFF of one pixel, for its tags."""
-    import rasterio
-
-    with TemporaryDirectory() as folder, warnings.catch_warnings():
-        warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
-        copy, pixel = Path(folder, f"scene.{extension_of(path)}"), Path(folder, "pixel.tif")
-        with copy.open("wb") as target, storage_of(files).open(path, files.max_bytes) as file:
-            shutil.copyfileobj(file, target)
-        for ending, content in sidecars.items():
-            Path(folder, f"scene{ending}").write_bytes(content)
-        try:
-            scene = rasterio.open(copy)
-        except rasterio.RasterioIOError:  # Not a format of GDAL's, or decoding will report it.
-            return ()
-        with scene:
-            points, crs = scene.gcps
-            place = {"gcps": points} if points else {"transform": scene.transform}
-            place |= {"crs": crs or scene.crs, "rpcs": scene.rpcs}
-            rasterio.open(pixel, "w", "GTiff", 1, 1, 1, dtype="uint8", **place).close()
-        with tifffile.TiffFile(pixel) as tiff:
-            return geotags(tiff.pages.first)

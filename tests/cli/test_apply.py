@@ -234,6 +234,42 @@ def test_a_declared_depth_comes_back(cli, rng, full):
     assert "mean" not in outcome.table and "divided by 65535" not in outcome.text
     round_trip(cli, "n.json", "a.ppm", "--overwrite")
     assert_array_equal(read_tiff("back/a.tif"), image, strict=True)
+    again = cli("fit", "back", "--max-value", "auto", "--json").json
+    assert_allclose(again["mean"], image.mean((1, 2)) / full)
+
+
+def test_a_range_that_no_depth_expresses_is_declared_by_a_tag(cli, rng):
+    image = rng.integers(0, 1001, (1, 4, 5), np.uint16)
+    Path("a.pgm").write_bytes(b"P5 5 4 1000\n" + image.astype(">u2").tobytes())
+    round_trip(cli, "inception", "a.pgm")
+    assert_array_equal(read_tiff("back/a.tif"), image, strict=True)
+    with tifffile.TiffFile("back/a.tif") as tiff:
+        assert tiff.pages.first.tags["MaxSampleValue"].value == 1000
+
+
+@pytest.mark.parametrize("brightest", [4095, 4096])
+def test_a_stack_gets_its_depth_back_only_if_that_holds_it(cli, rng, brightest):
+    stack = rng.integers(0, 4096, (2, 3, 70, 5), np.uint16)
+    stack[0, 0, 0, 0] = brightest
+    tifffile.imwrite("a.ome.tif", stack, metadata={"axes": "CZYX", "SignificantBits": 12})
+    cli("fit", "a.ome.tif", "--max-value", "auto", "-o", "n.json")
+    round_trip(cli, "n.json", "a.ome.tif")
+    with tifffile.TiffFile("back/a.ome.tif") as tiff:
+        assert tiff.pages.first.bitspersample == (12 if brightest == 4095 else 16)
+        assert_array_equal(tiff.asarray(), stack, strict=True)
+    assert_array_equal(imgnorm.read_image("back/a.ome.tif"), stack, strict=True)
+
+
+@pytest.mark.skipif(os.name != "nt", reason="needs drives")
+def test_inputs_on_two_drives_get_a_folder_each(cli, photos):
+    theirs = Path(__file__).parents[1] / "fixtures" / "apply" / "vgg16.tif"
+    ours = Path("photos/a.png").absolute()
+    if theirs.drive == ours.drive:
+        pytest.skip("the tests and their temporary files are on one drive")
+    assert cli("apply", "vgg16", theirs, "-o", "back", "--inverse").err == ""
+    assert cli("apply", "vgg16", ours, theirs, "-o", "out", "--on-mismatch", "ignore").err == ""
+    expected = [path.with_suffix(".tif").as_posix().replace(":", "") for path in (ours, theirs)]
+    assert files_in("out") == sorted(expected)
 
 
 def test_a_disk_that_fills_at_the_last_pixel_is_an_error(cli, disk_with_room_for):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import nibabel
 import numpy as np
+import pydicom
 import pytest
 import rasterio
 import tifffile
@@ -109,6 +110,85 @@ def test_scene_keeps_its_position_and_its_missing_pixels(cli, dtype, marking):
         np.testing.assert_equal(restored.nodata, marking.get("nodata"))
     assert_in_position("out/a.tif")
     assert_in_position("back/a.tif")
+
+
+@pytest.mark.parametrize("fill_value", [None, 0])
+def test_a_transparent_collar_is_masked_and_comes_back(cli, fill_value):
+    rgba = noise(4, 20, 30)
+    rgba[3] = 255
+    rgba[3, :, :9] = 0
+    collar = np.broadcast_to(rgba[3] == 0, (3, 20, 30))
+    write_scene("a.tif", rgba, photometric="rgb", alpha="yes")
+    imgnorm.save(imgnorm.ZNormalizer(fill_value=fill_value).fit("a.tif"), "n.json")
+    assert cli("apply", "n.json", "a.tif", "-o", "out").err == ""
+    result = by_gdal("out/a.tif")
+    np.testing.assert_array_equal(result.mask, collar)
+    assert result.mean() == pytest.approx(0, abs=1e-6)
+    assert cli("fit", "out", "--json").json["mean"] == pytest.approx([0] * 3, abs=1e-6)
+
+    assert cli("apply", "n.json", "out", "-o", "back", "--inverse").err == ""
+    restored = by_gdal("back/a.tif")
+    np.testing.assert_array_equal(restored.mask, collar)
+    assert_same(restored.data, rgba[:3])
+
+
+def test_a_collar_and_nodata_are_masked_together(cli):
+    rgba = noise(4, 20, 30) % 9
+    rgba[3] = 255
+    rgba[3, :5] = 0
+    write_scene("a.tif", rgba, photometric="rgb", alpha="yes")
+    assert cli("fit", "a.tif", "--nodata", 7, "-o", "n.json").text
+    assert cli("apply", "n.json", "a.tif", "-o", "out").err == ""
+    np.testing.assert_array_equal(by_gdal("out/a.tif").mask, (rgba[:3] == 7) | (rgba[3] == 0))
+    assert cli("apply", "n.json", "out", "-o", "back", "--inverse").err == ""
+    assert_same(by_gdal("back/a.tif").data, rgba[:3])
+
+
+def test_filled_pixels_beside_a_collar_come_back_as_nodata(cli):
+    rgba = noise(4, 20, 30) % 7
+    rgba[0, 10:] = 7
+    rgba[3] = 255
+    rgba[3, :5] = 0
+    write_scene("a.tif", rgba, photometric="rgb", alpha="yes")
+    imgnorm.save(imgnorm.ZNormalizer(nodata=7, fill_value=0).fit("a.tif"), "n.json")
+    assert cli("apply", "n.json", "a.tif", "-o", "out").err == ""
+    assert cli("apply", "n.json", "out", "-o", "back", "--inverse").err == ""
+    assert_same(by_gdal("back/a.tif").data, rgba[:3])
+
+
+@pytest.mark.parametrize("mirror", [False, True])
+def test_the_padding_of_a_dicom_is_masked_and_comes_back(cli, mirror):
+    dataset = pydicom.dcmread(SHIPPED / "CT_small.dcm")
+    stored = dataset.pixel_array.copy()
+    stored[:, :9] = dataset.PixelPaddingValue
+    dataset.PixelData = stored.tobytes()
+    dataset.save_as("a.dcm")
+    jitter = imgnorm.JitterNormalizer(imgnorm.FixedNormalizer(0, 500), mirror=mirror)
+    imgnorm.save(jitter, "n.json")
+    assert cli("apply", "n.json", "a.dcm", "-o", "out").err == ""
+    padding = stored == dataset.PixelPaddingValue
+    expected = padding[:, ::-1] if mirror else padding
+    np.testing.assert_array_equal(tifffile.imread("out/a.tif", key=1), ~expected)
+    assert cli("apply", "n.json", "out", "-o", "back", "--inverse").err == ""
+    restored = imgnorm.read_image("back/a.tif")[0]
+    np.testing.assert_array_equal(restored.mask, padding)
+    # Hounsfield units are float32, which comes back to within its rounding.
+    np.testing.assert_allclose(restored.data, stored + dataset.RescaleIntercept, rtol=1e-6)
+
+
+@pytest.mark.parametrize("n_bands", [1, 3, 4])
+@pytest.mark.parametrize(("dtype", "n_bits"), [("u2", 12), ("u2", 9), ("u2", 14)])
+def test_a_scene_comes_back_with_its_bit_depth(cli, rng, n_bands, dtype, n_bits):
+    bands = rng.integers(0, 2**n_bits, (n_bands, 70, 7), dtype)
+    write_scene("a.tif", bands, nbits=n_bits)
+    assert cli("fit", "a.tif", "--max-value", "auto", "-o", "n.json").text
+    assert cli("apply", "n.json", "a.tif", "-o", "out").err == ""
+    assert cli("apply", "n.json", "out", "-o", "back", "--inverse").err == ""
+    with rasterio.open("back/a.tif") as restored:
+        assert restored.tags(1, "IMAGE_STRUCTURE")["NBITS"] == str(n_bits)
+        assert_same(restored.read(), bands)
+    means = cli("fit", "back", "--max-value", "auto", "--json").json["mean"]
+    assert means == pytest.approx(bands.mean((1, 2)) / (2**n_bits - 1))
 
 
 def test_filled_pixels_of_a_scene_are_masked(cli):

@@ -127,7 +127,28 @@ def test_sigterm_leaves_no_temporary_file(cli, photos):
     code = "os.fsync = lambda file: signal.raise_signal(signal.SIGTERM)"
     outcome = run_with(code, "apply", "clip", "photos", "-o", "out")
     assert outcome == (143, "", "imgnorm: terminated\n")
-    assert files_in("out") == []
+    assert sorted(path.name for path in Path().iterdir()) == ["photos", "site"]
+
+
+@pytest.mark.slow
+@posix_only
+def test_sigkill_while_moving_leaves_what_the_docs_say(cli, photos):
+    cli("apply", "imagenet", "photos", "-o", "out")
+    old = {name: Path("out", name).read_bytes() for name in files_in("out")}
+    code = """
+def hook(event, arguments):
+    if event == "os.link" and str(arguments[1]).endswith("b.tif"):
+        signal.raise_signal(signal.SIGKILL)
+sys.addaudithook(hook)
+"""
+    command = ("apply", "clip", "photos", "-o", "out", "--overwrite")
+    assert run_with(code, *command)[0] == -signal.SIGKILL
+    for name, content in old.items():
+        path = Path("out", name)
+        backups = path.parent.glob(f".imgnorm-*/old/{path.name}")
+        assert next(backups, path).read_bytes() == content
+    assert not Path("out/cats/b.tif").exists()
+    assert cli(*command).text == "Wrote 4 images\n"
 
 
 @pytest.mark.parametrize("error", [OSError(28, "No space left on device"), OSError("0 written")])

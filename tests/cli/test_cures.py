@@ -1,7 +1,10 @@
 """Each cure is worded as something that the user can type, and that works."""
 
+import json
 import pickle
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -93,6 +96,21 @@ def test_a_cure_survives_pickling(cli, awkward):
         (Cure("on_mismatch", "ignore"), "on_mismatch", "ignore"),
     ],
 )
-def test_a_cure_can_be_pasted_into_a_shell(cure, name, value):
+def test_a_cure_can_be_pasted_into_a_shell(monkeypatch, cure, name, value):
+    monkeypatch.setattr("imgnorm._cli.messages._IS_WINDOWS", False)
     flags = for_command_line(Message(cure), "fit").removeprefix("pass ")
     assert getattr(parse(["fit", "x", *shlex.split(flags)]), name) == value
+
+
+def test_a_cure_reaches_the_command_through_this_systems_shell():
+    patterns = ["*.cr2", "my masks", "a&b", "it's (1)", "^x|y", "a b\\", "plain/sub"]
+    flags = for_command_line(Message(Cure("exclude", patterns)), "fit").removeprefix("pass ")
+    echo = f'"{sys.executable}" -c "import json, sys; print(json.dumps(sys.argv[1:]))"'
+    received = json.loads(subprocess.check_output(f"{echo} {flags}", shell=True))
+    assert parse(["fit", "x", *received]).exclude == patterns
+
+
+def test_a_cure_has_double_quotes_on_windows(monkeypatch):
+    monkeypatch.setattr("imgnorm._cli.messages._IS_WINDOWS", True)
+    cure = Cure("exclude", ["*.cr2", r"photos\sub"])
+    assert for_command_line(Message(cure), "fit") == r'pass --exclude "*.cr2" --exclude photos\sub'
