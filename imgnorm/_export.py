@@ -18,22 +18,7 @@ from imgnorm._sources import open_source
 Constants = tuple[tuple[float, ...], tuple[float, ...]]
 
 
-def full_brightness(formula: Formula, statistics: Statistics) -> float | None:
-    """In the model's units, or None if neither the parameters nor the fitted pixels say."""
-    units = formula.units
-    if not statistics.n_channels:
-        return units.model_max_value if units.max_value is not None else formula.expected.full_scale
-    low, high = statistics.pixels.minimum.min(), statistics.pixels.maximum.max()
-    if units.max_value is not None:  # "auto" leaves floats as they are, whatever their range
-        is_scaled = units.max_value != "auto" or (low > -0.25 and high < 1.25)
-        return 1.0 if is_scaled else None
-    if "8-bit" in statistics.depths:
-        return 255.0 if low >= 0 and high <= 255 else None
-    is_floats = all("float" in depth for depth in statistics.depths)
-    return 1.0 if is_floats and low >= -1e-6 and high <= 1 + 1e-6 else None
-
-
-def mean_std(formula: Formula, statistics: Statistics, max_value: object) -> Constants:
+def mean_std(formula: Formula, max_value: object) -> Constants:
     obstacles = {
         "uses each image's own statistics": formula.per_image is not None,
         "has a mean for each pixel": formula.mean_image is not None,
@@ -54,9 +39,9 @@ def mean_std(formula: Formula, statistics: Statistics, max_value: object) -> Con
                 f"This {formula.owner} gives {_model_order(formula)}, and a mean and a std cannot "
                 "reorder RGB. mean_std(None) gives the constants in that order and its own units."
             )
-        full = full_brightness(formula, statistics)
+        full = formula.expected.full_brightness
         if full is None:
-            other = " Or make it with a max_value, such as 4095."
+            other = " Or make it with a max_value, and for given constants a model_max_value too."
             raise ValueError(
                 f"This {formula.owner} does not know what full brightness is. mean_std(None) gives "
                 f"the constants in its own units.{other if formula.expected.has_max_value else ''}"
@@ -69,7 +54,10 @@ def mean_std(formula: Formula, statistics: Statistics, max_value: object) -> Con
 
 def to_display(plan: Plan, statistics: Statistics, Y: Images) -> Any:
     formula = plan.formula
-    low, high = 0.0, full_brightness(formula, statistics)
+    low = 0.0
+    high = formula.expected.full_brightness
+    if high is None and not statistics.n_channels:
+        high = formula.expected.full_scale  # a guess does no harm on a screen
     if high is None and statistics.n_channels:
         low, high = statistics.pixels.minimum.min(), statistics.pixels.maximum.max()
     if high is None:

@@ -28,6 +28,11 @@ def photographs(rng, n_images, side):
     return np.stack([photograph(rng, side) for _ in range(n_images)])
 
 
+def night_frame(rng, side):
+    """Noise that lies in 0..1, although its stream's range is 0..255."""
+    return rng.normal(0.5, 0.15, (3, side, side)).clip(0, 1).astype(np.float32)
+
+
 def resized(floats):
     """Off the grid of whole bytes, as any interpolation leaves them."""
     return ndimage.zoom(floats.astype(np.float32), (1,) * (floats.ndim - 2) + (0.9, 0.9), order=1)

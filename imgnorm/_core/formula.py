@@ -20,7 +20,8 @@ from imgnorm._core.layout import check_layouts
 from imgnorm._core.messages import ON_MISMATCH, Cure, Message
 from imgnorm._core.moments import NOISE
 from imgnorm._core.parameters import Interval, Key
-from imgnorm._core.units import Expected, Units
+from imgnorm._core.ranges import Expected
+from imgnorm._core.units import Units
 
 
 class Options(NamedTuple):
@@ -168,6 +169,7 @@ class Formula:
     mirror: bool = False
     draws: JitterDraws | None = None
     expected: Expected = Expected()  # noqa: RUF009 (a tuple)
+    is_centred: bool = False  # whether much of the result is below 0 by design
     scales: tuple[str, ...] = ()  # that the fitted files declared
     order_unknown: bool = False  # the mean image may be RGB or BGR
     owner: str = "the normaliser"

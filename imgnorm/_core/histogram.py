@@ -119,6 +119,13 @@ class Histogram(NamedTuple):
     def take(self, channels: Sequence[int]) -> "Histogram":
         return Histogram(tuple(self.channels[channel] for channel in channels), self.divisor)
 
+    def bin_widths(self, values: np.ndarray) -> np.ndarray:
+        """Return the width of each channel's bins at that channel's value."""
+        shifts = np.array([table.shift for table in self.channels])
+        _, exponents = np.frexp(values * self.divisor)
+        widths = np.ldexp(1.0, exponents - 1 + shifts - FRACTION_BITS) / self.divisor
+        return np.where(values == 0, 0, widths)
+
     def percentile(self, percents: np.ndarray) -> np.ndarray:
         """One for each channel."""
         pairs = zip(self.channels, percents.tolist(), strict=True)

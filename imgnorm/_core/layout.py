@@ -129,6 +129,8 @@ def check_channels(
         other_axes = matching_axes(axes, layout, other)
         if len(other_axes) == len(shape) and shape[other_axes.index("C")] == expected:
             cure = f" That shape would fit layout={other!r}."
+    if not cure and expected == 3 and found in (1, 4):
+        cure = " If it was read from a file, pass mode='RGB' to read_image or ImageFiles."
     raise ValueError(
         Message(
             f"{name} has {found} channel(s), but {owner} expects {expected}: "

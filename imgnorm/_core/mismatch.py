@@ -1,230 +1,218 @@
-"""The rules for arrays that are all but certainly not as described.
+"""The rules that notice when ``transform`` is given other input than it was described as.
 
-Each gives a message, or None, for ``report``. Types and shapes are facts, and are checked on every
-device and under tracers. Values count only where sound data has no way to look like the mistake:
-a dark frame does not lie on multiples of 1/255, and radar is not whole bytes.
+There are two kinds of evidence. A *proof* is something that sound data cannot show, and it always
+stops a call. A *suspicion* is something that a dark frame shows too. A mistake in a pipeline shows
+on its first call, while a night frame may come on its millionth. So a suspicion stops a call only
+until the normaliser has seen input of the same type that is plainly in range.
+
+A rule takes a ``Case``, and returns a message or None. ``PROOFS`` and ``SUSPICIONS`` list them.
+``_engine/checks.py`` runs them, and ``fit_rules.py`` has the rules for ``fit``.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from imgnorm._core.arrays import INTEGER_RANGES
+from imgnorm._core.arrays import IMAGE_TYPES, INTEGER_RANGES
 from imgnorm._core.formula import Formula
-from imgnorm._core.histogram import FRACTION_BITS
-from imgnorm._core.layout import matching_axes, with_channels_moved
 from imgnorm._core.messages import Cure, ForPython, Message
-from imgnorm._core.moments import NOISE, Moments
-from imgnorm._core.statistics import Statistics
-from imgnorm._core.units import OVERSHOOT, UNDERSHOOT, WIDE, Expected, Units, is_whole
+from imgnorm._core.ranges import (
+    DEEPER,
+    FAR_BEYOND,
+    MIN_IMAGES_FOR_PROOF,
+    MIN_PICTURE_CONTRAST,
+    MIN_PICTURE_PEAK,
+    OVERSHOOT,
+    UNDERSHOOT,
+    WIDE,
+    top_of_depth,
+)
+from imgnorm._core.values import Values
 
-TWELVE_BITS = 4095
-_COLOURS = (1, 3, 4)
+_TWELVE_BITS = 4095
 _NODATA_MARKERS = (-9999, -32767, -32768, -99999, -999999)
+# No measurement is this large, but the usual markers for floats, such as -3.4e38, are.
 _HUGE = 1e30
-_TOO_BRIGHT = 8  # times the expected range: resampling and noise overshoot by far less
-_DEEPER = 4  # times the expected range, for whole numbers: two more bits
-_FEWEST_LEVELS = 8  # that show a sample to lie on a grid
-_AUTO = Message(", or ", Cure("max_value", "auto"), " to bring each to 0..1.")
-_RESCALE = Message(Cure("rescale", True), ForPython(" to ImageFiles"), ".")
+# So many distinct levels do not all fall on a grid by chance.
+_MIN_LEVELS = 8
+# float32 holds a byte over 255 so closely that 255 times it is within this of the byte.
+_GRID_TOLERANCE = 1e-3
+# A result in float16 undoes to within this of its pixel value.
+_UNDONE_TOLERANCE = 0.1
+# Off the grid of bytes, it takes this many values to tell a picture from a few dark pixels.
+_MIN_PICTURE_VALUES = 128
+# Where 0..255 or more is expected, a frame that reaches this is plainly not in 0..1, and is
+# brighter than any torch.randn.
+_MIN_ORDINARY_PEAK = WIDE / 2
+
+APPLY_THE_SCALES = Message(
+    Cure("rescale", True), ForPython(" to ImageFiles, or use xarray.decode_cf on a DataArray"), "."
+)
 
 
-def wrong_shape(
-    shape: tuple[int, ...], axes: str, layout: str, name: str, *, per_image: bool = False
-) -> Message | None:
-    """Where nothing but the shape says how many channels there are."""
-    n_channels = shape[axes.index("C")] if "C" in axes else 1
-    cause = f"{name} has shape {shape}, which under layout={layout!r} is {n_channels} channels"
-    if axes == "NC" and layout != "NC":
-        # scikit-learn's tools pass narrow tables to any transformer.
-        is_image = per_image and (n_channels > 10 or 4 < n_channels == shape[0] < 10)
-        if n_channels <= 32 and not is_image:
-            return None
-        return Message(
-            f"{cause} of one pixel each. For one grey image, ",
-            Cure("layout", "HW"),
-            ". If its rows are flattened images, put Unflatten(shape) first. If its columns are "
-            "channels, ",
-            Cure("layout", "NC"),
-            ".",
-        )
-    for other in with_channels_moved(layout) if n_channels > 4 else ():
-        lengths = dict(zip(matching_axes(axes, layout, other), shape, strict=True))
-        sides = [length for letter, length in lengths.items() if letter not in "NC"]
-        if other == layout or len(sides) < 2:
-            continue
-        count, (short, long) = lengths["C"], sorted(sides[-2:])
-        # Spectra and signals have odd shapes too, but seldom look so much like a picture.
-        is_few = count <= 16 if len(sides) == 2 else count in _COLOURS
-        is_square = is_few and short == long > count and short >= 8
-        is_oblong = is_few and short >= (32 if count in _COLOURS else 96) and long <= 2.5 * short
-        is_panorama = count in (3, 4) and short >= 64
-        if is_square or is_oblong or is_panorama:
-            return Message(f"{cause}. If there are {count}, ", Cure("layout", other), ".")
+class Case(NamedTuple):
+    """One batch, as the rules see it."""
+
+    formula: Formula
+    source: str  # the batch's type
+    name: str
+    values: Values  # a sample of the batch at first, and all of it to confirm a finding
+    undone: Values  # the input that would have given those values as its result
+    whole: Values  # all of the batch
+
+    @property
+    def top(self) -> float | None:
+        """The top of the expected range, in the input's units."""
+        return _expected_top(self.formula, self.source)
+
+
+Rule = Callable[[Case], Message | None]
+
+
+def _holds_a_nodata_marker(case: Case) -> Message | None:
+    # Detects: -9999, -32768, -3.4e38 and the like, where ``nodata`` does not name them.
+    # Proof: the lowest value of real measurements is not one of these, several times over.
+    # Misses: markers that are ordinary values, such as 0 and 65535.
+    values = case.values
+    measures_each_image = case.formula.per_image is not None
+    is_huge = max(-values.low, values.peak) > _HUGE
+    if measures_each_image or (is_huge and case.top is not None):
+        return unmarked_nodata(values.low, values.peak, case.name)
+    if values.low in _NODATA_MARKERS and values.count(lambda part: part == values.low) > 1:
+        return unmarked_nodata(values.low, min(values.peak, _HUGE), case.name)
     return None
 
 
-def wrong_stack(shape: tuple[int, ...], axes: str, name: str) -> Message | None:
-    """For one image with more channels than any spectrometer has."""
-    if axes != "CHW" or shape[0] <= 512:
+def _is_normalised_already(case: Case) -> Message | None:
+    # Detects: a result of this normaliser that is given to it again.
+    # Proof: undoing the normaliser gives many levels that are all whole pixel values.
+    # Misses: results of another normaliser, and of pixels that were resized as floats.
+    if case.source in INTEGER_RANGES or case.formula.per_image is not None:
         return None
+    top = case.top
+    steps = [1.0]
+    if top is not None and top < WIDE:
+        steps += [top / 255, top / 65535]
+    # The tolerance is wide, and twice as many levels make up for that.
+    grids = [step for step in steps if case.undone.are_multiples_of(step, _UNDONE_TOLERANCE)]
+    if not any(case.undone.has_levels(2 * _MIN_LEVELS, step) for step in grids):
+        return None
+
+    # Round constants also undo bytes over 255, and readings with two decimals, to whole numbers.
+    # Such values count only if undoing takes them from below 0 into the expected range.
+    values = case.values
+    if any(values.are_multiples_of(step, _GRID_TOLERANCE) for step in (1 / 255, 1 / 100)):
+        if top is None or values.low >= 0:
+            return None
+        half_a_level = top / 510
+        if case.undone.low < -half_a_level or case.undone.peak > OVERSHOOT * top:
+            return None
     return Message(
-        f"{name} has shape {shape}, which is one image of {shape[0]} channels. For grey images, ",
-        ForPython("load it as an array and "),
-        Cure("layout", "NHW"),
-        ". For a volume, ",
-        Cure("layout", "NDHW"),
-        ".",
+        f"{case.name} is normalised already: undoing this {case.formula.owner} gives whole pixel "
+        "values. Pass the original images, and normalise them once."
     )
 
 
-def wrong_sample(shape: tuple[int, ...], axes: str, name: str) -> Message | None:
-    """For an item of a Dataset, which is one sample and not a batch."""
-    if axes != "NCHW" or shape[0] not in _COLOURS or shape[1] <= 4:
+def _is_far_too_bright(case: Case) -> Message | None:
+    # Detects: 0..255 or 0..65535 where 0..1 is expected, even in only some of the images.
+    # Proof: noise and resampling overshoot by far less, and hot pixels are few and alike.
+    # Misses: dark frames of the wider range, which stay under FAR_BEYOND.
+    top = case.top
+    values = case.values
+    if top is None or top >= WIDE or values.peak <= FAR_BEYOND * top:
         return None
-    cause = f"{name} has shape {shape}, which is {shape[0]} image(s) of {shape[1]} channels. "
-    return Message(cause, "For clips or volumes, ", Cure("layout", "NCDHW"), ".")
+    is_certain = case.formula.expected.is_certain
+    may_be_bytes = values.peak <= 256 * OVERSHOOT
+    bright = values.above(FAR_BEYOND * top)
 
-
-def wrong_type(formula: Formula, source: str, name: str) -> Message | None:
-    """Integers whose whole range is far above what is expected, or far below."""
-    expected, units = formula.expected, formula.units
-    if source not in ("uint8", "uint16") or expected.full_scale is None:
-        return None
-    top = INTEGER_RANGES[source][1]
-    ratio = top / (expected.full_scale * units.divisor(source))
-    is_bright = ratio > _TOO_BRIGHT and expected.is_certain and units.max_value is None
-    is_dark = ratio < 1 / _TOO_BRIGHT and (expected.is_certain or top == 255)
-    return _other_range(formula, f"{name} is {source}", top) if is_bright or is_dark else None
-
-
-def wrong_scales(formula: Formula, scales: str, name: str) -> Message | None:
-    if not formula.scales or scales in formula.scales:
-        return None
-    cause = f"{name} declares the units {scales}, but the fitted files had {formula.scales[0]}. "
-    return Message(cause, "Fit again, and in both calls ", _RESCALE)
-
-
-class Limits(NamedTuple):
-    """A sample that stays within these, and reaches ``least_peak``, needs no closer look."""
-
-    floor: float = -math.inf
-    ceiling: float = math.inf
-    least_peak: float = -math.inf
-
-
-def limits_for(formula: Formula, source: str) -> Limits | None:
-    """None if no values of this type would count as a mistake, or the type itself does."""
-    if formula.options.on_mismatch == "ignore" or wrong_type(formula, source, "X"):
-        return None
-    is_signed = "float" in source or source in ("int16", "int32", "int64")
-    floor, ceiling, least_peak = Limits()
-    if is_signed:
-        floor = max(_NODATA_MARKERS) + 1
-    top = _expected_top(formula, source)
-    if formula.per_image is not None:
-        ceiling = _HUGE if is_signed else ceiling
-    elif may_lack_bits(formula, source):
-        least_peak = TWELVE_BITS + 1
-    elif source in INTEGER_RANGES:
-        ceiling = _DEEPER * top if top and INTEGER_RANGES[source][1] > _DEEPER * top else ceiling
-    elif top is None:
-        if float((abs(formula.mean) + formula.std).max()) >= WIDE:  # its results are much smaller
-            least_peak = WIDE / 2
-    elif top == 1 and not formula.expected.is_certain and float(abs(formula.mean).max()) < 0.02:
-        ceiling = _TOO_BRIGHT  # standardised, or a range that starts at 0
+    has_whole_levels = bright.are_multiples_of(1) and bright.has_levels(_MIN_LEVELS)
+    is_white_on_black = values.peak == 255 and values.are_multiples_of(1)
+    if values.low >= 0 and (has_whole_levels or is_white_on_black):
+        is_proved = is_certain or values.peak <= 255
     else:
-        # A result is found by its negative values, so the floor leaves less room than UNDERSHOOT.
-        floor, ceiling = -top / 32, OVERSHOOT * top
-        least_peak = WIDE / 2 if top >= WIDE else least_peak
-    limits = Limits(floor, ceiling, least_peak)
-    return None if limits == Limits() else limits
+        # A resized picture is mostly bright, or has white shapes on black. Hot pixels cover less
+        # than such shapes do, and most of a long tail lies near its start.
+        is_mostly_bright = bright.size > values.size / 2
+        has_shapes = bright.size >= values.size / 32 and bright.is_mostly_above(255 / 4)
+        is_proved = is_certain and may_be_bytes and (is_mostly_bright or has_shapes)
+    if not is_proved:
+        return None
+    found = 255 if may_be_bytes else 65535
+    return _other_range(case.formula, f"{case.name} seems to be in 0..{found}", found)
 
 
-def wrong_values(
-    formula: Formula, source: str, sample: np.ndarray, undone: np.ndarray, name: str
-) -> Message | None:
-    """``sample`` is some finite pixels, and ``undone`` the input that would give them."""
-    if sample.size == 0:
+def _has_more_bits(case: Case) -> Message | None:
+    # Detects: 12 or 16 bits where 8 are expected.
+    # Proof: most of the values are whole numbers far beyond the range, and hot pixels are few.
+    # Misses: deeper data that is dark, or that was resized as floats.
+    top = case.top
+    values = case.values
+    if top is None or top < WIDE or not case.formula.expected.is_certain:
         return None
-    low, peak, top = sample.min(), sample.max(), _expected_top(formula, source)
-    if formula.per_image is not None or (top and max(-low, peak) > _HUGE):
-        return unmarked_nodata(low, peak, name)
-    if low in _NODATA_MARKERS and np.count_nonzero(sample == low) > 1:
-        return unmarked_nodata(low, min(peak, _HUGE), name)
-    if source not in INTEGER_RANGES and _is_result(sample, undone, top):
-        return Message(
-            f"{name} is normalised already: undoing this {formula.owner} gives whole pixel "
-            "values. Pass the original images, and normalise them once."
-        )
-    if top is None:
-        return None
-    is_certain = formula.expected.is_certain
-    if top < WIDE:
-        if not _is_brighter(sample, top, is_certain):
-            return None
-        found = 255 if peak <= 256 * OVERSHOOT else 65535
-        return _other_range(formula, f"{name} seems to be in 0..{found}", found)
-    if is_certain and np.median(sample) > _DEEPER * top and is_whole(sample):
-        return _other_range(formula, f"{name} reaches {peak:g}", _top_of_depth(peak))
-    # Dim frames of real-valued data look resized too, but have no bit depth.
-    if _is_in_unit_range(sample, may_be_resized=is_certain and top == _top_of_depth(top)):
-        return _other_range(formula, f"{name} seems to be in 0..1", 1)
+    if values.is_mostly_above(DEEPER * top) and values.are_multiples_of(1):
+        cause = f"{case.name} reaches {values.peak:g}"
+        return _other_range(case.formula, cause, top_of_depth(values.peak))
     return None
 
 
-def _is_result(sample: np.ndarray, undone: np.ndarray, top: float | None) -> bool:
-    # Bytes over 255, and readings with a decimal or two, are undone to whole numbers by round
-    # constants. So they count only if undoing takes them from below 0 into the expected range.
-    may_be_input = is_whole(255 * sample, 1e-3) or is_whole(100 * sample, 1e-3)
-    is_in_range = top and -top / 510 <= undone.min() and undone.max() <= OVERSHOOT * top
-    if may_be_input and not (is_in_range and sample.min() < 0):
-        return False
-    steps = (1, top / 255, top / 65535) if top and top < WIDE else (1,)
-    # The tolerance is for results in float16, and more levels make up for it.
-    return any(_lie_on_grid(undone / step, 0.1, 2 * _FEWEST_LEVELS) for step in steps)
+def _is_bytes_over_255(case: Case) -> Message | None:
+    # Detects: bytes that were divided by 255, where 0..255 or more is expected.
+    # Proof: a dark frame holds whole numbers, or blends of them, and not many multiples of 1/255.
+    # Misses: pictures that were resized after the division.
+    values = case.values
+    if not _is_in_unit_range(case) or not values.are_multiples_of(1 / 255, _GRID_TOLERANCE):
+        return None
+    levels = values.levels(1 / 255, enough=256)
+    # Resampling with weights in fifteenths gives multiples of 17/255, which is a coarser grid.
+    is_finest_grid = math.gcd(255, *map(int, levels)) == 1
+    if len(levels) >= _MIN_LEVELS and is_finest_grid:
+        return _seems_in_unit_range(case)
+    return None
 
 
-def _is_brighter(sample: np.ndarray, top: float, is_certain: bool) -> bool:
-    """Whether it holds levels of 8 or 16 bits, where a small range is expected."""
-    bright = sample[sample > _TOO_BRIGHT * top]  # which may be in only some of the images
-    if bright.size == 0:
-        return False
-    peak = bright.max()
-    if sample.min() >= 0 and (_lie_on_grid(bright) or (peak == 255 and is_whole(sample))):
-        return is_certain or peak <= 255
-    # Once resized, it is mostly bright, or else has white shapes on black. Hot pixels are rarer
-    # than those, and a long tail lies mostly near its start.
-    has_shapes = bright.size >= sample.size / 32 and np.median(bright) > 64
-    return is_certain and peak <= 256 * OVERSHOOT and (bright.size > sample.size / 2 or has_shapes)
+def _is_a_picture_in_unit_range(case: Case) -> Message | None:
+    # Detects: pictures in 0..1 where 0..255 or more is expected, even after resizing.
+    # Suspicion: a night frame that was resized as floats looks the same.
+    # Misses: data without a bit depth, such as radar, whose frames are often this dim.
+    values = case.values
+    if not _expects_a_bit_depth(case.formula, case.source) or not _is_in_unit_range(case):
+        return None
+    if values.size < _MIN_PICTURE_VALUES or not _shows_a_picture(values.low, values.peak):
+        return None
+    if values.are_multiples_of(1):  # only 0 and 1, which is a dark frame of bytes
+        return None
+    return _seems_in_unit_range(case)
 
 
-def _is_in_unit_range(sample: np.ndarray, *, may_be_resized: bool) -> bool:
-    low, peak = sample.min(), sample.max()
-    if low < UNDERSHOOT or peak > OVERSHOOT or is_whole(sample):  # 0 and 1 are a dark frame
-        return False
-    # Off the grid, it takes enough pixels that are neither nearly black nor flat.
-    is_picture = sample.size >= 128 and peak >= 0.2 and peak - low > 0.01
-    return (may_be_resized and is_picture) or _lie_on_grid(255 * sample, 1e-3)
+def _is_a_batch_in_unit_range(case: Case) -> Message | None:
+    # Detects: the same mistake in a later loader, such as that for validation.
+    # Proof: night frames are rare, so a whole batch of them is not chance.
+    # Misses: small batches.
+    if case.whole.n_images < MIN_IMAGES_FOR_PROOF:
+        return None
+    finding = _is_a_picture_in_unit_range(case)
+    if finding is not None and _has_many_pictures(case.whole, top=1):
+        return finding
+    return None
 
 
-def may_lack_bits(formula: Formula, source: str) -> bool:
-    """Whether uint16 is taken to fill its type, for statistics of images that are not dark."""
-    full_scale, is_certain, _ = formula.expected
-    if source != "uint16" or formula.units.max_value != "auto" or not (full_scale and is_certain):
-        return False
-    return float(formula.mean.max()) >= full_scale / 10
-
-
-def too_few_bits(peak: float, name: str) -> Message | None:
-    """By the true peak. Below 12 bits it must be near the top, or the image may just be dark."""
-    top = _top_of_depth(peak)
-    if top > TWELVE_BITS or peak < (0.4 if top == TWELVE_BITS else 0.95) * top:
+def _has_fewer_bits(case: Case) -> Message | None:
+    # Detects: 8, 10 or 12 bits in uint16, which max_value="auto" takes to fill all 16.
+    # Suspicion: a dark 16-bit frame looks the same.
+    # Misses: 14 bits, and 8 or 10 bits that do not reach their top.
+    if not _may_lack_bits(case.formula, case.source) or case.values.peak > _TWELVE_BITS:
+        return None
+    peak = case.whole.peak  # a sample seldom has the highlight that tells the depth
+    top = top_of_depth(peak)
+    # 12 bits are by far the commonest depth in uint16, so they take less evidence.
+    least_share = 0.4 if top == _TWELVE_BITS else 0.95
+    if top > _TWELVE_BITS or peak < least_share * top:
         return None
     return Message(
-        f"{name} is uint16, which max_value='auto' takes to reach 65535, but it stops at {peak:g}. "
-        f"For {top.bit_length()} bits, ",
+        f"{case.name} is uint16, which max_value='auto' takes to reach 65535, but it stops at "
+        f"{peak:g}. For {top.bit_length()} bits, ",
         Cure("max_value", top),
         ". If it is only dark, ",
         Cure("max_value", 65535),
@@ -232,133 +220,232 @@ def too_few_bits(peak: float, name: str) -> Message | None:
     )
 
 
-def _expected_top(formula: Formula, source: str) -> float | None:
-    full_scale = formula.expected.full_scale
-    return full_scale and full_scale * formula.units.divisor(source)
+def _is_a_batch_with_fewer_bits(case: Case) -> Message | None:
+    # Detects: the same mistake in a later loader.
+    # Proof: dark frames do not all fill a smaller depth, and then end just under its top.
+    # Misses: small batches, and batches without a highlight.
+    if case.whole.n_images < MIN_IMAGES_FOR_PROOF:
+        return None
+    finding = _has_fewer_bits(case)
+    if finding is None:
+        return None
+    top = top_of_depth(case.whole.peak)
+    if case.whole.peak >= 0.9 * top and _has_many_pictures(case.whole, top):
+        return finding
+    return None
 
 
-def _top_of_depth(peak: float) -> int:
-    return next((top for top in (255, 1023, 4095, 16383) if peak <= top), 65535)
+PROOFS: tuple[Rule, ...] = (
+    _holds_a_nodata_marker,
+    _is_normalised_already,
+    _is_far_too_bright,
+    _has_more_bits,
+    _is_bytes_over_255,
+    _is_a_batch_in_unit_range,
+    _is_a_batch_with_fewer_bits,
+)
+SUSPICIONS: tuple[Rule, ...] = (
+    _is_a_picture_in_unit_range,
+    _has_fewer_bits,
+)
 
 
-def _lie_on_grid(values: np.ndarray, tolerance: float = 0, fewest: int = _FEWEST_LEVELS) -> bool:
-    return is_whole(values, tolerance) and len(np.unique(np.rint(values))) >= fewest
+def can_suspect(formula: Formula, source: str) -> bool:
+    """Tell whether any suspicion applies to input of this type."""
+    if source in INTEGER_RANGES:
+        return _may_lack_bits(formula, source)
+    return _expects_a_bit_depth(formula, source)
 
 
-def _other_range(formula: Formula, cause: str, found: float) -> Message:
-    full_scale, is_certain, has_max_value = formula.expected
-    expects = f"0..{_expected_top(formula, 'float32'):g}"
-    wanted = f"floats in {expects}"
-    if full_scale == 65535 or not is_certain:
-        expects, wanted = "another range", "the units that its statistics are in"
-    cure = Message(f"Convert it to {wanted}")
-    if has_max_value and full_scale == formula.units.model_max_value:
-        cure = Message(cure, ", or ", Cure("max_value", found))
-    return Message(f"{cause}, but this {formula.owner} expects {expects}. ", cure, ".")
+def is_plainly_in_range(formula: Formula, source: str, values: Values) -> bool:
+    """Tell whether the values show that the pipeline gives the expected range.
+
+    A blank frame and ``torch.randn`` are what people warm a model up with, and show nothing.
+    """
+    if values.size == 0 or values.low == values.peak:
+        return False
+    if _may_lack_bits(formula, source):
+        return values.peak > _TWELVE_BITS
+    top = _expected_top(formula, source)
+    if top is not None and top >= WIDE:
+        return values.peak >= _MIN_ORDINARY_PEAK
+    is_in_unit_range = values.low >= UNDERSHOOT and values.peak <= OVERSHOOT
+    if is_in_unit_range:
+        return bool(_shows_a_picture(values.low, values.peak))
+    return top is None and values.peak >= _MIN_ORDINARY_PEAK
+
+
+class Limits(NamedTuple):
+    """Bounds that clear a sample at a glance: it stays within two, and reaches the third."""
+
+    floor: float = -math.inf
+    ceiling: float = math.inf
+    least_peak: float = -math.inf
+
+
+def limits_for(formula: Formula, source: str) -> Limits | None:
+    """Return the limits within which no rule could find anything in input of this type.
+
+    Returns None if the values need no check at all, which is so for most integers.
+    """
+    if formula.options.on_mismatch == "ignore" or wrong_type(formula, source, "X"):
+        return None
+    if _may_lack_bits(formula, source):
+        return Limits(least_peak=_TWELVE_BITS + 1)
+
+    top = _expected_top(formula, source)
+    holds_markers = "float" in source or source in ("int16", "int32", "int64")
+    limits = Limits()
+    if holds_markers:
+        limits = Limits(floor=max(_NODATA_MARKERS) + 1)
+
+    if formula.per_image is not None:
+        if holds_markers:
+            limits = limits._replace(ceiling=_HUGE)
+    elif source in INTEGER_RANGES:
+        if top is not None and INTEGER_RANGES[source][1] > DEEPER * top:
+            limits = limits._replace(ceiling=DEEPER * top)
+    else:
+        limits = _limits_for_floats(formula, top, limits)
+    return None if limits == Limits() else limits
+
+
+def _limits_for_floats(formula: Formula, top: float | None, limits: Limits) -> Limits:
+    """Narrow ``limits``, so that they also catch another range, and the normaliser's results."""
+    if top is None:
+        # Input of this size is told from the normaliser's own results by its peak.
+        if float((abs(formula.mean) + formula.std).max()) >= WIDE:
+            return limits._replace(least_peak=_MIN_ORDINARY_PEAK)
+        return limits
+
+    has_mean_near_zero = float(abs(formula.mean).max()) < 0.02
+    if top == 1 and has_mean_near_zero and not formula.expected.is_certain:
+        return limits._replace(ceiling=FAR_BEYOND)  # the input may be standardised
+
+    # A result is noticed by its negative values, so the floor is well above UNDERSHOOT.
+    limits = Limits(floor=-top / 32, ceiling=OVERSHOOT * top)
+    if top >= WIDE:
+        return limits._replace(least_peak=_MIN_ORDINARY_PEAK)
+    return limits
+
+
+def wrong_type(formula: Formula, source: str, name: str) -> Message | None:
+    """Detect an integer type whose whole range is far above or far below the expected one."""
+    expected = formula.expected
+    if source not in IMAGE_TYPES or expected.full_scale is None:
+        return None
+    largest = INTEGER_RANGES[source][1]
+    ratio = largest / (expected.full_scale * formula.units.divisor(source))
+    # With a max_value, the user has said how much of the type is used.
+    is_too_bright = ratio > FAR_BEYOND and expected.is_certain and formula.units.max_value is None
+    is_too_dark = ratio < 1 / FAR_BEYOND and (expected.is_certain or source == "uint8")
+    if is_too_bright or is_too_dark:
+        return _other_range(formula, f"{name} is {source}", largest)
+    return None
+
+
+def wrong_scales(formula: Formula, scales: str, name: str) -> Message | None:
+    """Detect input that declares another scale or offset than the fitted input did."""
+    if not formula.scales or scales in formula.scales:
+        return None
+    cause = f"{name} declares the units {scales}, but the fitted files had {formula.scales[0]}. "
+    return Message(cause, "Fit again, and in both calls ", APPLY_THE_SCALES)
+
+
+def wrong_result_type(formula: Formula) -> Message | None:
+    """Detect an unsigned result type for a normaliser that puts much of its result below 0."""
+    target = formula.options.dtype
+    if target not in IMAGE_TYPES or not formula.is_centred:
+        return None
+    return Message(
+        f"This {formula.owner} puts much of its result below 0, which {target} cannot hold, so "
+        "those pixels would all become 0. Ask for a float type. For an image to look at, use "
+        "to_display or MinMaxNormalizer."
+    )
 
 
 def unmarked_nodata(low: float, high: float, name: str) -> Message | None:
-    marker = low if low in _NODATA_MARKERS or low < -_HUGE else high if high > _HUGE else None
-    # Data that fills int16 has its lowest value too.
-    if marker is None or math.isinf(marker) or (marker in (-32767, -32768) and high > 16384):
+    """Detect a usual marker of missing pixels in the extremes of some data."""
+    if low in _NODATA_MARKERS:
+        # Data that fills int16 reaches its lowest values too.
+        if low in (-32767, -32768) and high > 2**14:
+            return None
+        marker: float = int(low)
+    elif low < -_HUGE:
+        marker = float(low)
+    elif high > _HUGE:
+        marker = float(high)
+    else:
         return None
-    marker = int(marker) if marker in _NODATA_MARKERS else float(marker)
+    if math.isinf(marker):
+        return None
     cause = f"{name} has the value {marker:g}, which usually marks missing pixels. "
     return Message(cause, "To leave them out, ", Cure("nodata", marker), ".")
 
 
-def wrong_moments(
-    each: Moments, pooled: Moments, source: str, units: Units, names: list[str]
-) -> Message | None:
-    """For pixels of one type that are about to be fitted. Each row has a name."""
-    found = _wrong_max_value(pooled, source, units, names[0])
-    if found or source.startswith("uint"):
-        return found
-    low, high = min(pooled.minimum.tolist()), max(pooled.maximum.tolist())
-    if unmarked_nodata(low, high, "X"):
-        row = np.fmax(-each.minimum, each.maximum).max(1).argmax()
-        return unmarked_nodata(low, high, names[row])
-    # Floats of one type may still differ in their units.
-    if len(names) == 1 or high < WIDE or not (is_dim := each.maximum.max(1) <= OVERSHOOT).any():
+def _expected_top(formula: Formula, source: str) -> float | None:
+    """Return the top of the expected range, in the units of input of this type."""
+    full_scale = formula.expected.full_scale
+    if full_scale is None:
         return None
-    dim, bright = [
-        Statistics(each.select(rows).pool(), source=names[rows.argmax()])
-        for rows in (is_dim, ~is_dim)
-    ]
-    return mixed_units(dim, bright, Units(), has_max_value=False)
+    return full_scale * formula.units.divisor(source)
 
 
-def _wrong_max_value(moments: Moments, source: str, units: Units, name: str) -> Message | None:
-    if units.max_value is None or (units.max_value == "auto" and source in INTEGER_RANGES):
-        return None
-    top, (full_scale, is_certain, _) = units.divisor(source), Expected.of_fitted(moments)
-    if top >= WIDE and full_scale == 1 and (is_certain or top == _top_of_depth(top)):
-        found = 1
-    elif top < WIDE and full_scale == 255 and is_certain:
-        found = 255
-    elif source in INTEGER_RANGES and moments.mean.max() > _DEEPER * top:
-        found = _top_of_depth(moments.maximum.max())
+def _expects_a_bit_depth(formula: Formula, source: str) -> bool:
+    """Tell whether the input is certainly meant to be in 0..255, 0..4095 or the like."""
+    top = _expected_top(formula, source)
+    return top is not None and formula.expected.is_certain and top == top_of_depth(top)
+
+
+def _may_lack_bits(formula: Formula, source: str) -> bool:
+    """Tell whether uint16 is taken to fill its type, by a normaliser for well-lit pictures."""
+    expected = formula.expected
+    if source != "uint16" or formula.units.max_value != "auto":
+        return False
+    if expected.full_scale is None or not expected.is_certain:
+        return False
+    return float(formula.mean.max()) >= expected.full_scale / 10
+
+
+def _is_in_unit_range(case: Case) -> bool:
+    """Tell whether the values lie in 0..1, although a wide range is expected."""
+    if case.top is None or case.top < WIDE:
+        return False
+    return case.values.low >= UNDERSHOOT and case.values.peak <= OVERSHOOT
+
+
+def _shows_a_picture(low: float | np.ndarray, peak: float | np.ndarray) -> bool | np.ndarray:
+    """Tell whether an image with these extremes in 0..1 is neither nearly black nor flat."""
+    return (peak >= MIN_PICTURE_PEAK) & (peak - low > MIN_PICTURE_CONTRAST)
+
+
+def _has_many_pictures(batch: Values, top: float) -> bool:
+    """Tell whether the images of a batch look like pictures in ``0..top``.
+
+    A large batch of real data has some blank images, so it is enough that most of them do.
+    """
+    lows, peaks = batch.extremes_of_each_image()
+    n_pictures = np.count_nonzero(_shows_a_picture(lows / top, peaks / top))
+    return int(n_pictures) >= max(MIN_IMAGES_FOR_PROOF, batch.n_images / 2)
+
+
+def _seems_in_unit_range(case: Case) -> Message:
+    return _other_range(case.formula, f"{case.name} seems to be in 0..1", 1)
+
+
+def _other_range(formula: Formula, cause: str, found: float) -> Message:
+    """Word the finding that input is in ``0..found``, with the cures that the normaliser has."""
+    expected = formula.expected
+    if expected.full_scale == 65535 or not expected.is_certain:
+        expects = "another range"
+        cure = Message("Convert it to the units that its statistics are in")
     else:
-        return None
-    cause = f"{name} seems to be in 0..{found}, but max_value={units.max_value!r} takes it to be "
-    return Message(cause, f"in 0..{top:g}. Rescale it, or ", Cure("max_value", found), ".")
+        expects = f"0..{_expected_top(formula, 'float32'):g}"
+        cure = Message(f"Convert it to floats in {expects}")
 
-
-def mixed_units(a: Statistics, b: Statistics, units: Units, has_max_value: bool) -> Message | None:
-    """For two parts that are about to be pooled."""
-    cure = _AUTO if has_max_value and units.max_value != "auto" else "."
-    if len(scales := {**b.scales, **a.scales}) > max(len(a.scales), 1):
-        names = " and ".join(list(scales.values())[:2])
-        cause = f"{names} declare different scales or offsets, so their units differ. To apply "
-        return Message(cause, "those, ", _RESCALE)
-    depths = {**a.depths, **b.depths, **a.depths}  # the first name of each, in order
-    if len(depths) > max(len(a.depths), 1) and units.max_value != "auto":
-        found = " and ".join(f"{name} is {depth}" for depth, name in depths.items())
-        cause = f"Bit depths differ, and so do the units: {found}. Convert them to one type"
-        return Message(cause, cure)
-    if not (a.n_channels and b.n_channels):
-        return None
-    if units.max_value is None:  # a black frame of bytes does not make bytes of earlier floats
-        a, b = [s if is_above_one(s) else s._replace(depths={}) for s in (a, b)]
-    if _is_integers(a) and _is_integers(b):
-        return None
-    dim, bright = sorted((a, b), key=lambda part: max(part.pixels.mean.tolist()))
-    dim_mean, bright_mean = max(dim.pixels.mean.tolist()), max(bright.pixels.mean.tolist())
-    if bright_mean < 32 * dim_mean:  # ranges differ 255-fold, and exposure makes up little of that
-        return None
-    low, high = [Expected.of_fitted(s.pixels, s.depths, units.max_value) for s in (dim, bright)]
-    is_narrow = low.full_scale == 1 or (low.full_scale == 255 and _is_integers(dim))
-    is_sure = (low.is_certain and high.is_certain) or _is_integers(dim) or _is_integers(bright)
-    # Frames of radar differ a hundredfold, so where only one range is sure it takes more.
-    is_likely = (low.is_certain or high.is_certain) and bright_mean > 128 * dim_mean
-    is_wider = (high.full_scale or 0) > (low.full_scale or 0)
-    if not (is_narrow and is_wider and (is_sure or is_likely)):
-        return None
-    return Message(
-        f"The units differ: {dim.source} reaches {dim.pixels.maximum.max():.4g}, but "
-        f"{bright.source} reaches {bright.pixels.maximum.max():.4g}. Convert them to one range",
-        cure if _is_integers(bright) else ".",
-    )
-
-
-def is_above_one(statistics: Statistics) -> bool:
-    return max(statistics.pixels.maximum.tolist()) > OVERSHOOT
-
-
-def _is_integers(statistics: Statistics) -> bool:
-    return "8-bit" in statistics.depths or "16-bit" in statistics.depths
-
-
-def tied_percentiles(statistics: Statistics, low: np.ndarray, high: np.ndarray) -> Message | None:
-    """Those that cannot be told apart, though the pixels vary."""
-    if statistics.histogram is None:
-        return None
-    bins = np.array([2.0 ** (c.shift - FRACTION_BITS) for c in statistics.histogram.channels])
-    varies = statistics.pixels.maximum - statistics.pixels.minimum > NOISE * abs(high)
-    if not (tied := np.flatnonzero(varies & (high - low <= 2 * bins * abs(high))).tolist()):
-        return None
-    return Message(
-        f"Channel(s) {tied} vary, but both their percentiles are about {low[tied[0]]:.7g}, so they "
-        "would be left unscaled or all be clipped. Fit again with wider percentiles, or leave the "
-        "background out with nodata or a mask."
-    )
+    if expected.has_max_value and expected.full_scale == formula.units.model_max_value:
+        cure = Message(cure, ", or ", Cure("max_value", found))
+    elif expected.has_max_value and expected.full_brightness == 255 and found in (1, 65535):
+        # Only a fit on bytes knows that 255 is full brightness without a parameter that says so.
+        cure = Message(cure, ". For both to work, ", Cure("max_value", "auto"), " and fit again")
+    return Message(f"{cause}, but this {formula.owner} expects {expects}. ", cure, ".")

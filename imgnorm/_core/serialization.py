@@ -13,11 +13,12 @@ from imgnorm._core.statistics import NOTHING, Statistics
 
 # Of pickles, JSON and state_dicts alike. Raise it, and migrate on loading, when their content
 # changes; tests/fixtures keeps files of every version.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 # The saved keys of each value, in the order of its fields.
 _MOMENTS = ("weight", "mean", "residual", "squares", "minimum", "maximum")
 _PIXEL_SUMS = ("weight", "total")
+_INPUT_TYPES = ("uint8", "uint16", "int32", "int64")  # those that max_value="auto" takes
 _LONGEST_PLAIN_TABLE = 256
 _PACKED_TYPES = ("<u1", "<u2", "<u4", "<f8")
 
@@ -54,6 +55,7 @@ def statistics_to_plain(statistics: Statistics, *, packed: bool = False) -> dict
         "grey": statistics.grey,
         "depths": sorted(statistics.depths),
         "scales": sorted(statistics.scales),
+        "input_type": statistics.input_type,
         "statistics": parts,
     }
 
@@ -97,6 +99,16 @@ def statistics_from_plain(plain: dict[str, Any]) -> Statistics:
         grey=grey,
         depths=dict.fromkeys(depths, NOTHING.source),
         scales=dict.fromkeys(scales, NOTHING.source),
+        input_type=read_input_type(plain.get("input_type")),
+    )
+
+
+def read_input_type(value: object) -> str | None:
+    """Check the saved type that the inverse gives by default."""
+    if value is None or (isinstance(value, str) and value in _INPUT_TYPES):
+        return value
+    raise ValueError(
+        f"input_type must be null or one of {', '.join(_INPUT_TYPES)}; got {value!r:.80}."
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from imgnorm._core import parameters
+from imgnorm._core.census import Census
 from imgnorm._core.histogram import Histogram
 from imgnorm._core.messages import ForPython, Message
 from imgnorm._core.moments import Moments, PixelSums
@@ -26,6 +27,10 @@ class Statistics(NamedTuple):
     source: str = "the earlier data"
     depths: Mapping[str, str] = {}
     scales: Mapping[str, str] = {}
+    # The integer type that the inverse gives, if every image was an array of it under "auto".
+    input_type: str | None = None
+    # Of the images of the present call, until that call has judged them.
+    census: Census = Census()
 
     @property
     def n_channels(self) -> int:
@@ -80,6 +85,8 @@ class Statistics(NamedTuple):
             self.source,
             {**self.depths, **other.depths, **self.depths},  # the first name of each, in order
             {**self.scales, **other.scales, **self.scales},
+            self.input_type if self.input_type == other.input_type else None,
+            self.census.merge(other.census),
         )
 
     def take(self, channels: tuple[int, ...]) -> "Statistics":

@@ -1,22 +1,14 @@
-"""Some images, with all that they say about themselves, and the look at their values."""
+"""Some images, with all that they say about themselves."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from imgnorm._backends.cpu.blocks import as_floats
-from imgnorm._backends.cpu.look import bind_look
-from imgnorm._backends.host import is_capturing, view_as_array
-from imgnorm._core import mismatch
-from imgnorm._core.affine import Affine
-from imgnorm._core.arrays import Array, is_tensor, to_numpy
-from imgnorm._core.formula import Formula, Options
+from imgnorm._core import shape_rules
+from imgnorm._core.arrays import Array
+from imgnorm._core.formula import Options
 from imgnorm._core.layout import check_channels, to_canonical, unchanged
-from imgnorm._core.messages import LayoutWarning, RangeWarning, report
-from imgnorm._core.pixels import Pixels, split
-
-_SAMPLE_SIZE = 512  # pixels, each with all its channels
+from imgnorm._core.messages import LayoutWarning, report
+from imgnorm._core.pixels import Pixels
 
 
 class Batch(NamedTuple):
@@ -34,24 +26,28 @@ class Batch(NamedTuple):
     name: str = "X"
     is_physical: bool = False  # in a scanner's units, whatever its type
     max_value: float | None = None  # full brightness, if its file declares less than its type's
-    scales: str | None = None  # of a file that can declare some, as text to compare
+    scales: str | None = None  # the scale and offset that it declares, as text to compare
 
     def length(self, letter: str) -> int:
-        return self.values.shape[self.axes.index(letter)] if letter in self.axes else 1
+        """Return the length of an axis, which is 1 if the batch lacks it."""
+        if letter not in self.axes:
+            return 1
+        return self.values.shape[self.axes.index(letter)]
 
     def pixels(self, layout: str) -> Pixels:
+        """Return views of the values and the masks with the axes in canonical order."""
         pixels = Pixels(self.values, self.missing, self.valid)
         view = to_canonical(self.axes, layout)
         return pixels if view is unchanged else pixels.map(view)
 
-    def tile(self, region: dict[str, slice]) -> "Batch":
-        """The part at these slices, by letter. That of a store is read."""
+    def tile(self, region: dict[str, Any]) -> "Batch":
+        """Return the part at these slices, given by letter. That of a store is read."""
         index = index_of(region, self.axes)
         missing = None if self.missing is None else self.missing[index]
         return self._replace(values=self.values[index], missing=missing)
 
     def in_colour(self) -> "Batch":
-        """A grey picture as RGB, and anything else as it is."""
+        """Return a grey picture as RGB, and anything else as it is."""
         if self.colour != "L" or "C" not in self.axes:
             return self
         axis = self.axes.index("C")
@@ -59,8 +55,9 @@ class Batch(NamedTuple):
         return self._replace(values=self.values.repeat(3, axis), missing=missing, colour="RGB")
 
     def check_channels(self, layout: str, expected: int | None, owner: str) -> None:
+        """Check that there are channels, and as many as ``expected`` if that is known."""
         shape = tuple(self.values.shape)
-        if "C" in self.axes and shape[self.axes.index("C")] == 0:
+        if self.length("C") == 0:  # in scikit-learn's words, which its checks look for
             raise ValueError(
                 f"Found {self.name} with 0 feature(s) (shape={shape}) while a minimum of 1 is "
                 "required: images need a channel."
@@ -69,80 +66,26 @@ class Batch(NamedTuple):
             check_channels(shape, self.axes, layout, expected, owner, self.name)
 
     def check_shape(self, options: Options, *, per_image: bool = False) -> None:
-        """For a normaliser that has no number of channels to hold it to."""
-        shape, layout, found = tuple(self.values.shape), options.layout, None
-        if self.colour is None:
-            found = mismatch.wrong_shape(shape, self.axes, layout, self.name, per_image=per_image)
+        """Check that the shape suits the layout, where no number of channels is expected."""
+        shape = tuple(self.values.shape)
+        finding = None
+        if self.colour is None:  # the axes of a picture are never in doubt
+            finding = shape_rules.wrong_shape(
+                shape, self.axes, options.layout, self.name, per_image=per_image
+            )
         is_array = self.colour is None or self.name.endswith(".npy")
-        if found is None and is_array and layout == "NCHW":
-            found = mismatch.wrong_stack(shape, self.axes, self.name)
-        report(options.on_mismatch, found, LayoutWarning)
+        if finding is None and is_array and options.layout == "NCHW":
+            finding = shape_rules.wrong_stack(shape, self.axes, self.name)
+        report(options.on_mismatch, finding, LayoutWarning)
 
 
-class PixelCheck:
-    """Judges a sample of the input of one type. On a device that means waiting, so only once."""
-
-    def __init__(self, formula: Formula, source: str, limits: mismatch.Limits) -> None:
-        self._formula, self._source, self._limits = formula, source, limits
-        self._nodata, self._has_seen_device = formula.options.nodata_in(source), False
-
-    def bind(self, pixels: Pixels) -> Callable[[Array], bool]:
-        """A quick function that passes most values of this form, which then need no call."""
-        if is_tensor(pixels.values) and not pixels.values.is_cpu:
-            return lambda values: self._has_seen_device
-        look = None
-        if isinstance(pixels.values, np.ndarray) and pixels.missing is None:
-            look = bind_look(pixels.values, self._nodata, self._limits)
-        return look or (lambda values: False)
-
-    def __call__(self, pixels: Pixels, affine: Affine, name: str) -> None:
-        formula, source, shape = self._formula, self._source, pixels.values.shape
-        on_device = is_tensor(pixels.values) and not pixels.values.is_cpu
-        if 0 in shape or (on_device and (self._has_seen_device or is_capturing())):
-            return
-        index = _sparse_index(shape)
-        sample = self._as_floats(pixels.select(index))
-        is_valid = np.isfinite(sample)
-        undone = sample if formula.per_image else _undone(sample, affine, index, shape[2:])
-        found = mismatch.wrong_values(formula, source, sample[is_valid], undone[is_valid], name)
-        is_dim = sample[is_valid].max(initial=0) <= mismatch.TWELVE_BITS
-        if found is None and is_dim and mismatch.may_lack_bits(formula, source):
-            parts = (self._as_floats(pixels.select(part)) for part in split(shape, 1 << 20))
-            peak = max(np.fmax.reduce(part, None, initial=0) for part in parts)
-            found = mismatch.too_few_bits(peak, name)
-        report(formula.options.on_mismatch, found, RangeWarning)
-        self._has_seen_device |= on_device
-
-    def _as_floats(self, pixels: Pixels) -> np.ndarray:
-        pixels = pixels.map(view_as_array) if is_tensor(pixels.values) else pixels
-        with np.errstate(invalid="ignore"):  # a signalling NaN
-            return as_floats(pixels, self._nodata).astype(np.float64)
-
-
-def _sparse_index(shape: tuple[int, ...]) -> tuple[slice, ...]:
-    """Every channel of some pixels from all over. Short axes leave their share to the long."""
-    index, budget = [slice(None)] * len(shape), float(_SAMPLE_SIZE)
-    axes = sorted({*range(len(shape))} - {1}, key=shape.__getitem__)
-    for number, axis in enumerate(axes):
-        count = min(shape[axis], round(budget ** (1 / (len(axes) - number))))
-        step, budget = shape[axis] // count, budget / count
-        index[axis] = slice(step // 2, None, step)
-    return tuple(index)
-
-
-def _undone(
-    sample: np.ndarray, affine: Affine, index: tuple[slice, ...], size: tuple[int, ...]
-) -> np.ndarray:
-    """The input that would give the sample as its result."""
-    own = affine.select(index[0])
-    terms = [to_numpy(term) for term in (own.centre, own.gain, own.bias)]
-    centre, gain, bias = [term.reshape(*term.shape, *[1] * len(size)) for term in terms]
-    if (image := affine.centre_image) is not None:
-        window: Array = affine.cropped(image[None], size)
-        centre = centre + to_numpy(window[(0, *index[1:])])
-    with np.errstate(all="ignore"):
-        return (sample - bias) / gain + centre
+def scales_as_text(pairs: Sequence[tuple[float, float]]) -> str:
+    """Write each channel's scale and offset as text, once only if all channels share them."""
+    if len(set(pairs)) == 1:
+        pairs = pairs[:1]
+    return ", ".join(f"{scale:.7g} x {offset + 0.0:+.7g}" for scale, offset in pairs)
 
 
 def index_of(region: dict[str, Any], axes: str) -> tuple[slice, ...]:
+    """Turn slices that are given by letter into an index for an array with these axes."""
     return tuple([region.get(letter, slice(None)) for letter in axes])

@@ -1,47 +1,61 @@
-"""Sharing out images among groups, which have a formula each."""
+"""Sharing out images among groups, which each have their own statistics and formula."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from enum import Enum
 from numbers import Integral
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from imgnorm._backends.cpu.moments import pooled
 from imgnorm._core import mismatch
 from imgnorm._core.affine import replace
-from imgnorm._core.arrays import Array, is_tensor, to_numpy, type_name
+from imgnorm._core.arrays import Array, is_tensor, namespace, to_numpy, type_name
 from imgnorm._core.formula import Formula, PerImageTerms
 from imgnorm._core.messages import RangeWarning, report
 from imgnorm._core.moments import Moments
+from imgnorm._core.pixels import Pixels
+from imgnorm._core.ranges import Expected
 from imgnorm._core.statistics import Statistics
-from imgnorm._core.units import Expected
 from imgnorm._engine import outputs
 from imgnorm._engine.batch import Batch, index_of
-from imgnorm._engine.fit import Accumulator, Kind, Measurement
+from imgnorm._engine.fit import Accumulator
+from imgnorm._engine.measurements import Kind, Measurement
+from imgnorm._engine.rows import RowCursor
 from imgnorm._engine.transform import Plan, Result
 
 Label = str | int
-AnyPlan = TypeVar("AnyPlan", bound=Plan)
 
 
 def as_labels(groups: object) -> Label | list[Label]:
-    """One for all the images, or one for each."""
+    """Check ``groups``, and return one label for all the images, or a list with one for each."""
     values = to_numpy(groups) if is_tensor(groups) else np.asanyarray(groups, dtype=object)
     if values.ndim > 1:
         raise ValueError(f"groups must be a flat list; got shape {values.shape}.")
     labels = values.ravel().tolist()
-    for kind in dict.fromkeys(map(type, labels)):
-        if kind is bool or not issubclass(kind, str | Integral):
-            position = list(map(type, labels)).index(kind)
-            raise ValueError(
-                f"A group must be a string or an integer, but that of image {position} is "
-                f"{labels[position]!r:.80}. Convert it, or leave out an image that has no group."
-            )
-    labels = [str(label) if isinstance(label, str) else int(label) for label in labels]
+    # Most lists hold plain strings or integers, which one pass over their types shows.
+    if not set(map(type, labels)) <= {str, int}:
+        labels = [_as_label(label, position) for position, label in enumerate(labels)]
     return labels if values.ndim else labels[0]
 
 
+def _as_label(label: object, position: int) -> Label:
+    """Convert a member of an Enum, or NumPy's string or integer, to a plain string or integer."""
+    if isinstance(label, Enum):
+        label = label.value
+    if isinstance(label, str):
+        return str(label)
+    if isinstance(label, Integral) and not isinstance(label, bool):
+        return int(label)
+    raise ValueError(
+        f"A group must be a string or an integer, but that of image {position} is "
+        f"{label!r:.80}. Convert it, or leave out an image that has no group."
+    )
+
+
 def sorted_labels(labels: Iterable[Label]) -> list[Label]:
+    """Return the distinct labels in order, if they are all of one type."""
     distinct = set(labels)
     examples = {type(label): label for label in distinct}
     if len(examples) > 1:
@@ -52,32 +66,17 @@ def sorted_labels(labels: Iterable[Label]) -> list[Label]:
     return sorted(distinct)
 
 
-class Labels:
-    """Hands each batch the groups of its images."""
+def label_cursor(labels: Label | list[Label]) -> RowCursor:
+    """Return a cursor over one label for each image, or over one for all."""
+    rows = labels if isinstance(labels, list) else np.array(labels, dtype=object)
+    return RowCursor(rows, "groups", "Give one group for each image, or one for all.")
 
-    def __init__(self, labels: Label | list[Label]) -> None:
-        self.labels, self._n_taken = labels, 0  # a stream's list grows as the stream is read
 
-    def distinct(self) -> list[Label]:
-        labels = self.labels if isinstance(self.labels, list) else [self.labels]
-        return sorted_labels(label for label in labels if label is not None)
-
-    def take(self, n_images: int) -> list[Label]:
-        self._n_taken += n_images
-        if not isinstance(self.labels, list):
-            return [self.labels] * n_images
-        if self._n_taken > len(self.labels):
-            self.check_count(self._n_taken, "at least ")
-        return self.labels[self._n_taken - n_images : self._n_taken]
-
-    def check_count(self, n_images: int | None = None, qualifier: str = "") -> None:
-        """Against so many images, or else against those that have been given theirs."""
-        n_images = self._n_taken if n_images is None else n_images
-        if isinstance(self.labels, list) and len(self.labels) != n_images:
-            raise ValueError(
-                f"groups has {len(self.labels)} values, but X has {qualifier}{n_images} images. "
-                "Give one group for each image, or one for all."
-            )
+def distinct_labels(cursor: RowCursor) -> list[Label]:
+    """Return the sorted labels of a cursor, without the None of absent images."""
+    if cursor.is_shared:
+        return [cursor.rows.item()]
+    return sorted_labels(label for label in cursor.rows if label is not None)
 
 
 def _rows_by_label(labels: Sequence[Label]) -> dict[Label, np.ndarray]:
@@ -85,6 +84,13 @@ def _rows_by_label(labels: Sequence[Label]) -> dict[Label, np.ndarray]:
     for row, label in enumerate(labels):
         rows.setdefault(label, []).append(row)
     return {label: np.array(each) for label, each in rows.items()}
+
+
+def _take_images(array: Array, rows: np.ndarray, axis: int = 0) -> Array:
+    """Copy some images. CUDA cannot index uint16 by a list, and would wait for the list too."""
+    if isinstance(array, np.ndarray):
+        return array.take(rows, axis)
+    return namespace(array).cat([array.narrow(axis, row, 1) for row in rows.tolist()], axis)
 
 
 class GroupedAccumulator(Accumulator):
@@ -95,50 +101,62 @@ class GroupedAccumulator(Accumulator):
     def __init__(
         self, like: Accumulator, earlier: Callable[[Label], Statistics], sample_weight: object
     ) -> None:
-        self._settings = like.spec, like.options, like.backend, like.owner
+        self._settings = (like.spec, like.options, like.backend, like.owner)
         super().__init__(*self._settings, like.total(), sample_weight)
-        self.labels = Labels([])
-        self._earlier = earlier
+        self.labels = label_cursor([])
+        self._earlier_of_group = earlier
         self._groups: dict[Label, Accumulator] = {}
 
     def add_tiles(self, tiles: Iterable[Batch], n_images: int) -> None:
-        (batch,), labels = tiles, self.labels.take(n_images)
+        (batch,) = tiles  # since it needs order, every source gives it whole images
+        labels = self.labels.take(n_images)
         weights = None if self.weights is None else self.weights.take(n_images)
         if n_images == 0:
             return
         pixels = self._pixels(batch)
-        kind = Kind.of(batch, pixels)
-        self._n_channels = self._n_channels if batch.colour else kind.n_channels
+        kind = Kind.of(batch, pixels, self.needs_each_image(batch))
+        if batch.colour is None:
+            self._n_channels = kind.n_channels
         # As one array, (6, N, C), from which a group's rows are quick to take.
         table = np.concatenate(list(self._moments(pixels, True, [batch.name])), axis=1)
+
         for label, rows in _rows_by_label(labels).items():
-            if label not in self._groups:
-                self._groups[label] = Accumulator(*self._settings, self._earlier(label))
-            own_weights = None if weights is None else weights[rows]
-            own_moments = Moments(*table.take(rows, axis=1))
-            if weights is None and self.spec.spread is None:
-                own_moments = pooled(own_moments)
-            measured = Measurement([own_moments], own_weights, None, None)
-            if self.spec.histogram or self.spec.pixel_sums:
-                own = pixels if len(rows) == n_images else pixels.select((rows,))
-                measured = self._with_tables(measured.moments, own, own_weights)
-            self._groups[label].keep(measured, kind, [batch.name], len(rows))
+            moments = Moments(*table.take(rows, axis=1))
+            if not kind.each_image:
+                moments = pooled(moments)
+            group_weights = None if weights is None else weights[rows]
+            measured = Measurement(kind, len(rows), [moments], group_weights)
+            if self.spec.needs_tables:
+                measured = self._with_tables(measured, _images_of(pixels, rows))
+            self._accumulator_of(label).add_measurement(measured, [batch.name])
         if self.on_progress is not None:
             self.on_progress(n_images)
+
+    def _accumulator_of(self, label: Label) -> Accumulator:
+        if label not in self._groups:
+            self._groups[label] = Accumulator(*self._settings, self._earlier_of_group(label))
+        return self._groups[label]
 
     def skip(self) -> None:
         super().skip()
         self.labels.take(1)
 
-    def totals(self) -> dict[Label, Statistics]:
-        """Of the groups that had an image."""
+    def finish_groups(self) -> dict[Label, Statistics]:
+        """Return the statistics of each group that had an image, as ``finish`` does."""
         self.labels.check_count()
-        self.total()
-        return {label: group.total() for label, group in self._groups.items()}
+        if self.weights is not None:
+            self.weights.check_count()
+        return {label: group.finish() for label, group in self._groups.items()}
+
+
+def _images_of(pixels: Pixels, rows: np.ndarray) -> Pixels:
+    if len(rows) == len(pixels.values):
+        return pixels
+    return pixels.map(lambda array: _take_images(array, rows))
 
 
 class GroupFormulas(NamedTuple):
-    """The formulas of some groups, and which of them each image has."""
+    """The formulas of some groups, and the position among them of each image's group."""
 
     formulas: Sequence[Formula]
     positions: np.ndarray
@@ -151,37 +169,58 @@ class GroupFormulas(NamedTuple):
         return GroupFormulas(self.formulas, self.positions[images])
 
     def applied_to(self, formula: Formula) -> Formula:
+        """Return the formula with each image's own constants, as ``(N, C)``."""
         used, rows = np.unique(self.positions, return_inverse=True)
         if len(used) == 0:
             return formula
         if len(used) == 1:
-            # What the input has declared of itself, such as its depth or nodata, must stay.
-            own = self.formulas[used[0]]
-            units = own.units._replace(max_value=formula.units.max_value)
-            return replace(own, options=formula.options, units=units)
+            # What the input has declared about itself, such as its depth or nodata, must stay.
+            member = self.formulas[used[0]]
+            units = member.units._replace(max_value=formula.units.max_value)
+            return replace(member, options=formula.options, units=units)
+
         table = np.empty((4, len(used), formula.n_channels or 1))
         for column, position in enumerate(used):
-            each = self.formulas[position]
-            for row, term in enumerate((each.mean, each.std, *(each.clip or ()))):
-                table[row, column] = term
+            member = self.formulas[position]
+            table[0, column] = member.mean
+            table[1, column] = member.std
+            if member.clip is not None:
+                table[2, column], table[3, column] = member.clip
         mean, std, low, high = table[:, rows]
-        return replace(formula, mean=mean, std=std, clip=formula.clip and (low, high))
+        clip = None if formula.clip is None else (low, high)
+        return replace(formula, mean=mean, std=std, clip=clip)
 
 
+@dataclass(eq=False)
 class GroupsPlan(Plan):
-    """For batches that come with ``GroupFormulas``. Its own formula has what the groups share."""
+    """A plan for batches that come with ``GroupFormulas``. Its formula has what groups share."""
+
+    _: KW_ONLY
+    # Each group's plan, if the groups expect different ranges, and so need their own checks.
+    checking_plans: Sequence[Plan] = ()
 
     @classmethod
     def of(cls, plans: Sequence[Plan]) -> "GroupsPlan":
-        # Sites may differ in their range. Where they agree, the least certain one speaks for all.
-        each = [plan.formula.expected for plan in plans]
-        expected = min(each) if len({one.full_scale for one in each}) == 1 else Expected()
-        return _with_formula(cls, plans[0], replace(plans[0].formula, expected=expected))
+        first = plans[0]
+        formula = first.formula
+        checking_plans: Sequence[Plan] = ()
+        if len({plan.formula.expected for plan in plans}) > 1:
+            formula = replace(formula, expected=Expected())
+            checking_plans = plans
+        return cls(
+            formula,
+            first.backend,
+            copy=first.copy,
+            inverse=first.inverse,
+            inverse_type=first.inverse_type,
+            type_is_implied=first.type_is_implied,
+            history=first.history,
+            checking_plans=checking_plans,
+        )
 
     def describe(self, batch: Batch, out: object = None) -> Result:
-        """An image's size is left for its own group's mean image to judge."""
-        formula = replace(self.formula, mean_image=None)
-        return _with_formula(Plan, self, formula).describe(batch, out)
+        """Describe the result, leaving an image's size for its own group's mean image to judge."""
+        return self._ordinary_plan(replace(self.formula, mean_image=None)).describe(batch, out)
 
     def prepare(
         self,
@@ -190,44 +229,74 @@ class GroupsPlan(Plan):
         terms: PerImageTerms | None = None,
         **options: bool,
     ) -> Callable[[], Array]:
-        if not isinstance(terms, GroupFormulas):
-            return super().prepare(batch, out, terms, **options)
-        formula = self.formula
-        if formula.mean_image is not None and len(terms.positions):
-            return self._prepare_each(batch, out, terms)
-        if formula.expected.full_scale is None and not self.inverse and not batch.max_value:
-            for position in np.unique(terms.positions):
-                own, source = terms.formulas[position], type_name(batch.values)
-                found = mismatch.wrong_type(own, source, batch.name)
-                report(formula.options.on_mismatch, found, RangeWarning)
+        if isinstance(terms, GroupFormulas) and len(terms.positions):
+            if self.formula.mean_image is not None:
+                return self._prepare_each_image(batch, out, terms)
+            self.describe(batch, out)
+            self._check_each_range(batch, terms)
         return super().prepare(batch, out, terms, **options)
 
-    def _prepare_each(
+    def _check_each_range(self, batch: Batch, terms: GroupFormulas) -> None:
+        """Check the images of groups that expect the same range together."""
+        on_mismatch = self.formula.options.on_mismatch
+        if not self.checking_plans or self.inverse or on_mismatch == "ignore" or batch.max_value:
+            return
+        rows_by_range: dict[Expected, list[int]] = {}
+        for row, position in enumerate(terms.positions.tolist()):
+            rows_by_range.setdefault(terms.formulas[position].expected, []).append(row)
+
+        source = type_name(batch.values)
+        for rows in map(np.array, rows_by_range.values()):
+            plan = self.checking_plans[terms.positions[rows[0]]]
+            report(on_mismatch, mismatch.wrong_type(plan.formula, source, batch.name), RangeWarning)
+            if plan.reads_values_of(batch):
+                plan.check_values(_rows_of(batch, rows), terms.select(rows))
+
+    def _prepare_each_image(
         self, batch: Batch, out: Array | None, terms: GroupFormulas
     ) -> Callable[[], Array]:
-        """An affine has one mean image, so groups that have their own go an image at a time."""
-        rows = [{"N": slice(n, n + 1)} for n in range(len(terms.positions))]
-        formulas = [terms.select(row["N"]).applied_to(self.formula) for row in rows]
-        plans = [_with_formula(Plan, self, formula) for formula in formulas]
+        """Prepare one image at a time, since an affine has only one mean image."""
+        regions = [{"N": slice(n, n + 1)} for n in range(len(terms.positions))]
+        plans = []
+        for region in regions:
+            formula = terms.select(region["N"]).applied_to(self.formula)
+            plans.append(self._ordinary_plan(formula))
         if len(plans) == 1:
             return plans[0].prepare(batch, out, copy=True)
+
         result = self.describe(batch, out)
         if out is not None:
             outputs.check_out_memory(out, batch.values)
-        jobs = [p.prepare(batch.tile(row), copy=True) for p, row in zip(plans, rows, strict=True)]
+        jobs = [
+            plan.prepare(batch.tile(region), copy=True)
+            for plan, region in zip(plans, regions, strict=True)
+        ]
 
         def write() -> Array:
             target = out
             if target is None:
                 target = outputs.allocate(batch.values, result.dtype, result.shape)
-            for row, job in zip(rows, jobs, strict=True):
-                target[index_of(row, result.axes)] = job()
+            for region, job in zip(regions, jobs, strict=True):
+                target[index_of(region, result.axes)] = job()
             return target
 
         return write
 
+    def _ordinary_plan(self, formula: Formula) -> Plan:
+        return Plan(
+            formula,
+            self.backend,
+            copy=self.copy,
+            inverse=self.inverse,
+            inverse_type=self.inverse_type,
+            history=self.history,
+        )
 
-def _with_formula(kind: type[AnyPlan], plan: Plan, formula: Formula) -> AnyPlan:
-    return kind(
-        formula, plan.backend, copy=plan.copy, inverse=plan.inverse, inverse_type=plan.inverse_type
-    )
+
+def _rows_of(batch: Batch, rows: np.ndarray) -> Batch:
+    """Return some images of a batch, as a copy unless they are all of it."""
+    if len(rows) == batch.length("N"):
+        return batch
+    axis = batch.axes.index("N")
+    missing = None if batch.missing is None else _take_images(batch.missing, rows, axis)
+    return batch._replace(values=_take_images(batch.values, rows, axis), missing=missing)

@@ -11,7 +11,8 @@ from imgnorm._core.formula import PerImageScaling
 from imgnorm._core.messages import report
 from imgnorm._core.pixels import Pixels
 from imgnorm._engine.batch import Batch
-from imgnorm._engine.fit import Accumulator, FitSpec
+from imgnorm._engine.fit import Accumulator
+from imgnorm._engine.measurements import FitSpec
 from imgnorm._engine.transform import Plan
 
 

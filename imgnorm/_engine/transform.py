@@ -1,9 +1,10 @@
 """Transforming one batch: from a ``Formula`` to a call of the back end."""
 
 import dataclasses
+import math
 import sys
-from collections.abc import Callable, Hashable
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,18 +14,28 @@ from imgnorm._backends.backend import Backend, Write
 from imgnorm._backends.host import is_tracked
 from imgnorm._core import layout, mismatch
 from imgnorm._core.affine import Affine, replace
-from imgnorm._core.arrays import Array, default_output_type, form_of, is_tensor, keep, type_name
+from imgnorm._core.arrays import (
+    INTEGER_RANGES,
+    Array,
+    default_output_type,
+    form_of,
+    is_tensor,
+    keep,
+    type_name,
+)
 from imgnorm._core.formula import Formula, PerImageTerms
 from imgnorm._core.messages import RangeWarning, report
 from imgnorm._core.parameters import Key
 from imgnorm._core.pixels import Pixels
 from imgnorm._engine import outputs
-from imgnorm._engine.batch import Batch, PixelCheck
+from imgnorm._engine.batch import Batch
+from imgnorm._engine.checks import History, ValueCheck, has_missing, missing_pixels_error
 
 _MAX_AFFINES = 64
 _MAX_AFFINE_BYTES = 128 << 20  # each may hold a rounded copy of a mean image
 
-Repeat = Callable[[Array], Array | None]  # None if the pixels need a closer look
+# Gives the result for an array, or None if its values need the full check.
+Shortcut = Callable[[Array], Array | None]
 
 
 class Result(NamedTuple):
@@ -37,10 +48,10 @@ class Result(NamedTuple):
 
 @dataclass(eq=False)
 class Plan:
-    """One direction of one normaliser.
+    """One direction of one normaliser, ready to be applied to batches.
 
-    It decides once for each form of input (its shape, strides and type), in a ``_Launch``. Where
-    that form would only take the same steps again, they are kept as one function for ``repeat``.
+    It makes its decisions once for each shape, strides and type of input, in a ``_Launch``. For
+    plain arrays it also keeps the whole call as one function, which ``repeat`` uses.
     """
 
     formula: Formula
@@ -49,39 +60,57 @@ class Plan:
     copy: bool = True
     inverse: bool = False
     inverse_type: str | None = None
-    keeps_affines: bool = True  # not under a tracer, whose constants belong to one graph
+    type_is_implied: bool = False  # whether inverse_type comes from the fit, and not from the call
+    keeps_affines: bool = True  # False under a tracer, whose constants belong to one graph
+    history: History = field(default_factory=History)
 
     def __post_init__(self) -> None:
         options = self.formula.options
-        layouts = (options.layout, options.output_layout or options.layout)
-        self.source_layout, self.target_layout = layouts[::-1] if self.inverse else layouts
-        # These two serve every shape, so that a new one sends no constants to a device, and does
-        # not wait for it.
+        self.source_layout = options.layout
+        self.target_layout = options.output_layout or options.layout
+        if self.inverse:
+            self.source_layout = self.target_layout
+            self.target_layout = options.layout
+        self._clear_caches()
+
+    def _clear_caches(self) -> None:
+        # The affines serve every shape, so that a new shape sends no constants to a device.
         self._affines: dict[Hashable, Affine] = {}
-        self._checks: dict[str, PixelCheck | None] = {}
+        self._checks: dict[str, ValueCheck | None] = {}
         self._launches: dict[Hashable, _Launch] = {}
-        self._functions: dict[Hashable, Repeat] = {}
+        self._shortcuts: dict[Hashable, Shortcut] = {}
+        self._plans_by_max_value: dict[float, Plan] = {}
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_affines": {}, "_checks": {}, "_launches": {}, "_functions": {}}
+        """Leave the caches out, since they hold compiled kernels."""
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._clear_caches()
 
     def repeat(self, x: object) -> Array | None:
-        """The result for a plain array or tensor of a known form, or None if it needs a source."""
+        """Return the result for a plain array or tensor like an earlier one, or else None.
+
+        On one small image, this is 12 times as fast as opening it as a source.
+        """
         if type(x) is not np.ndarray:
-            is_plain = type(x) is getattr(sys.modules.get("torch"), "Tensor", None)
-            if not is_plain or is_tracked(x):
+            is_plain_tensor = type(x) is getattr(sys.modules.get("torch"), "Tensor", None)
+            if not is_plain_tensor or is_tracked(x):
                 return None
         try:
-            function = self._functions.get(form_of(x))
-        except RuntimeError:  # a sparse or nested tensor has no form, and its source says so
+            shortcut = self._shortcuts.get(form_of(x))
+        except RuntimeError:  # a sparse or nested tensor has no strides, and its source says so
             return None
-        return None if function is None else function(x)
+        return None if shortcut is None else shortcut(x)
 
     @property
     def key(self) -> Key:
-        """Where the images of its input's records are. Results are records only for several."""
+        """Where the images are in the input's records. Results are records only for several."""
         key = self.formula.options.key
-        return key if isinstance(key, tuple) or not self.inverse else None
+        if self.inverse and not isinstance(key, tuple):
+            return None
+        return key
 
     def with_options(self, **options: Any) -> "Plan":
         formula = replace(self.formula, options=self.formula.options._replace(**options))
@@ -103,17 +132,13 @@ class Plan:
     ) -> Callable[[], Array]:
         """Do all that can fail on bad input, and return the function that does the writing.
 
-        It is ``repeatable`` if any X of the same form would have given a batch like this.
+        It is ``repeatable`` if any X of this shape, strides and type would give such a batch.
         """
-        formula = self.formula
-        if (units := formula.units.declaring(batch.max_value)) is not formula.units:
-            plan = dataclasses.replace(self, formula=replace(formula, units=units))
+        plan = self._for_declared_depth(batch)
+        if plan is not self:
             return plan.prepare(batch, out, terms, copy=copy)
-        if batch.scales and not self.inverse:
-            own = formula if terms is None or not formula.scales else terms.applied_to(formula)
-            found = mismatch.wrong_scales(own, batch.scales, batch.name)
-            report(formula.options.on_mismatch, found)
-        if batch.colour == "L" and formula.n_channels == 3:
+        self._check_scales(batch, terms)
+        if batch.colour == "L" and self.formula.n_channels == 3:
             batch = batch.in_colour()
         x = batch.values
         if not isinstance(x, np.ndarray):
@@ -122,59 +147,83 @@ class Plan:
             if is_tracked(x):
                 return self._prepare_tracked(batch, out, terms)
 
-        form = None
-        extras_are_absent = out is terms is batch.missing is batch.valid is batch.max_value is None
-        if repeatable and self.copy and extras_are_absent:
-            form = (form_of(x), batch.colour) if batch.colour else form_of(x)
-            # A picture has no form until it is a batch, so ``repeat`` has not tried it.
-            function = self._functions.get(form) if batch.colour else None
-            if function is not None and (result := function(x)) is not None:
-                return lambda: result
+        shortcut_key: Hashable = None
+        extras = (out, terms, batch.missing, batch.valid, batch.max_value, batch.scales)
+        if repeatable and self.copy and all(extra is None for extra in extras):
+            shortcut_key = form_of(x)
+            if batch.colour:
+                # A PIL image is no array until it is a batch, so ``repeat`` has not tried it.
+                shortcut_key = (shortcut_key, batch.colour)
+                shortcut = self._shortcuts.get(shortcut_key)
+                result = None if shortcut is None else shortcut(x)
+                if result is not None:
+                    return lambda: result
         may_overwrite = not (self.copy or copy) and out is None and outputs.is_writable(x)
-        return self._prepare_kernel(batch, out, terms, may_overwrite, form)
+        return self._prepare_kernel(batch, out, terms, may_overwrite, shortcut_key)
+
+    def _for_declared_depth(self, batch: Batch) -> "Plan":
+        """Return the plan for a file that declares its full brightness, and else this one."""
+        units = self.formula.units.declaring(batch.max_value)
+        if batch.max_value is None or units is self.formula.units:
+            return self
+        if batch.max_value not in self._plans_by_max_value:
+            plan = dataclasses.replace(self, formula=replace(self.formula, units=units))
+            self._plans_by_max_value[batch.max_value] = plan
+        return self._plans_by_max_value[batch.max_value]
+
+    def _check_scales(self, batch: Batch, terms: PerImageTerms | None) -> None:
+        formula = self.formula
+        if self.inverse or not batch.scales or not formula.scales:
+            return
+        if terms is not None:  # each group has its own
+            formula = terms.applied_to(formula)
+        finding = mismatch.wrong_scales(formula, batch.scales, batch.name)
+        report(formula.options.on_mismatch, finding)
 
     def _prepare_kernel(
-        self, batch: Batch, out: Any, terms: PerImageTerms | None, may_overwrite: bool, form: object
+        self,
+        batch: Batch,
+        out: Any,
+        terms: PerImageTerms | None,
+        may_overwrite: bool,
+        shortcut_key: Hashable,
     ) -> Callable[[], Array]:
-        """If there is a ``form``, writing leaves a function under it."""
+        """Prepare a kernel's call. Writing leaves a shortcut under the key, if there is one."""
         # The kernels read ``values`` and write ``target``, which share memory with X and out.
-        x, target = batch.values, out
+        x = batch.values
         values = host.on_host_as_array(x) if isinstance(out, np.ndarray) else self.backend.view(x)
+        target = out
         if out is not None and type(out) is not np.ndarray:
             outputs.check_out_kind(out)
-            target = host.on_host_as_array(out) if isinstance(values, np.ndarray) else out
+            if isinstance(values, np.ndarray):
+                target = host.on_host_as_array(out)
 
-        mirrors = self.formula.mirror if terms is None else terms.mirror is not None
-        key = (
-            (batch.axes, batch.colour, form_of(values), values is x, may_overwrite),
-            (batch.missing is None or form_of(batch.missing), batch.valid is None),
-            (terms is None, mirrors),
-            out is None or (form_of(target), target is out),
-        )
-        if (launch := self._launches.get(key)) is None:
-            launch = _Launch(self, batch, values, out, may_overwrite and not mirrors, terms)
-            keep(self._launches, key, launch)
+        launch = self._launch_for(batch, values, out, target, terms, may_overwrite)
         if out is not None:
             outputs.check_out_memory(out, x)
-
-        pixels = counted = launch.pixels(values, batch.missing)
-        # A file's padding is mapped like any pixel, but says nothing of the rest.
+        pixels = launch.pixels(values, batch.missing)
+        counted = pixels
+        # A file's padding is mapped like any pixel, but counts in no check or statistic.
         if batch.valid is not None and batch.valid.any():
             valid = np.broadcast_to(launch.view_input(batch.valid), pixels.values.shape)
             counted = pixels._replace(valid=valid)
         affine = self.affine(counted, launch.source, launch.result.dtype, batch.colour, terms)
-        if launch.check is not None and not launch.looks_right(pixels.values):
-            launch.check(counted, affine, batch.name)
+        if launch.check is not None and not launch.is_cleared(pixels.values):
+            launch.check(counted, lambda: affine, batch.name)
+        if launch.refuses_missing and has_missing(pixels):
+            raise missing_pixels_error(batch.name, launch.result.dtype, inverse=self.inverse)
+
         if launch.in_place:
-            out, target = x, values
+            out = x
+            target = values
         elif out is None:
             target = outputs.allocate(values, launch.result.dtype, launch.contiguous_shape)
 
         def write() -> Array:
             launch.write(pixels, affine, target)
-            is_constant = form and pixels.missing is None and affine in self._affines.values()
-            if is_constant and not outputs.is_large(target):
-                keep(self._functions, form, launch.function(affine, x, values, target))
+            is_constant = pixels.missing is None and affine in self._affines.values()
+            if shortcut_key is not None and is_constant and not outputs.is_large(target):
+                keep(self._shortcuts, shortcut_key, launch.shortcut(affine, x, values, target))
             if out is None:
                 return target if values is x else host.view_as_tensor(target)
             if not isinstance(out, np.ndarray):
@@ -183,34 +232,69 @@ class Plan:
 
         return write
 
+    def _launch_for(
+        self,
+        batch: Batch,
+        values: Array,
+        out: Any,
+        target: Any,
+        terms: PerImageTerms | None,
+        may_overwrite: bool,
+    ) -> "_Launch":
+        """Return the cached decisions for such a call, making them if it is the first."""
+        mirrors = self.formula.mirror if terms is None else terms.mirror is not None
+        input_key = (batch.axes, batch.colour, form_of(values), values is batch.values)
+        mask_key = (batch.missing is None or form_of(batch.missing), batch.valid is None)
+        output_key = out is None or (form_of(target), target is out)
+        key = (input_key, mask_key, output_key, may_overwrite, terms is None, mirrors)
+        launch = self._launches.get(key)
+        if launch is None:
+            # A mirror in place would read pixels that it has already written.
+            launch = _Launch(self, batch, values, out, may_overwrite and not mirrors, terms)
+            keep(self._launches, key, launch)
+        return launch
+
     def describe(self, batch: Batch, out: object = None) -> Result:
-        """Check the batch's form, and that of any ``out``."""
-        formula, given = self.formula, self.source_layout
-        n_channels = formula.n_channels if "C" in self.target_layout else formula.n_channels or 1
-        batch.check_channels(given, n_channels, formula.owner)
+        """Check the shape and the type of the batch and of any ``out``, and describe the result."""
+        formula = self.formula
+        n_channels = formula.n_channels
+        if n_channels is None and "C" not in self.target_layout:
+            n_channels = 1
+        batch.check_channels(self.source_layout, n_channels, formula.owner)
         if not self.inverse and formula.options.on_mismatch != "ignore":
-            if formula.per_image is not None and (n_channels is None or batch.axes == "NC"):
-                batch.check_shape(formula.options, per_image=formula.per_image.per_channel)
-            if not (batch.max_value and formula.units.max_value == "auto"):
-                found = mismatch.wrong_type(formula, type_name(batch.values), batch.name)
-                report(formula.options.on_mismatch, found, RangeWarning)
+            self._check_shape_and_type(batch, n_channels)
         if formula.mean_image is not None:
-            size = tuple(map(batch.length, layout.canonical_axes(given)[2:]))
-            formula.check_size(size, batch.name)
-        axes, shape = batch.axes, tuple(batch.values.shape)
+            pixel_axes = layout.canonical_axes(self.source_layout)[2:]
+            formula.check_size(tuple(map(batch.length, pixel_axes)), batch.name)
+
+        axes = batch.axes
+        shape = tuple(batch.values.shape)
         if formula.options.output_layout is not None:
-            axes = layout.matching_axes(axes, given, self.target_layout)
+            axes = layout.matching_axes(axes, self.source_layout, self.target_layout)
             shape = layout.rearranged_shape(shape, batch.axes, axes)
 
-        chosen = self.inverse_type if self.inverse else formula.options.dtype
+        dtype = self.inverse_type if self.inverse else formula.options.dtype
         if out is not None:
-            chosen = outputs.check_out_form(out, batch.values, shape, chosen)
-        dtype = chosen or default_output_type(type_name(batch.values))
+            dtype = outputs.check_out_form(out, batch.values, shape, dtype)
+        if dtype is None:
+            dtype = default_output_type(type_name(batch.values))
         if dtype == "bfloat16" and not is_tensor(batch.values if out is None else out):
             raise ValueError(
                 "NumPy has no bfloat16. Pass a torch tensor, or choose dtype='float16'."
             )
         return Result(axes, shape, dtype)
+
+    def _check_shape_and_type(self, batch: Batch, n_channels: int | None) -> None:
+        """Run the rules that need no values, and so also hold on devices and under tracers."""
+        formula = self.formula
+        on_mismatch = formula.options.on_mismatch
+        report(on_mismatch, mismatch.wrong_result_type(formula), RangeWarning)
+        if formula.per_image is not None and (n_channels is None or batch.axes == "NC"):
+            batch.check_shape(formula.options, per_image=formula.per_image.per_channel)
+        follows_declared_depth = batch.max_value and formula.units.max_value == "auto"
+        if not follows_declared_depth:
+            finding = mismatch.wrong_type(formula, type_name(batch.values), batch.name)
+            report(on_mismatch, finding, RangeWarning)
 
     def affine(
         self,
@@ -220,7 +304,9 @@ class Plan:
         colour: str | None,
         terms: PerImageTerms | None,
     ) -> Affine:
-        formula, masked = self.formula, pixels.missing is not None
+        """Return the map for these pixels, measuring each image first if the formula says so."""
+        formula = self.formula
+        masked = pixels.missing is not None
         n_channels = pixels.values.shape[1]
         if terms is None and formula.per_image and 0 not in pixels.values.shape:
             nodata = formula.options.nodata_in(source)
@@ -231,12 +317,14 @@ class Plan:
 
         key = (source, target, n_channels, colour, masked)
         is_constant = self.keeps_affines and terms is None
-        if is_constant and (affine := self._affines.get(key)) is not None:
+        affine = self._affines.get(key) if is_constant else None
+        if affine is not None:
             return affine
         if self.inverse:
             affine = formula.inverse_affine(source, target, n_channels)
         else:
             affine = formula.affine(source, target, n_channels, colour=colour, masked=masked)
+        # While a CUDA graph is captured, tensors are not really computed, so they cannot be kept.
         if is_constant and not (is_tensor(formula.std) and host.is_capturing()):
             nbytes = 1 if formula.mean_image is None else 2 * formula.mean_image.nbytes
             keep(self._affines, key, affine, min(_MAX_AFFINE_BYTES // nbytes, _MAX_AFFINES))
@@ -247,69 +335,127 @@ class Plan:
     ) -> None:
         """Put the result in ``out[index]``: straight there, unless out is a store or tracked."""
         tensors = [array for array in (batch.values, out) if is_tensor(array)]
-        in_memory = isinstance(out, np.ndarray) or is_tensor(out)
-        if in_memory and not self.inverse and not (tensors and is_tracked(*tensors)):
+        is_in_memory = isinstance(out, np.ndarray) or is_tensor(out)
+        if is_in_memory and not self.inverse and not (tensors and is_tracked(*tensors)):
             self(batch, out[index], terms)
             return
         result = self.prepare(batch, None, terms, copy=True)()
-        needs_array = is_tensor(result) and not is_tensor(out)
-        out[index] = host.view_as_array(result) if needs_array else result
+        if is_tensor(result) and not is_tensor(out):
+            result = host.view_as_array(result)
+        out[index] = result
 
-    def pixel_check(self, source: str) -> PixelCheck | None:
+    def value_check(self, source: str) -> ValueCheck | None:
+        """Return the check for input of this type, or None if its values need none."""
         if source not in self._checks:
             limits = None if self.inverse else mismatch.limits_for(self.formula, source)
-            self._checks[source] = limits and PixelCheck(self.formula, source, limits)
+            check = None
+            if limits is not None:
+                check = ValueCheck(self.formula, source, limits, self.history)
+            self._checks[source] = check
         return self._checks[source]
+
+    def reads_values_of(self, batch: Batch) -> bool:
+        """Tell whether a check would read this batch's values. Under a tracer there are none."""
+        x = batch.values
+        if is_tensor(x) and is_tracked(x.detach()):
+            return False
+        check = self.value_check(type_name(x))
+        return check is not None and check.can_read(x)
+
+    def check_values(self, batch: Batch, terms: PerImageTerms | None = None) -> None:
+        """Check a batch's values as ``prepare`` does, without preparing to write anything."""
+        source = type_name(batch.values)
+        check = self.value_check(source)
+        if check is None:
+            return
+        pixels = self._pixels_to_check(batch)
+        if not check.bind(pixels)(pixels.values):
+            target = self.describe(batch).dtype
+            check(pixels, lambda: self.affine(pixels, source, target, None, terms), batch.name)
+
+    def shows_range(self, batch: Batch) -> bool:
+        """Tell whether checking this part of X would say enough about the range of all of it."""
+        check = self.value_check(type_name(batch.values))
+        return check is None or check.shows_range(self._pixels_to_check(batch))
+
+    def preview(self, batches: Iterable[Batch]) -> None:
+        """Record whether any batch of a list is in range, so that a dark one may come first."""
+        for batch in batches:
+            check = self._for_declared_depth(batch).value_check(type_name(batch.values))
+            if check is not None and check.heeds_suspicions and self.reads_values_of(batch):
+                check.shows_range(self._pixels_to_check(batch))
+
+    def refuses_missing(self, source: str, target: str) -> bool:
+        """Tell whether NaN in the input would become an integer, with no value to stand for it."""
+        if source in INTEGER_RANGES or target not in INTEGER_RANGES:
+            return False
+        options = self.formula.options
+        stand_in = options.nodata_in(target) if self.inverse else options.fill_value
+        return stand_in is None or math.isnan(stand_in)
+
+    def _pixels_to_check(self, batch: Batch) -> Pixels:
+        pixels = batch.pixels(self.source_layout)
+        if is_tensor(batch.values):
+            pixels = pixels.map(lambda tensor: host.on_host_as_array(tensor.detach()))
+        return pixels.marking(self.formula.options.nodata)
 
     def _prepare_subclass(
         self, batch: Batch, out: object, terms: PerImageTerms | None, copy: bool
     ) -> Callable[[], Array]:
-        x, plain = batch.values, host.without_subclass(batch.values)
+        """Prepare for a tensor with metadata, such as MONAI's, whose class the result keeps."""
+        x = batch.values
+        plain = host.without_subclass(x)
         write = self.prepare(batch._replace(values=plain), out, terms, copy=copy)
 
         def write_as_subclass() -> Array:
             result = write()
             if out is not None:
                 return out
-            return x if result is plain else host.like_subclass(result, x)
+            if result is plain:  # written in place
+                return x
+            return host.like_subclass(result, x)
 
         return write_as_subclass
 
     def _prepare_tracked(
         self, batch: Batch, out: object, terms: PerImageTerms | None
     ) -> Callable[[], Array]:
+        """Prepare for a tensor that autograd or a tracer follows."""
         if out is not None:
             raise ValueError("Gradients cannot flow into out. Leave it out, or detach X.")
-        plain, source = batch._replace(values=batch.values.detach()), type_name(batch.values)
-        # Under autograd alone, the values can still be looked at.
-        if not is_tracked(plain.values) and terms is None and (check := self.pixel_check(source)):
-            target = self.describe(plain).dtype
-            pixels = plain.pixels(self.source_layout).map(host.on_host_as_array)
-            pixels = pixels.marking(self.formula.options.nodata)
-            if not check.bind(pixels)(pixels.values):
-                affine = self.formula.affine(source, target, plain.length("C"))
-                check(pixels, affine, batch.name)
+        if self.type_is_implied and self.inverse_type is not None and batch.values.requires_grad:
+            raise ValueError(
+                f"This {self.formula.owner} was fitted on {self.inverse_type}, so its inverse "
+                "gives that type, which cannot carry gradients. Pass dtype='float32' for floats in "
+                f"the model's range, or dtype={self.inverse_type!r} to give the gradients up."
+            )
+        if terms is None and self.reads_values_of(batch):
+            self.describe(batch)
+            self.check_values(batch)
         return lambda: self.tracked(batch, terms)
 
     def tracked(self, batch: Batch, terms: PerImageTerms | None = None) -> Array:
-        """The result for a tensor, by operations that autograd and torch.compile can follow."""
+        """Return the result for a tensor, by operations that autograd and tracers can follow."""
         from imgnorm._backends.torch import operations, plain
 
-        axes, _, target = self.describe(batch)
-        x, canonical = batch.values, layout.canonical_axes(self.source_layout)
+        result = self.describe(batch)
+        canonical = layout.canonical_axes(self.source_layout)
+        x = batch.values
         if not self.inverse:
             x = plain.refusing_other_types(x, self.formula)
+        source = type_name(x)
         device = x.device if self.backend.device is None else self.backend.torch_device(x)
+
         pixels = Pixels(layout.rearrange(x.to(device), batch.axes, canonical))
         pixels = pixels.marking(self.formula.options.nodata)
-        affine = self.affine(pixels, type_name(x), target, None, terms)
-        y = operations.apply_tracked(pixels, affine, type_name(x), target)
-        y = layout.rearrange(y, canonical, axes).to(x.device)
+        affine = self.affine(pixels, source, result.dtype, None, terms)
+        y = operations.apply_tracked(pixels, affine, source, result.dtype)
+        y = layout.rearrange(y, canonical, result.axes).to(x.device)
         return y if self.formula.options.output_layout is None else y.contiguous()
 
 
 class _Launch:
-    """What is checked and decided for the first batch of a form, and holds for all the others."""
+    """What is checked and decided for one batch, and holds for all others of its shape and type."""
 
     def __init__(
         self,
@@ -320,51 +466,75 @@ class _Launch:
         may_overwrite: bool,
         terms: PerImageTerms | None,
     ) -> None:
-        formula, x = plan.formula, batch.values
-        self._backend, self._nodata = plan.backend, formula.options.nodata
-        self.source, self.result = type_name(x), plan.describe(batch, out)
+        formula = plan.formula
+        self._backend = plan.backend
+        self._nodata = formula.options.nodata
+        self._write: Write | None = None  # bound on first use
+        self.source = type_name(batch.values)
+        self.result = plan.describe(batch, out)
         self.view_input = layout.to_canonical(batch.axes, plan.source_layout)
         self._view_result = layout.to_canonical(self.result.axes, plan.source_layout)
-        self._write: Write | None = None  # bound on first use
 
-        keeps_order = formula.options.output_layout is None and batch.colour is None
-        self.contiguous_shape = None if keeps_order else self.result.shape
-        self.in_place = (
-            may_overwrite
-            and (self.source, batch.axes) == (self.result.dtype, self.result.axes)
-            and batch.colour is batch.missing is None
-            and (keeps_order or (x.is_contiguous() if is_tensor(x) else x.flags.c_contiguous))
-        )
+        # A result has its input's memory order, unless a layout was asked for or X is a picture.
+        keeps_memory_order = formula.options.output_layout is None and batch.colour is None
+        self.contiguous_shape = None if keeps_memory_order else self.result.shape
+        self.in_place = may_overwrite and self._result_fits_in(batch, keeps_memory_order)
 
-        own, pixels = formula.per_image, self.pixels(values, batch.missing)
-        # Given statistics may have had a mask, which left out the very pixels that would be found.
-        self.check = None if own and terms is not None else plan.pixel_check(self.source)
-        self.looks_right = self.check.bind(pixels) if self.check else lambda values: True
+        self.refuses_missing = plan.refuses_missing(self.source, self.result.dtype)
+        self.check = plan.value_check(self.source)
+        # Statistics that are given may have had a mask, which hid what the check would find.
+        if formula.per_image is not None and terms is not None:
+            self.check = None
+        self.is_cleared: Callable[[Array], bool] = lambda values: True
+        if self.check is not None:
+            self.is_cleared = self.check.bind(self.pixels(values, batch.missing))
+
+    def _result_fits_in(self, batch: Batch, keeps_memory_order: bool) -> bool:
+        """Tell whether the result has the type, the axes and the memory order of the batch."""
+        if self.source != self.result.dtype or batch.axes != self.result.axes:
+            return False
+        if batch.colour is not None or batch.missing is not None:
+            return False
+        if keeps_memory_order:
+            return True
+        x = batch.values
+        return x.is_contiguous() if is_tensor(x) else x.flags.c_contiguous
 
     def pixels(self, values: Array, missing: Array | None) -> Pixels:
-        missing = None if missing is None else self.view_input(missing)
+        """Return the values in canonical order, with every missing pixel marked."""
+        if missing is not None:
+            missing = self.view_input(missing)
         return Pixels(self.view_input(values), missing).marking(self._nodata)
 
     def write(self, pixels: Pixels, affine: Affine, out: Array) -> None:
-        out = self._view_result(np.asarray(out) if isinstance(out, np.ndarray) else out)
+        if isinstance(out, np.ndarray):
+            out = np.asarray(out)  # the kernels take no subclass, such as a memory map
+        out = self._view_result(out)
         if self._write is None:
             self._write = self._backend.bind(pixels, affine, out, self.in_place)
         self._write(pixels, affine, out)
 
-    def function(self, affine: Affine, x: Array, values: Array, out: Array) -> Repeat:
-        """The call that has just been made, with every decision made. It holds on to no pixels."""
+    def shortcut(self, affine: Affine, x: Array, values: Array, out: Array) -> Shortcut:
+        """Return the call that has just been made as one function, which keeps no pixels alive."""
         assert self._write is not None
-        write, allocate = self._backend.with_affine(self._write, affine), outputs.allocator(out)
-        view_input, view_result, looks_right = self.view_input, self._view_result, self.looks_right
-        as_array, as_tensor = (None, None) if values is x else host.bind_views(x, out)
+        write = self._backend.with_affine(self._write, affine)
+        allocate = outputs.allocator(out)
+        # Local names are quicker than attributes, which shows in a call of two microseconds.
+        view_input = self.view_input
+        view_result = self._view_result
+        is_cleared = self.is_cleared
+        refuses_missing = self.refuses_missing
+        as_array = as_tensor = None
+        if values is not x:
+            as_array, as_tensor = host.bind_views(x, out)
 
-        def function(x: Array) -> Array | None:
+        def shortcut(x: Array) -> Array | None:
             values = x if as_array is None else as_array(x)
             pixels = view_input(values)
-            if not looks_right(pixels):
+            if not is_cleared(pixels) or (refuses_missing and has_missing(Pixels(pixels))):
                 return None
             out = allocate(values)
             write(pixels, view_result(out))
             return out if as_tensor is None else as_tensor(out)
 
-        return function
+        return shortcut

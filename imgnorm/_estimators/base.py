@@ -12,17 +12,17 @@ import numpy as np
 from sklearn.utils.metadata_routing import UNUSED
 
 from imgnorm._backends.backend import Backend
-from imgnorm._core import parameters
+from imgnorm._core import mismatch, parameters
 from imgnorm._core.arrays import INVERSE_TYPES, OUTPUT_TYPES, parse_dtype, to_numpy
 from imgnorm._core.formula import Formula, Options
 from imgnorm._core.layout import Names
-from imgnorm._core.messages import report
+from imgnorm._core.messages import RangeWarning, report
 from imgnorm._core.serialization import check_keys, read_count
 from imgnorm._core.statistics import NOTHING, Statistics
 from imgnorm._core.typing import Batched, Device, DType, Images, Keys
 from imgnorm._core.units import Units
 from imgnorm._engine.transform import Plan
-from imgnorm._estimators.caches import cached_plan
+from imgnorm._estimators.caches import cached_plan, history_of
 from imgnorm._estimators.step import State, Step, is_frame, no_data
 from imgnorm._export import Constants, mean_std, to_display
 from imgnorm._sources import open_source
@@ -98,7 +98,11 @@ class Transformer(Step):
         raise NotImplementedError
 
     def _plan(self) -> Plan:
-        return cached_plan(self, None, self._build_plan)
+        return cached_plan(self, None, self._build_plan_with_history)
+
+    def _build_plan_with_history(self) -> Plan:
+        plan = self._build_plan()
+        return replace(plan, history=history_of(self, plan.formula.units.max_value))
 
     @overload
     def transform(self, X: Batched, *, out: None = None) -> Batched: ...
@@ -137,7 +141,8 @@ class Transformer(Step):
         Y : images
             Results of ``transform``.
         dtype : str, NumPy dtype or torch dtype, default=None
-            The type of that input; floats by default. Integers are rounded and clipped.
+            The type of that input. Integers are rounded and clipped. The default is floats, or,
+            after a fit on arrays of one integer type under ``max_value="auto"``, that type.
 
         Returns
         -------
@@ -149,9 +154,18 @@ class Transformer(Step):
 
     def _inverse_plan(self, dtype: DType) -> Plan:
         name = parse_dtype(dtype, INVERSE_TYPES)
-        return cached_plan(
-            self, ("inverse", name), lambda: replace(self._plan(), inverse=True, inverse_type=name)
-        )
+
+        def build() -> Plan:
+            plan = replace(self._plan(), inverse=True, inverse_type=name)
+            if name is None and plan.formula.units.max_value == "auto":
+                return replace(plan, inverse_type=self._fitted_type(), type_is_implied=True)
+            return plan
+
+        return cached_plan(self, ("inverse", name), build)
+
+    def _fitted_type(self) -> str | None:
+        """Return the integer type that the inverse gives under "auto", or None for floats."""
+        return self._fitted_statistics().input_type
 
     @overload
     def to_torch(self, *, plain: Literal[False] = False) -> "Normalize": ...
@@ -171,6 +185,7 @@ class Transformer(Step):
         imgnorm.nn.Normalize or imgnorm.nn.PlainNormalize
             That of a ``JitterNormalizer`` jitters in training mode.
         """
+        check_result_type(self._plan())
         return self._module(parameters.check_flag("plain", plain))
 
     def _module(self, plain: bool) -> "Normalize | PlainNormalize":
@@ -194,7 +209,7 @@ class Transformer(Step):
             ``(x - mean) / std`` equals ``transform``. It is an error where no two constants can
             do that, and where full brightness is not known.
         """
-        return mean_std(self._plan().formula, self._fitted_statistics(), max_value)
+        return mean_std(self._plan().formula, max_value)
 
     def to_display(self, Y: Images) -> Any:
         """Undo the normalising, and give images for ``imshow``.
@@ -292,6 +307,12 @@ def plan_of(normalizer: object) -> Plan:
     if not isinstance(normalizer, Transformer):
         raise TypeError(f"normalizer must be one of imgnorm's normalisers; got {normalizer!r:.80}.")
     return normalizer._plan()
+
+
+def check_result_type(plan: Plan) -> None:
+    """Report an unsigned ``dtype`` before a module is made, since modules do not check it."""
+    formula = plan.formula
+    report(formula.options.on_mismatch, mismatch.wrong_result_type(formula), RangeWarning)
 
 
 def merge_in_order(own: AnyTransformer, parts: list[AnyTransformer]) -> AnyTransformer:

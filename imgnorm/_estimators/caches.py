@@ -17,7 +17,8 @@ from imgnorm._backends.backend import Backend
 from imgnorm._core.arrays import is_tensor, keep
 from imgnorm._core.formula import Options
 from imgnorm._core.statistics import NOTHING, Statistics
-from imgnorm._engine.fit import FitSpec
+from imgnorm._engine.checks import History
+from imgnorm._engine.measurements import FitSpec
 from imgnorm._engine.transform import Plan
 from imgnorm._estimators.step import State, Step
 
@@ -78,6 +79,7 @@ class Run:
 _snapshots: WeakKeyDictionary[Step, _Snapshot] = WeakKeyDictionary()
 _runs: WeakKeyDictionary[Step, Run] = WeakKeyDictionary()
 _locks: WeakKeyDictionary[Step, "threading.RLock"] = WeakKeyDictionary()
+_histories: WeakKeyDictionary[Step, tuple[object, History]] = WeakKeyDictionary()
 _settings: dict[Hashable, Settings] = {}
 
 if hasattr(os, "register_at_fork"):
@@ -98,6 +100,13 @@ def cached_plan(estimator: Step, key: Hashable, build: Callable[[], Plan]) -> Pl
     if plan is None:
         plan = snapshot.plans[key] = build()
     return plan
+
+
+def history_of(estimator: Step, max_value: object) -> History:
+    """Return what the estimator has been given so far. A new ``max_value`` starts it afresh."""
+    if estimator not in _histories or _histories[estimator][0] != max_value:
+        _histories[estimator] = (max_value, History())
+    return _histories[estimator][1]
 
 
 def keep_plans(estimator: Step) -> None:

@@ -1,19 +1,80 @@
 """Normalising by constants that are given, or that a pretrained model brings."""
 
-from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, ClassVar
 
+import numpy as np
 from numpy.typing import ArrayLike
+from sklearn.exceptions import NotFittedError
 
 from imgnorm._core import parameters
+from imgnorm._core.arrays import type_name
 from imgnorm._core.formula import Formula, Options, fixed_formula
 from imgnorm._core.presets import PRESETS
+from imgnorm._core.serialization import read_input_type
+from imgnorm._core.typing import Images
 from imgnorm._estimators.base import Normalizer
+from imgnorm._estimators.step import State
 from imgnorm._formats.model_config import read_model_config
 
 
+class ConstantNormalizer(Normalizer):
+    """The base of the normalisers whose mean and std are given. Fitting only describes X."""
+
+    _can_jitter = True
+    _notes: ClassVar = {**Normalizer._notes, "_input_type": str}
+    _private_state = tuple(_notes)
+
+    _input_type: str | None = None
+
+    @property
+    def mean_(self) -> np.ndarray:
+        """The mean of each channel, in the model's units and order."""
+        return self._for_each_channel(self._fitted_formula().mean)
+
+    @property
+    def std_(self) -> np.ndarray:
+        """The standard deviation of each channel, in the model's units and order."""
+        return self._for_each_channel(self._fitted_formula().std)
+
+    def _fitted_formula(self) -> Formula:
+        if not hasattr(self, "n_features_in_"):
+            raise NotFittedError(f"This {type(self).__name__} has mean_ and std_ only after fit.")
+        return self._plan().formula
+
+    def _for_each_channel(self, values: np.ndarray) -> np.ndarray:
+        # A read-only view, since an edit to it would not reach transform.
+        return np.broadcast_to(values, self.n_features_in_)
+
+    def _fitted_type(self) -> str | None:
+        return read_input_type(self._input_type)
+
+    def _recorded(self, X: Images, resume: bool) -> State:
+        state = super()._recorded(X, resume)
+        plan = (self if resume else self._unfitted())._build_plan()
+        types = {self._input_type} if resume else set()
+        for batch in self._unfitted()._open(X, plan).peek():
+            if batch is None:  # a file or a stream, which is not read
+                return state
+            types.add(plan.formula.units.inverse_type_for(type_name(batch.values), batch.colour))
+        return state | _common_input_type(types)
+
+    def _merged_state(self, fitted: Sequence["ConstantNormalizer"]) -> State:
+        state = super()._merged_state(fitted)
+        state.pop("_input_type", None)
+        return state | _common_input_type({each._input_type for each in fitted})
+
+
+def _common_input_type(types: set[str | None]) -> State:
+    """Return the state that makes the inverse give this type, if there is only one."""
+    if len(types) != 1 or None in types:
+        return {}
+    return {"_input_type": types.pop()}
+
+
 @dataclass(eq=False, repr=False)
-class FixedNormalizer(Normalizer, saved_as="FixedNormalizer"):
+class FixedNormalizer(ConstantNormalizer, saved_as="FixedNormalizer"):
     """Compute ``(x - mean) / std`` with given constants. It works without fitting.
 
     Parameters
@@ -39,6 +100,8 @@ class FixedNormalizer(Normalizer, saved_as="FixedNormalizer"):
 
     Attributes
     ----------
+    mean_, std_ : ndarray of shape (n_channels,)
+        The constants, in the model's units and order, after ``fit``.
     n_features_in_ : int
         The number of channels that ``fit`` saw.
 
@@ -58,8 +121,6 @@ class FixedNormalizer(Normalizer, saved_as="FixedNormalizer"):
     model_max_value: float = 1
     model_order: str = "RGB"
     clip_range: ArrayLike | None = None
-
-    _can_jitter = True
 
     @classmethod
     def from_preset(cls, name: str, **overrides: Any) -> "FixedNormalizer":
@@ -113,7 +174,7 @@ class FixedNormalizer(Normalizer, saved_as="FixedNormalizer"):
 
 
 @dataclass(eq=False, repr=False)
-class ImageNetNormalizer(Normalizer, saved_as="ImageNetNormalizer"):
+class ImageNetNormalizer(ConstantNormalizer, saved_as="ImageNetNormalizer"):
     """Normalise for torchvision's and timm's ImageNet weights. It works without fitting.
 
     RGB in 0..1 is normalised by mean 0.485, 0.456, 0.406 and std 0.229, 0.224, 0.225.
@@ -129,6 +190,8 @@ class ImageNetNormalizer(Normalizer, saved_as="ImageNetNormalizer"):
 
     Attributes
     ----------
+    mean_, std_ : ndarray of shape (n_channels,)
+        The constants, in the model's units and order, after ``fit``.
     n_features_in_ : int
         3, after ``fit``.
 
@@ -145,15 +208,12 @@ class ImageNetNormalizer(Normalizer, saved_as="ImageNetNormalizer"):
     max_value: float | str | None = "auto"
     input_order: str | None = "RGB"
 
-    _can_jitter = True
-
     def _formula(self, options: Options) -> Formula:
-        own = {"max_value": self.max_value, "input_order": self.input_order}
-        return fixed_formula(options, **PRESETS["imagenet"] | own)
+        return _preset_formula("imagenet", options, self.max_value, self.input_order)
 
 
 @dataclass(eq=False, repr=False)
-class VGG16MeanSubtractor(Normalizer, saved_as="VGG16MeanSubtractor"):
+class VGG16MeanSubtractor(ConstantNormalizer, saved_as="VGG16MeanSubtractor"):
     """Normalise for Caffe's, Keras's and DL4J's VGG16 weights. It works without fitting.
 
     BGR in 0..255 has 103.939, 116.779 and 123.68 subtracted. torchvision's own VGG16 weights
@@ -171,6 +231,8 @@ class VGG16MeanSubtractor(Normalizer, saved_as="VGG16MeanSubtractor"):
 
     Attributes
     ----------
+    mean_, std_ : ndarray of shape (n_channels,)
+        The constants, in the model's units and order, after ``fit``.
     n_features_in_ : int
         3, after ``fit``.
 
@@ -187,8 +249,12 @@ class VGG16MeanSubtractor(Normalizer, saved_as="VGG16MeanSubtractor"):
     max_value: float | str | None = "auto"
     input_order: str | None = "BGR"
 
-    _can_jitter = True
-
     def _formula(self, options: Options) -> Formula:
-        own = {"max_value": self.max_value, "input_order": self.input_order}
-        return fixed_formula(options, **PRESETS["vgg16"] | own)
+        return _preset_formula("vgg16", options, self.max_value, self.input_order)
+
+
+def _preset_formula(
+    preset: str, options: Options, max_value: object, input_order: str | None
+) -> Formula:
+    constants = PRESETS[preset] | {"max_value": max_value, "input_order": input_order}
+    return replace(fixed_formula(options, **constants), is_centred=True)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, overload
 
 import numpy as np
@@ -20,11 +20,12 @@ from imgnorm._engine.groups import (
     GroupsPlan,
     Label,
     as_labels,
+    distinct_labels,
     sorted_labels,
 )
 from imgnorm._engine.transform import Plan
-from imgnorm._estimators.base import CHANNELS, Transformer, plan_of
-from imgnorm._estimators.caches import have_same_params, lock_of
+from imgnorm._estimators.base import CHANNELS, Transformer, check_result_type, plan_of
+from imgnorm._estimators.caches import cached_plan, have_same_params, history_of, lock_of
 from imgnorm._estimators.learner import Learner, no_valid_pixel
 from imgnorm._estimators.step import State, no_data
 from imgnorm._sources import refuse_stream
@@ -136,7 +137,7 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
     def transform(self, X: Images, *, out: Any = None, groups: ArrayLike | None = None) -> Any: ...
     def transform(self, X: Images, *, out: Any = None, groups: ArrayLike | None = None) -> Any:
         """Normalise each image as its group's normaliser does. ``groups`` is as for ``fit``."""
-        return self._apply(X, groups, plan_of, out)
+        return self._apply(X, groups, self._plan_of_member, out)
 
     @overload
     def inverse_transform(
@@ -150,7 +151,15 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
         self, Y: Images, *, dtype: DType = None, groups: ArrayLike | None = None
     ) -> Any:
         """Find the input of type ``dtype`` that would give Y. ``groups`` is as for ``fit``."""
+        # All the groups give one type, so that it does not depend on which of them are in Y.
+        if dtype is None and len({each._fitted_type() for each in self._members.values()}) > 1:
+            return self._apply(Y, groups, lambda member: replace(member._plan(), inverse=True))
         return self._apply(Y, groups, lambda member: member._inverse_plan(dtype))
+
+    def _plan_of_member(self, member: Learner) -> Plan:
+        """Return a group's plan with the history of all groups, since they share a pipeline."""
+        history = history_of(self, getattr(member, "max_value", None))
+        return cached_plan(member, history, lambda: replace(member._plan(), history=history))
 
     def merge(self, *others: "GroupedNormalizer") -> "GroupedNormalizer":
         """Make a new normaliser with every group of these, each fitted on all of its data."""
@@ -185,6 +194,7 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
         if not parameters.check_flag("plain", plain):
             raise ValueError("The module of a GroupedNormalizer is always plain. Leave plain out.")
         plans = self._plans(self._fitted_labels(), plan_of)
+        check_result_type(plans[0])
         pooled = [self.pooled_._plan()] if self.unknown == "pooled" else []
         return PlainNormalize([plan.formula for plan in plans + pooled], n_groups=len(plans))
 
@@ -240,7 +250,7 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
         X, accumulator.labels = find_groups(X, groups, self.by, accumulator.options)
         names = known._measure(X, accumulator, mask, resume=bool(members))
         learned: dict[Label, Learner] = {}
-        for label, statistics in accumulator.totals().items():
+        for label, statistics in accumulator.finish_groups().items():
             # Deriving the first group's attributes shows whether the parameters suit the data.
             state = known._state_for(statistics, lazily=bool(learned))
             learned[label] = copy.copy(blank)._replace_fitted(state | names)
@@ -265,7 +275,7 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
         refuse_stream(X)
         first = self._member(self._fitted_labels()[0])
         X, labels = find_groups(X, groups, self.by, self._learner()._options())
-        distinct = labels.distinct() or self._fitted_labels()[:1]
+        distinct = distinct_labels(labels) or self._fitted_labels()[:1]
         plans = self._plans(distinct, get_plan)
         source = first._open(X, plans[0])
         labels.check_count(source.count())
@@ -282,6 +292,11 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
 
     def _plans(self, labels: list[Label], get_plan: Callable[[Learner], Plan]) -> list[Plan]:
         unseen = [label for label in labels if label not in self._members]
+        if unseen and type(unseen[0]) is not type(self.groups_[0]):
+            raise ValueError(
+                f"Group {unseen[0]!r} was not fitted: the groups are {self.groups_!r:.200}. "
+                f"Convert the labels to {type(self.groups_[0]).__name__}, as they were in fit."
+            )
         if unseen and self.unknown != "pooled":
             cause = f"Group {unseen[0]!r} was not fitted: the groups are {self.groups_!r:.200}. "
             cure = Cure("unknown", "pooled")

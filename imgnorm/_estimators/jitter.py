@@ -203,6 +203,9 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
             return self.set_params(normalizer=clone(inner))._holding(inner, n_draws)
         return self._replace_fitted({"_n_draws": n_draws} if n_draws else {})
 
+    def _fitted_type(self) -> str | None:
+        return self._inner()._fitted_type()
+
     def _fitted_statistics(self) -> Statistics:
         return self._inner()._statistics
 

@@ -11,15 +11,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.exceptions import NotFittedError
 
-from imgnorm._core import mismatch, parameters, serialization
+from imgnorm._core import fit_rules, parameters, serialization
 from imgnorm._core.arrays import form_of, keep
 from imgnorm._core.formula import Formula, Options
 from imgnorm._core.messages import report
+from imgnorm._core.ranges import OVERSHOOT, UNDERSHOOT, Expected
 from imgnorm._core.serialization import check_keys, read_count
 from imgnorm._core.statistics import NOTHING, Statistics
 from imgnorm._core.typing import Images
-from imgnorm._core.units import Expected
-from imgnorm._engine.fit import Accumulator, FitSpec
+from imgnorm._engine.fit import Accumulator
+from imgnorm._engine.measurements import FitSpec
 from imgnorm._estimators import caches
 from imgnorm._estimators.base import CHANNELS, NAMES, Normalizer
 from imgnorm._estimators.persistence import read_attributes
@@ -105,12 +106,11 @@ class Learner(Normalizer):
         state = self._learn(x, None, None, resume=True)
         if self._is_lazy(state):  # so only the statistics and the count change from call to call
             run.state, run.statistics = state, state["_statistics"]
-            # Otherwise it may have seen only floats in 0..1 and black frames, and must still look.
-            is_settled = self._learned_with.get("max_value") or mismatch.is_above_one(
-                run.statistics
-            )
+            # Otherwise it may have seen only floats in 0..1 and black frames, and must still check.
+            has_seen_integers = run.statistics.pixels.maximum.max() > OVERSHOOT
+            is_settled = self._learned_with.get("max_value") or has_seen_integers
             if is_settled and form not in run.functions and caches.is_immutable(run.params):
-                keep(run.functions, form, self._accumulator().function_for(x))
+                keep(run.functions, form, self._accumulator().shortcut_for(x))
         return state
 
     def _in_colour(self: Self) -> Self:
@@ -138,14 +138,20 @@ class Learner(Normalizer):
         earlier = self._current_statistics() if resume else NOTHING
         accumulator = self._accumulator(earlier, sample_weight)
         names = self._measure(X, accumulator, mask, resume=earlier.n_images > 0)
-        statistics = accumulator.total()
+        statistics = accumulator.finish()
         if not resume and statistics.n_images == 0:
             raise no_data()
         if not resume and not statistics.pixels.weight.any():
             raise no_valid_pixel("X")
         if statistics.n_images == earlier.n_images:
             return self._fitted_state()
-        return self._state_for(statistics, lazily=earlier.n_images > 0) | names
+        state = self._state_for(statistics, lazily=earlier.n_images > 0) | names
+        if not resume:
+            self._check_accuracy(statistics, state)
+        return state
+
+    def _check_accuracy(self, statistics: Statistics, attributes: State) -> None:
+        """Report fitted attributes that the statistics are too coarse to give."""
 
     def _measure(self, X: Images, accumulator: Accumulator, mask: object, resume: bool) -> State:
         """Give X to the accumulator, and return the state that names its channels."""
@@ -212,7 +218,7 @@ class Learner(Normalizer):
     def _takes_max_value(self) -> bool:
         """Whether the statistics are in 0..1, as a ``max_value`` makes the input."""
         low, high = self._statistics.pixels.extremes()
-        in_range = not ((low < -0.25) | (high > 1.25)).any()
+        in_range = not ((low < UNDERSHOOT) | (high > OVERSHOOT)).any()
         return in_range or self._learned_with["max_value"] is not None
 
     def _merged_state(self: Self, fitted: Sequence[Self]) -> State:
@@ -222,7 +228,7 @@ class Learner(Normalizer):
             each._current_statistics()._replace(source=f"normaliser {number}")
             for number, each in enumerate(fitted, 1)
         ]
-        statistics = self._accumulator().spec.merged(parts)._replace(source=NOTHING.source)
+        statistics = self._accumulator().spec.merged_fits(parts)._replace(source=NOTHING.source)
         return fitted[0]._picked(NAMES) | fitted[0]._state_for(statistics)
 
     def _learned(self, name: str) -> np.ndarray:
@@ -247,6 +253,8 @@ class Learner(Normalizer):
         centre: np.ndarray,
         scale: np.ndarray,
         clip: tuple[np.ndarray, np.ndarray] | None = None,
+        *,
+        is_centred: bool,
     ) -> Formula:
         """With the units and the expected input that go with the statistics."""
         self._current_statistics()
@@ -255,10 +263,19 @@ class Learner(Normalizer):
         if statistics.n_channels:  # not if the attributes were set by hand
             expected = Expected.of_fitted(statistics.pixels, statistics.depths, learned_with)
         units = self._fit_spec().units
-        return Formula(centre, scale, options, units, centre.size, clip, expected=expected)
+        return Formula(
+            centre,
+            scale,
+            options,
+            units,
+            centre.size,
+            clip,
+            expected=expected,
+            is_centred=is_centred,
+        )
 
     def _check_percentiles(self, options: Options, low: np.ndarray, high: np.ndarray) -> None:
-        report(options.on_mismatch, mismatch.tied_percentiles(self._statistics, low, high))
+        report(options.on_mismatch, fit_rules.tied_percentiles(self._statistics, low, high))
 
     def _saved_state(self) -> tuple[State, State]:
         fitted, internal = super()._saved_state()
@@ -267,7 +284,9 @@ class Learner(Normalizer):
         self._current_statistics()
         fitted |= {name: value for name, value in self._fitted_state().items() if name[0] != "_"}
         plain = serialization.statistics_to_plain(self._statistics, packed=True)
-        kept = {name: plain[name] for name in ("grey", "depths", "scales", "statistics")}
+        kept = {
+            name: plain[name] for name in ("grey", "depths", "scales", "input_type", "statistics")
+        }
         return fitted, {"learned_with": dict(self._learned_with), **kept, **internal}
 
     def _restored_state(self, fitted: State, internal: State) -> State:
@@ -278,7 +297,7 @@ class Learner(Normalizer):
                 "again, or give numbers of your own to FixedNormalizer."
             )
         required = ["learned_with", "grey", "depths", "statistics"]
-        check_keys("internal", internal, required, optional=["scales"])
+        check_keys("internal", internal, required, optional=["scales", "input_type"])
         check_keys("learned_with", internal["learned_with"], self._meaning_now())
         check_keys("fitted", fitted, ["n_features_in_", "n_samples_seen_"], open_ended=True)
         self._learned_with = internal["learned_with"]

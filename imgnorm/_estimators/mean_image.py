@@ -15,11 +15,12 @@ from sklearn.exceptions import NotFittedError
 from imgnorm._core import parameters
 from imgnorm._core.formula import Formula, Options
 from imgnorm._core.layout import canonical_axes
+from imgnorm._core.ranges import Expected
 from imgnorm._core.serialization import check_keys, read_numbers
 from imgnorm._core.statistics import Statistics
 from imgnorm._core.typing import Images
-from imgnorm._core.units import Expected, Units
-from imgnorm._engine.fit import FitSpec
+from imgnorm._core.units import Units
+from imgnorm._engine.measurements import FitSpec
 from imgnorm._estimators.base import CHANNELS, Normalizer
 from imgnorm._estimators.learner import Learner
 from imgnorm._estimators.step import State
@@ -213,6 +214,7 @@ class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
             mean_image=image,
             crop=bool(self.crop),
             expected=expected,
+            is_centred=True,
             order_unknown=order_unknown,
         )
 

@@ -22,11 +22,12 @@ from imgnorm._core.messages import report
 from imgnorm._core.typing import Batched, DType, Images
 from imgnorm._core.units import Units
 from imgnorm._engine.per_image import PerImageCollector
+from imgnorm._engine.rows import RowCursor
 from imgnorm._engine.transform import Plan
 from imgnorm._estimators.base import Normalizer
 from imgnorm._estimators.step import State
 from imgnorm._sources import refuse_stream
-from imgnorm._sources.base import Source
+from imgnorm._sources.base import NextTerms, Source
 from imgnorm._sources.xarray import labelled_mask
 
 
@@ -121,7 +122,8 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
             return super().transform(X, out=out)
         refuse_stream(X)
         plan, source, measured = self._measure(X, mask)
-        return source.apply(plan, out, _Rows(measured).take)
+        _, next_terms = _terms_by_row(measured)
+        return source.apply(plan, out, next_terms)
 
     def statistics(self, X: Images, mask: Images | None = None) -> ImageStatistics:
         """Measure each image, as ``transform`` does.
@@ -170,10 +172,10 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
         formula = replace(plan.formula, per_image=plain, n_channels=offset.shape[1])
         input_type = parse_dtype(dtype, INVERSE_TYPES)
         plan = Plan(formula, plan.backend, inverse=True, inverse_type=input_type)
-        rows = _Rows(PerImageScaling(offset, np.zeros_like(offset), scale, offset, offset))
-        restored = self._open(Y, plan).apply(plan, None, rows.take)
-        if rows.n_taken < len(offset):
-            raise rows.mismatch("only")
+        measured = PerImageScaling(offset, np.zeros_like(offset), scale, offset, offset)
+        cursor, next_terms = _terms_by_row(measured)
+        restored = self._open(Y, plan).apply(plan, None, next_terms)
+        cursor.check_count()
         return restored
 
     def _module(self, plain: bool) -> Any:
@@ -209,23 +211,24 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
         if n_channels is not None and not own.per_channel:
             raise ValueError("With per_channel=False the channels share one pair of percentiles.")
         units = Units.for_rgb(self.input_order)
-        return Formula(np.zeros(()), np.ones(()), options, units, n_channels, per_image=own)
-
-
-class _Rows:
-    """Hands each batch the statistics of its own images."""
-
-    def __init__(self, measured: PerImageScaling) -> None:
-        self._measured, self.n_taken = measured, 0
-
-    def take(self, n_images: int) -> PerImageScaling:
-        self.n_taken += n_images
-        if self.n_taken > len(self._measured.std):
-            raise self.mismatch("at least")
-        return self._measured.select(slice(self.n_taken - n_images, self.n_taken))
-
-    def mismatch(self, qualifier: str) -> ValueError:
-        return ValueError(
-            f"The statistics are of {len(self._measured.std)} image(s), but there are {qualifier} "
-            f"{self.n_taken}. Pass those of the same images."
+        return Formula(
+            np.zeros(()),
+            np.ones(()),
+            options,
+            units,
+            n_channels,
+            per_image=own,
+            is_centred=own.method != "minmax",
         )
+
+
+def _terms_by_row(measured: PerImageScaling) -> tuple[RowCursor, NextTerms]:
+    """Return a cursor over the images' statistics, and the function that hands them out."""
+    rows = range(len(measured.std))
+    cursor = RowCursor(rows, "statistics", "Pass those of the same images.")
+
+    def next_terms(n_images: int) -> PerImageScaling:
+        taken = cursor.take(n_images)
+        return measured.select(slice(taken.start, taken.stop))
+
+    return cursor, next_terms

@@ -6,14 +6,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import ndtri
 
-from imgnorm._core import parameters
+from imgnorm._core import fit_rules, parameters
 from imgnorm._core.arrays import IMAGE_TYPES, INTEGER_RANGES
 from imgnorm._core.formula import Formula, Options
 from imgnorm._core.messages import report
 from imgnorm._core.moments import NOISE
 from imgnorm._core.statistics import Statistics
 from imgnorm._core.units import Units
-from imgnorm._engine.fit import FitSpec
+from imgnorm._engine.measurements import FitSpec
 from imgnorm._estimators.learner import Learner, pixel_attributes
 from imgnorm._estimators.step import State
 
@@ -134,7 +134,7 @@ class ZNormalizer(Learner, saved_as="ZNormalizer"):
             low, high = self._learned("low_"), self._learned("high_")
             self._check_percentiles(options, low, high)
             clip = ((low - mean) / scale, (high - mean) / scale)
-        return self._formula_of(options, mean, scale, clip)
+        return self._formula_of(options, mean, scale, clip, is_centred=bool(self.with_mean))
 
 
 @dataclass(eq=False, repr=False)
@@ -192,20 +192,30 @@ class MinMaxNormalizer(Learner, saved_as="MinMaxNormalizer"):
         low, high = statistics.percentiles("percentiles", self.percentiles)
         return {"low_": low, "high_": high} | pixel_attributes(statistics)
 
+    def _check_accuracy(self, statistics: Statistics, attributes: State) -> None:
+        low = attributes["low_"]
+        high = attributes["high_"]
+        # Percentiles that tie have an error of their own, which names another cure.
+        if fit_rules.tied_percentiles(statistics, low, high) is None:
+            finding = fit_rules.coarse_spread(statistics, (low + high) / 2, high - low)
+            report(self.on_mismatch, finding)
+
     def _formula(self, options: Options) -> Formula:
         self._fit_spec()
         low, high = self._learned("low_"), self._learned("high_")
         self._check_percentiles(options, low, high)
+        if options.on_mismatch != "ignore":
+            self._check_accuracy(self._statistics, {"low_": low, "high_": high})
         bottom, top = (np.array(float(end)) for end in self.feature_range)
         if options.dtype in IMAGE_TYPES and top > 1:
             levels = INTEGER_RANGES[options.dtype][1]
-            if bottom < 0 or top > levels:
+            if top > levels:
                 cause = f"{options.dtype} cannot hold feature_range={self.feature_range}."
                 report(options.on_mismatch, f"{cause} Keep it within 0..{levels}, or drop dtype.")
             bottom, top = np.array(bottom / levels), np.array(top / levels)
         std = np.where(high - low > NOISE * abs(low), high - low, 1) / (top - bottom)
         clip = (bottom, top) if self.clip else None
-        return self._formula_of(options, low - bottom * std, std, clip)
+        return self._formula_of(options, low - bottom * std, std, clip, is_centred=bool(bottom < 0))
 
 
 @dataclass(eq=False, repr=False)
@@ -278,4 +288,10 @@ class RobustNormalizer(Learner, saved_as="RobustNormalizer"):
     def _formula(self, options: Options) -> Formula:
         centre, scale = self._learned("center_"), self._learned("scale_")
         parameters.check_per_channel("scale_", scale, positive=True)
-        return self._formula_of(options, centre, scale)
+        if options.on_mismatch != "ignore":
+            self._check_accuracy(self._statistics, {"center_": centre, "scale_": scale})
+        return self._formula_of(options, centre, scale, is_centred=True)
+
+    def _check_accuracy(self, statistics: Statistics, attributes: State) -> None:
+        finding = fit_rules.coarse_spread(statistics, attributes["center_"], attributes["scale_"])
+        report(self.on_mismatch, finding)

@@ -9,7 +9,7 @@ import os
 import numpy as np
 from numpy.typing import ArrayLike
 
-from imgnorm._core.mismatch import wrong_shape
+from imgnorm._core.shape_rules import wrong_shape
 from imgnorm._formats import array_files
 from imgnorm._formats.array_files import MXNET_MAGIC, NPY_MAGIC
 from imgnorm._formats.atomic import atomic_write, local_path

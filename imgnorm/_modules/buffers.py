@@ -14,6 +14,7 @@ from imgnorm._core.affine import Affine
 from imgnorm._core.formula import Formula, PerImageTerms
 from imgnorm._core.pixels import Pixels
 from imgnorm._core.serialization import FORMAT_VERSION, check_format_version
+from imgnorm._engine.checks import History
 from imgnorm._engine.transform import Plan
 
 Self = TypeVar("Self", bound="ExactModule")
@@ -135,6 +136,7 @@ class PlanCache:
 
     def __init__(self) -> None:
         self._kept: tuple[list[_Stamp], dict[object, Plan]] = [], {}
+        self.history = History()  # which outlasts the plans, as when the module moves to a device
 
     def find(self, buffers: Mapping[str, torch.Tensor | None], key: object) -> Plan | None:
         """A plan that was made with these buffers as they are now, if they need no gradients."""

@@ -2,8 +2,8 @@
 
 Its settings are JSON behind a checksum, as one float64 tensor of byte values. So a checkpoint is
 all tensors, and survives being averaged or cast, since loading rounds the values again. The last
-value is the expected full scale, negative if it is only likely. That follows the fitted data, and
-so may differ between the checkpoints that are averaged.
+two values are full brightness, and the expected full scale, which is negative if it is only
+likely. Those follow the fitted data, and so may differ between the checkpoints that are averaged.
 """
 
 import json
@@ -18,8 +18,9 @@ from imgnorm._core import parameters
 from imgnorm._core.arrays import Array, to_numpy
 from imgnorm._core.formula import PER_IMAGE_METHODS, Formula, Jitter, Options, PerImageMethod
 from imgnorm._core.messages import report
+from imgnorm._core.ranges import Expected, is_whole
 from imgnorm._core.serialization import FORMAT_VERSION, check_format_version
-from imgnorm._core.units import Expected, Units, is_whole
+from imgnorm._core.units import Units
 from imgnorm._modules.buffers import ExactModule, PlanCache
 
 Plain = dict[str, Any]  # as JSON and pickles hold it
@@ -153,7 +154,7 @@ class StatefulModule(ExactModule):
         mean, std = to_numpy(arrays["mean"]), to_numpy(arrays["std"])
         if not content and (self.mean.is_meta or not np.array_equal(mean, to_numpy(self.mean))):
             units = Units(**settings["units"])
-            settings["expected"] = Expected.of_constants(mean, std, units)[:2]
+            settings["expected"] = Expected.of_constants(mean, std, units)[:3]
         if any(arrays[name].shape != own.shape for name, own in self._arrays().items()):
             settings["n_channels"] = n_channels
         return settings
@@ -172,7 +173,7 @@ class StatefulModule(ExactModule):
             mean, std = to_numpy(arrays["mean"]), to_numpy(arrays["std"])
             units = Units(model_order="RGB")
             settings = _settings_of(Formula(mean, std, Options(), units, n_channels))
-            settings["expected"] = Expected.of_constants(mean, std, units)[:2]
+            settings["expected"] = Expected.of_constants(mean, std, units)[:3]
             settings["owner"] = "Normalize" if content is None else None
         if n_channels not in (None, settings["n_channels"]):
             raise ValueError("This state_dict's buffers do not fit its settings. Save it again.")
@@ -199,6 +200,8 @@ class StatefulModule(ExactModule):
         if "brightest" in self._settings:  # as in versions 1 and 2
             settings = dict(self._settings)
             self._settings = _migrated(settings, settings.pop("brightest"), self._arrays())
+        if len(self._settings["expected"]) == 2:  # as before version 4
+            self._settings = _with_full_brightness(self._settings)
             self._refresh()
 
 
@@ -212,7 +215,7 @@ def _settings_of(formula: Formula) -> Plain:
         "own_statistics": formula.per_image and formula.per_image._asdict(),
         "scale": formula.scale,
         "mirror": formula.mirror,
-        "expected": formula.expected[:2],
+        "expected": formula.expected[:3],
         "has_max_value": formula.expected.has_max_value,
         "order_unknown": formula.order_unknown,
         "owner": formula.owner,
@@ -248,40 +251,73 @@ def _formula_from(
 
 def _encode(content: Plain) -> torch.Tensor:
     settings = content["settings"] and dict(content["settings"])
-    full_scale, is_certain = settings.pop("expected") if settings else (None, False)
+    expected = Expected(*settings.pop("expected")) if settings else Expected()
     content = content | {"version": FORMAT_VERSION, "settings": settings}
-    text = json.dumps(content, sort_keys=True).encode().ljust(_SIZE - 5)
+    text = json.dumps(content, sort_keys=True).encode().ljust(_SIZE - 6)
     data = np.frombuffer(zlib.crc32(text).to_bytes(4, "big") + text, np.uint8)
-    last = (full_scale or 0) * (1 if is_certain else -1)
-    return torch.from_numpy(np.append(data.astype(np.float64), last))
+    full_scale = (expected.full_scale or 0) * (1 if expected.is_certain else -1)
+    unchecked = [expected.full_brightness or 0, full_scale]
+    return torch.from_numpy(np.append(data.astype(np.float64), unchecked))
+
+
+def _checked_text(values: np.ndarray) -> bytes:
+    """Return the JSON behind the checksum. Before version 4, one value followed it, not two."""
+    for n_unchecked in (2, 1):
+        with np.errstate(invalid="ignore"):
+            data = np.rint(values[:-n_unchecked]).astype(np.uint8).tobytes()
+        if len(data) > 4 and zlib.crc32(data[4:]) == int.from_bytes(data[:4], "big"):
+            return data[4:]
+    raise ValueError("their checksum is wrong")
+
+
+def _usual_scale(value: float, model_max_value: float) -> float | None:
+    """Return the scale that a cast has rounded to this value. An average of scales is none."""
+    for scale in (model_max_value, 65535.0, 255.0, 1.0):
+        if math.isclose(scale, abs(value), rel_tol=0.01):
+            return scale
+    return None
 
 
 def _decode(tensor: torch.Tensor, arrays: Tensors) -> Plain:
     """The content that ``_encode`` was given, checked."""
     values = parameters.check_numbers("settings", tensor).ravel()
-    with np.errstate(invalid="ignore"):
-        data = np.rint(values[:-1]).astype(np.uint8).tobytes()
     try:
-        if len(data) < 5 or zlib.crc32(data[4:]) != int.from_bytes(data[:4], "big"):
-            raise ValueError("their checksum is wrong")
-        content = json.loads(data[4:])
+        content = json.loads(_checked_text(values))
         version = content.pop("version")
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise _damaged(error) from None
     check_format_version(version, "This state_dict")
     try:
         if settings := content["settings"]:
-            last = float(values[-1])
-            # An average of different scales is none of them, and says nothing.
-            usual = (1.0, 255.0, 65535.0, settings["units"]["model_max_value"])
-            found = [scale for scale in usual if math.isclose(scale, abs(last), rel_tol=0.01)]
-            settings["expected"] = (found[-1], last > 0) if found else (None, False)
-            content["settings"] = settings if version > 2 else _migrated(settings, last, arrays)
+            brightness, last = values[-2:].tolist()
+            model_max_value = settings["units"]["model_max_value"]
+            full_scale = _usual_scale(last, model_max_value)
+            settings["expected"] = (full_scale, full_scale is not None and last > 0)
+            if version < 3:
+                settings = _migrated(settings, last, arrays)
+            if version < 4:
+                settings = _with_full_brightness(settings)
+            else:
+                settings["expected"] += (_usual_scale(brightness, model_max_value),)
+            content["settings"] = settings
             _check_settings(content)
         content["buffers"] = [str(name) for name in content["buffers"]]
     except (ValueError, TypeError, KeyError) as error:
         raise _damaged(error) from None
     return content
+
+
+def _with_full_brightness(settings: Plain) -> Plain:
+    """Add full brightness to settings from before version 4, where they imply it."""
+    full_scale, is_certain = settings["expected"]
+    units = Units(**settings["units"])
+    was_fitted = settings["owner"] not in ("FixedNormalizer", "Normalize")
+    brightness = None
+    if units.max_value is not None or units.model_max_value != 1:
+        brightness = units.model_max_value
+    elif full_scale == 1 or (full_scale == 255 and is_certain and was_fitted):
+        brightness = full_scale
+    return settings | {"expected": (full_scale, is_certain, brightness)}
 
 
 def _damaged(error: Exception) -> ValueError:

@@ -15,9 +15,8 @@ from imgnorm._backends.host import is_capturing, is_plain_subclass, is_tracked, 
 from imgnorm._core.arrays import INVERSE_TYPES, parse_dtype, to_numpy
 from imgnorm._core.formula import Jitter, JitterDraws, Options, fixed_formula, generator_for_call
 from imgnorm._core.layout import Padded, axes_of
-from imgnorm._core.statistics import NOTHING
 from imgnorm._core.typing import DType, Keys
-from imgnorm._core.units import Expected, Units
+from imgnorm._core.units import Units
 from imgnorm._engine.batch import Batch
 from imgnorm._engine.transform import Plan
 from imgnorm._export import mean_std
@@ -133,11 +132,8 @@ class Normalize(StatefulModule):
         """Give the constants for other libraries, as a normaliser's ``mean_std`` does."""
         self._undo_cast()
         formula = self._formula()
-        expected = formula.expected
-        if expected.full_scale != 1 and expected[:2] != (255, True):  # so it is only a guess
-            expected = Expected(has_max_value=expected.has_max_value)
-        mean, std = to_numpy(formula.mean), to_numpy(formula.std)
-        return mean_std(replace(formula, mean=mean, std=std, expected=expected), NOTHING, max_value)
+        on_host = replace(formula, mean=to_numpy(formula.mean), std=to_numpy(formula.std))
+        return mean_std(on_host, max_value)
 
     def _result_type(self, x: object) -> str | None:
         """What ``.half()`` and the like have made of integer tensors, if not float32."""
@@ -239,7 +235,8 @@ class Normalize(StatefulModule):
             if not all(array.is_cpu for array in arrays.values()):
                 make = partial(DevicePlan, read_formula=read, buffers=[*map(arrays.get, BUFFERS)])
             backend = Backend(n_threads=self._n_threads)
-            plan = make(read(), backend, inverse=inverse, inverse_type=dtype)
+            history = self._plans.history
+            plan = make(read(), backend, inverse=inverse, inverse_type=dtype, history=history)
             self._plans.keep(arrays, (inverse, dtype), plan)
         return plan
 

@@ -19,6 +19,7 @@ from imgnorm._core.layout import axes_of, unchanged
 from imgnorm._core.pixels import split
 from imgnorm._engine import outputs
 from imgnorm._engine.batch import Batch, index_of
+from imgnorm._engine.checks import has_missing, missing_pixels_error
 from imgnorm._engine.fit import Accumulator
 from imgnorm._engine.transform import Plan
 from imgnorm._sources import masks
@@ -26,12 +27,14 @@ from imgnorm._sources.base import NextTerms, Source, is_column_of_files
 
 TILE_BYTES = 32 << 20
 _DLPACK_CPU = 1
+_MAX_CHECKED_TILES = 16  # beside the first, in search of one that shows the range
 _MAX_OVERSIZE = 4  # a tile may be this many times larger, to avoid cutting through chunks
 _MAX_IMAGE_CHANNELS = 1 << 17  # in one tile, because each has moments of its own
 
 
 class ArraySource(Source):
     is_lazy = False
+    scales: str | None = None  # the scale and offset that the array's holder declares
 
     @staticmethod
     def accepts(X: object) -> bool:
@@ -49,7 +52,7 @@ class ArraySource(Source):
         axes = axes_of(
             values.shape, self.layout, not self.is_entry, single or self.is_entry, self.name
         )
-        return Batch(values, axes, missing, name=self.name)
+        return Batch(values, axes, missing, name=self.name, scales=self.scales)
 
     def _converted(self) -> tuple[Array, np.ndarray | None]:
         """The values, and a masked array's mask."""
@@ -115,7 +118,13 @@ class LazyArraySource(ArraySource):
         return self.X, None
 
     def load(self, plan: Plan | None = None) -> ArraySource:
-        return ArraySource(np.asanyarray(self.X), self.layout, self.name, self.is_entry)
+        return self._holding(np.asanyarray(self.X))
+
+    def _holding(self, values: np.ndarray) -> ArraySource:
+        """Return a source of the same images, once they are in memory."""
+        source = ArraySource(values, self.layout, self.name, self.is_entry)
+        source.scales = self.scales
+        return source
 
 
 def _checked_table(table: object) -> np.ndarray:
@@ -157,6 +166,7 @@ def apply_in_tiles(plan: Plan, batch: Batch, out: Any, terms: PerImageTerms | No
     """For a store, or into one."""
     batch = batch.in_colour() if plan.formula.n_channels == 3 else batch
     x = batch.values
+    must_stay_whole = out is not None  # a new array is simply dropped after an error
     if out is not None:
         outputs.check_out_kind(out)
     elif not plan.copy and isinstance(x, np.ndarray) and outputs.is_writable(x):
@@ -167,20 +177,57 @@ def apply_in_tiles(plan: Plan, batch: Batch, out: Any, terms: PerImageTerms | No
     outputs.check_out_memory(out, batch.values)
     if not plan.inverse:  # a tile for a store is computed apart from it, but in its type
         plan = plan.with_options(dtype=result.dtype)
-    for region in regions(
-        batch,
-        whole_images=plan.formula.needs_whole_images or terms is not None,
-        itemsize=out.dtype.itemsize,
-        chunks=chunks_by_letter(out, result.axes, writing=True),
-    ):
-        own = None if terms is None else terms.select(region.get("N", slice(None)))
-        plan.write_into(batch.tile(region), out, index_of(region, result.axes), own)
-        release_pages(batch.values)
+    all_regions = list(
+        regions(
+            batch,
+            whole_images=plan.formula.needs_whole_images or terms is not None,
+            itemsize=out.dtype.itemsize,
+            chunks=chunks_by_letter(out, result.axes, writing=True),
+        )
+    )
+    if must_stay_whole and plan.refuses_missing(type_name(x), result.dtype):
+        _check_nothing_is_missing(plan, batch, all_regions, result.dtype)
+    for number, region in enumerate(all_regions):
+        tile = batch.tile(region)
+        if number == 0 and not plan.shows_range(tile):
+            _check_other_tiles(plan, batch, all_regions[1:], terms)
+        plan.write_into(tile, out, index_of(region, result.axes), _terms_of(terms, region))
+        release_pages(x)
         release_pages(out)
-        # Only the first tile's values are judged, since a later refusal would leave half a result.
+        # No values are judged once writing has begun, since a refusal would leave half a result.
         if plan.formula.options.on_mismatch != "ignore":
             plan = plan.with_options(on_mismatch="ignore")
     return out
+
+
+def _terms_of(terms: PerImageTerms | None, region: dict[str, slice]) -> PerImageTerms | None:
+    return None if terms is None else terms.select(region.get("N", slice(None)))
+
+
+def _check_other_tiles(
+    plan: Plan, batch: Batch, others: list[dict[str, slice]], terms: PerImageTerms | None
+) -> None:
+    """Check tiles from all over a store whose first tile is dark or blank, as a border often is."""
+    chosen = others[:: math.ceil(len(others) / _MAX_CHECKED_TILES) or 1]
+    for region in chosen:
+        shows_range = plan.shows_range(batch.tile(region))
+        release_pages(batch.values)
+        if shows_range:
+            chosen = [region]
+            break
+    for region in chosen:
+        plan.check_values(batch.tile(region), _terms_of(terms, region))
+        release_pages(batch.values)
+
+
+def _check_nothing_is_missing(
+    plan: Plan, batch: Batch, all_regions: list[dict[str, slice]], target: str
+) -> None:
+    """Read every tile once before any is written, so that a NaN leaves ``out`` as it was."""
+    for region in all_regions:
+        if has_missing(batch.tile(region).pixels(plan.source_layout)):
+            raise missing_pixels_error(batch.name, target, inverse=plan.inverse)
+        release_pages(batch.values)
 
 
 def regions(

@@ -3,13 +3,14 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from imgnorm._core import arrays
 from imgnorm._core.arrays import Array, is_instance, is_tensor
 from imgnorm._core.layout import Padded, batch_axes, margins, rearrange, slot, slots, unchanged
+from imgnorm._core.messages import report
 from imgnorm._core.parameters import Key
 from imgnorm._core.statistics import Statistics
 from imgnorm._engine import outputs
@@ -187,10 +188,24 @@ class RecordSource(CompositeSource):
 
     def measure(self, accumulator: Accumulator, mask: Any) -> None:
         """Every key's images have the same mask."""
+        if not accumulator.takes_one_image:  # per-image statistics pool nothing
+            report(accumulator.options.on_mismatch, self._pools_variables())
         keys = getattr(self.X, "columns", self.X)
         if names_an_entry(mask) and (self.is_entry or mask in keys or not may_be_files(mask)):
             mask = _nonzero(self._entry(mask))
         measure_each(((entry, mask) for entry in self.entries()), accumulator)
+
+    def _pools_variables(self) -> str | None:
+        """Detect several variables of an xarray Dataset, which are different quantities."""
+        has_several_keys = isinstance(self.key, tuple) and len(self.key) > 1
+        if not (has_several_keys and is_instance(self.X, "xarray", "Dataset")):
+            return None
+        names = list(cast(tuple[str, ...], self.key))
+        return (
+            f"The variables {names} of {self.name} would share one set of statistics. To give "
+            f"each its own, drop key and make them channels, with X[{names}].to_dataarray() and a "
+            "layout that starts with C."
+        )
 
     def load(self, plan: Plan | None = None) -> Any:
         loaded = super().load(plan)

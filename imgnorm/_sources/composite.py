@@ -39,6 +39,7 @@ class CompositeSource(Source):
         if plan.formula.per_image is not None and next_terms is None:
             files = [leaf for leaf, batch in batches.items() if batch.colour and not is_pil(leaf.X)]
             check_volumes([each.name for each in files if each.X.ndim == 3], plan.formula.options)
+        plan.preview(batches.values())
         in_colour = any(batch.colour == "RGB" for batch in batches.values())
         # An array that is listed twice would be normalised twice in place.
         copy = plan.copy or outputs.any_overlap([batch.values for batch in batches.values()])

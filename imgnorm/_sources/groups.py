@@ -8,7 +8,8 @@ from typing import Any
 
 from imgnorm._core.formula import Options
 from imgnorm._core.messages import Cure, Message
-from imgnorm._engine.groups import Label, Labels, as_labels
+from imgnorm._engine.groups import Label, as_labels, label_cursor
+from imgnorm._engine.rows import RowCursor
 from imgnorm._io.image_files import files_for_call, storage_of
 from imgnorm._io.names import folder_of, is_url, shown
 from imgnorm._sources import records
@@ -18,20 +19,20 @@ from imgnorm._sources.files import FilesSource
 
 def find_groups(
     X: Any, groups: object, by: str | int | None, options: Options
-) -> tuple[Any, Labels]:
+) -> tuple[Any, RowCursor]:
     """X, to be used in its place so that it is listed or read only once, and its labels."""
     if groups is not None:
-        return X, Labels(as_labels(groups))
+        return X, label_cursor(as_labels(groups))
     if by is not None and options.key is not None and RecordSource.accepts(X):
         own = as_labels(records.entry_of(RecordSource(X, "").X, by, "X"))
-        return X, Labels(own * _count_keys(options) if isinstance(own, list) else own)
+        return X, label_cursor(own * _count_keys(options) if isinstance(own, list) else own)
     if isinstance(by, str) and FilesSource.accepts(X):
         files = files_for_call(X)
         if storage_of(files).encoded:
             raise ValueError(
                 f"by={by!r} looks in paths, and encoded images have none. Pass groups."
             )
-        return files, Labels(groups_in_paths(files.paths, by))
+        return files, label_cursor(groups_in_paths(files.paths, by))
     if by is None or not (ListSource.accepts(X) or StreamSource.accepts(X)):
         raise ValueError(
             "The groups are missing. Pass groups, with a label for each image; or, for records "
@@ -45,7 +46,7 @@ def find_groups(
             labels.extend([None] if item is None else _groups_in(item, by, options, f"X[{number}]"))
             yield item
 
-    return (list(items()) if ListSource.accepts(X) else items()), Labels(labels)
+    return (list(items()) if ListSource.accepts(X) else items()), label_cursor(labels)
 
 
 def _groups_in(record: object, by: str | int, options: Options, name: str) -> list[Label]:

@@ -4,7 +4,7 @@ import numpy as np
 
 from imgnorm._core.layout import canonical_axes, rearrange
 from imgnorm._core.messages import Cure, Message
-from imgnorm._engine.batch import Batch
+from imgnorm._engine.batch import Batch, scales_as_text
 from imgnorm._engine.fit import Accumulator
 from imgnorm._io import Declared, oriented_like, pil_to_array, shown
 from imgnorm._sources import masks
@@ -49,7 +49,7 @@ class PictureSource(ArraySource):
             name=self.name,
             is_physical=declared.is_physical,
             max_value=declared.max_value,
-            scales=_scales_as_text(declared),
+            scales=_declared_scales(declared),
         )
 
     def measure(self, accumulator: Accumulator, mask: object) -> None:
@@ -102,10 +102,8 @@ class PictureSource(ArraySource):
         return "CZYX" if rank == 4 and set(pixel_axes) == set("XYZ") else "C" + pixel_axes
 
 
-def _scales_as_text(declared: Declared) -> str | None:
-    """The same for grey and colour files whose channels all have one scale and offset."""
-    scales = ((1.0, 0.0),) if declared.applied_scales else declared.scales
-    if not scales:
-        return None
-    pairs = scales if len(set(scales)) > 1 else scales[:1]
-    return ", ".join(f"{scale:.7g} x {offset + 0.0:+.7g}" for scale, offset in pairs)
+def _declared_scales(declared: Declared) -> str | None:
+    """Return the scale and offset that the decoded pixels are still to be given, as text."""
+    if declared.applied_scales:
+        return scales_as_text([(1.0, 0.0)])
+    return scales_as_text(declared.scales) if declared.scales else None

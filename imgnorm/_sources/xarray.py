@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from imgnorm._core.arrays import INTEGER_RANGES, Array, as_held_by, type_name
+from imgnorm._core.arrays import Array, as_held_by, type_name
 from imgnorm._core.formula import PerImageTerms
 from imgnorm._core.layout import Names
-from imgnorm._core.messages import Cure, LayoutWarning, Message, report
-from imgnorm._engine.batch import Batch
+from imgnorm._core.messages import LayoutWarning, report
+from imgnorm._engine.batch import Batch, scales_as_text
 from imgnorm._engine.fit import Accumulator
 from imgnorm._engine.transform import Plan
 from imgnorm._sources.array import ArraySource, StoreSource
@@ -28,7 +28,9 @@ class DataArraySource(Source):
     def _data(self) -> ArraySource:
         data = _with_fill_masked(self.X)
         kind = next((k for k in (DaskArraySource, StoreSource) if k.accepts(data)), ArraySource)
-        return kind(data, self.layout, self.name, self.is_entry)
+        source = kind(data, self.layout, self.name, self.is_entry)
+        source.scales = _declared_scales(self.X)
+        return source
 
     def measure(self, accumulator: Accumulator, mask: object) -> None:
         mask = labelled_mask(mask, self.X, self.layout, accumulator.names)
@@ -41,13 +43,6 @@ class DataArraySource(Source):
         data = self._data()
         batch = data.batch()
         terms = None if next_terms is None else next_terms(batch.length("N"))
-        check = partial(_without_gaps, plan, self.name)
-        if _loses_gaps(plan):
-            data.X = (
-                data.X.map_blocks(check, meta=data.X._meta)
-                if is_dask_array(data.X)
-                else check(data.X)
-            )
         result = data.apply(plan, out, None if terms is None else lambda _: terms)
         if out is not None and not isinstance(out, np.ndarray):
             return out  # a DataArray would read a store back into memory
@@ -149,21 +144,15 @@ def _masked(values: np.ndarray, fills: list[float]) -> np.ma.MaskedArray:
     return np.ma.MaskedArray(values, reduce(np.logical_or, [values == fill for fill in fills]))
 
 
-def _loses_gaps(plan: Plan) -> bool:
-    """xarray marks missing pixels with NaN, which integers do not have."""
-    options = plan.formula.options
-    if plan.inverse:
-        return plan.inverse_type in INTEGER_RANGES and options.nodata is None
-    return options.dtype in INTEGER_RANGES and options.fill_value is None
-
-
-def _without_gaps(plan: Plan, name: str, data: Array) -> Array:
-    if isinstance(data, np.ndarray) and (np.ma.is_masked(data) or np.isnan(data).any()):
-        target = plan.inverse_type if plan.inverse else plan.formula.options.dtype
-        cause = f"{name} has missing pixels, and {target} has no NaN to mark them with. To choose "
-        cure = Cure("nodata" if plan.inverse else "fill_value")
-        raise ValueError(Message(cause, "a value, ", cure, " to the normaliser."))
-    return data
+def _declared_scales(X: Any) -> str | None:
+    """Return the scale and offset of packed values as text, as a GeoTIFF's are compared."""
+    names = ("scale_factor", "add_offset")
+    if any(name in X.attrs for name in names):
+        scale = np.ravel(X.attrs.get("scale_factor", 1))
+        offset = np.ravel(X.attrs.get("add_offset", 0))
+        return scales_as_text(list(np.broadcast(scale, offset)))
+    was_decoded = any(name in X.encoding for name in names)
+    return scales_as_text([(1, 0)]) if was_decoded else None
 
 
 def labelled_mask(mask: Any, X: Any, layout: str, names: Names) -> object:

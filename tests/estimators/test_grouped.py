@@ -3,6 +3,7 @@
 .ci/gpu collects this file without Dask or pandas, so the tests that need them import them.
 """
 
+import enum
 import json
 import pickle
 from functools import partial
@@ -327,3 +328,18 @@ def test_a_gap_in_a_column_of_groups_is_named():
 
     with pytest.raises(ValueError, match="image 11 is <NA>"):
         GroupedNormalizer(ZNormalizer()).fit(X, groups=pd.Series([1] * 11 + [None], dtype="Int64"))
+
+
+def test_a_label_of_another_type_is_not_taken_for_an_unknown_group(rng):
+    X = rng.random((2, 1, 4, 4))
+    norm = GroupedNormalizer(ZNormalizer(), unknown="pooled").fit(X, groups=[1, 2])
+    with pytest.raises(ValueError, match="Convert the labels to int"):
+        norm.transform(X, groups=["1", "2"])
+
+
+def test_a_member_of_an_enum_stands_for_its_value(rng):
+    class Site(str, enum.Enum):
+        A = "a"
+
+    norm = GroupedNormalizer(ZNormalizer()).fit(rng.random((2, 1, 4, 4)), groups=[Site.A, "b"])
+    assert norm.groups_ == ["a", "b"]

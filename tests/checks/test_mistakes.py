@@ -234,9 +234,24 @@ def test_a_dark_16_bit_image_has_a_cure_and_8_bits_in_16_are_found(X):
         ImageNetNormalizer().transform(X.astype(np.uint16))
 
 
-def test_a_warm_normaliser_still_looks(backend, X):
+def test_floats_in_the_unit_range_after_a_fit_on_bytes_have_a_cure_that_serves_both(X):
+    with pytest.raises(ValueError, match="pass max_value='auto' and fit again"):
+        ZNormalizer().fit(X).transform(X / 255)
+    assert_close(ZNormalizer(max_value="auto").fit(X).transform(X / 255), standardised(X))
+
+
+def test_a_grey_file_for_a_colour_module_is_to_be_read_as_rgb(X, tmp_path):
+    Image.fromarray(X[0, 0]).save(path := tmp_path / "grey.png")
+    module = ImageNetNormalizer().to_torch()
+    with pytest.raises(ValueError, match="mode='RGB'"):
+        module(torch.tensor(imgnorm.read_image(path)))
+    Y = module(torch.tensor(imgnorm.read_image(path, mode="RGB")))
+    assert_close(Y.numpy(), imagenet(X[0, [0, 0, 0]]))
+
+
+def test_a_warm_normaliser_still_checks(backend, X):
     if backend.name == "cuda":
-        pytest.skip("on a device, only the first call looks")
+        pytest.skip("on a device, checks end once a call has been in range")
     norm = VGG16MeanSubtractor(**backend.params)
     for _ in range(3):
         assert_close(backend.get(norm.transform(backend.put(floats(X)))), X - VGG16_MEAN, 2e-5)
