@@ -1,4 +1,4 @@
-"""Each image's own statistics, for any source and any kind of mask."""
+"""Collecting each image's own statistics, from any source and under any kind of mask."""
 
 from collections.abc import Iterable
 
@@ -16,69 +16,98 @@ from imgnorm._engine.measurements import FitSpec
 from imgnorm._engine.transform import Plan
 
 
-class PerImageCollector(Accumulator):
-    """It takes an accumulator's place, but keeps a row for each image and pools nothing."""
+class _Collector(Accumulator):
+    """Takes an accumulator's place, so that any source can feed it, but pools nothing."""
 
-    takes_one_image = needs_order = True
+    takes_one_image = True
+    needs_order = True
 
     def __init__(self, plan: Plan) -> None:
         formula = plan.formula
-        assert formula.per_image is not None
         super().__init__(FitSpec(formula.units), formula.options, plan.backend, formula.owner)
-        self._method = formula.per_image
+        self._plan = plan
         self._n_channels = formula.n_channels
-        self._parts: list[PerImageScaling | None] = []
-        self._names: dict[int, str] = {}  # of a batch with each number of channels
+
+
+class PerImageCollector(_Collector):
+    """Keeps a row of statistics for each image."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        assert plan.formula.per_image is not None
+        self._method = plan.formula.per_image
+        self._parts: list[PerImageScaling | None] = []  # None for an image that is absent or empty
+        self._names: dict[int, str] = {}  # of the first batch with each number of channels
 
     def add_tiles(self, tiles: Iterable[Batch], n_images: int) -> None:
-        (batch,) = tiles
+        (batch,) = tiles  # since it needs order, every source gives it whole images
         if batch.axes == "NC":
             batch.check_shape(self.options, per_image=self._method.per_channel)
+        if batch.colour != "L":  # a grey picture counts as RGB beside colour ones
+            self._names.setdefault(batch.length("C"), batch.name)
+        if 0 in batch.values.shape:
+            self._parts += [None] * n_images
+            return
+
         pixels = batch.pixels(self.options.layout)
         # Tracked tensors stay tensors, so that gradients flow.
         if not (is_tensor(batch.values) and is_tracked(batch.values)):
             pixels = pixels.map(self.backend.view)
-        if batch.colour != "L":  # which counts as RGB beside colour
-            self._names.setdefault(batch.length("C"), batch.name)
-        if 0 in pixels.values.shape:
-            self._parts += [None] * n_images
-            return
-        nodata = self.options.nodata_in(type_name(pixels.values))
         pixels = pixels.marking(self.options.nodata)
+        nodata = self.options.nodata_in(type_name(pixels.values))
         pixels = pixels.in_order(self.spec.units.channel_order(batch.length("C"), batch.colour))
-        own = self.backend.per_image_scaling(pixels, nodata, self._method)
-        # On a device, looking would mean waiting.
-        if self.options.on_mismatch != "ignore" and (not is_tensor(own.std) or own.std.is_cpu):
-            report(self.options.on_mismatch, _find_mismatch(pixels, own, batch.name))
-        self._parts.append(own)
+        measured = self.backend.per_image_scaling(pixels, nodata, self._method)
+
+        is_on_host = not is_tensor(measured.std) or measured.std.is_cpu
+        if self.options.on_mismatch != "ignore" and is_on_host:  # a device would be waited for
+            report(self.options.on_mismatch, _find_mismatch(pixels, measured, batch.name))
+        self._parts.append(measured)
 
     def skip(self) -> None:
         self._parts.append(None)
 
     def collected(self) -> PerImageScaling:
-        """``(N, C)`` each, with zeros for an absent image."""
+        """Return the statistics of all the images as ``(N, C)``, with zeros for an absent one."""
         if len(self._names) > 1:
             found = " and ".join(f"{name} has {n}" for n, name in self._names.items())
             raise ValueError(f"Channel counts differ: {found}. Pass them separately.")
-        parts, width = self._parts, next(iter(self._names), 1)
-        places = {str(part.std.device) if is_tensor(part.std) else "" for part in parts if part}
-        if not places:
-            return PerImageScaling(*np.zeros((5, len(parts), width)))
-        if len(places) > 1:
-            parts = [part and PerImageScaling(*map(to_numpy, part)) for part in parts]
-        first = next(filter(None, parts))
+        n_channels = next(iter(self._names), 1)
+        parts = _on_one_device(self._parts)
+        first = next(filter(None, parts), None)
+        if first is None:
+            return PerImageScaling(*np.zeros((5, len(parts), n_channels)))
+
         xp = namespace(first.std)
         zeros = PerImageScaling(*[xp.zeros_like(field[:1]) for field in first])
-        by_field = zip(*[part or zeros for part in parts], strict=True)
-        widened = [[xp.broadcast_to(x, (len(x), width)) for x in each] for each in by_field]
-        return PerImageScaling(*map(xp.concatenate, widened))
+        fields = []
+        for rows in zip(*[part or zeros for part in parts], strict=True):
+            widened = [xp.broadcast_to(each, (len(each), n_channels)) for each in rows]
+            fields.append(xp.concatenate(widened))
+        return PerImageScaling(*fields)
 
 
-def _find_mismatch(pixels: Pixels, own: PerImageScaling, name: str) -> str | None:
-    for n in np.flatnonzero(to_numpy((own.std == 0).all(1))):
-        if pixels.valid is not None and not pixels.valid[n].any():
-            return (
-                f"The mask selects no pixel of image {n} in {name}, so it has no statistics. "
-                "Leave that image out, or give it a mask that covers all of it."
-            )
-    return mismatch.unmarked_nodata(to_numpy(own.low).min(), to_numpy(own.high).max(), name)
+def _on_one_device(parts: list[PerImageScaling | None]) -> list[PerImageScaling | None]:
+    """Return the parts as they are if they are all in one place, and otherwise as arrays."""
+    places = {part.std.device if is_tensor(part.std) else None for part in parts if part}
+    if len(places) <= 1:
+        return parts
+    return [part and PerImageScaling(*map(to_numpy, part)) for part in parts]
+
+
+def _find_mismatch(pixels: Pixels, measured: PerImageScaling, name: str) -> str | None:
+    """Detect an image whose mask is empty, and a marker of missing pixels in the extremes."""
+    if pixels.valid is not None:
+        # Only an image without any spread can have an empty mask, so the others are not read.
+        for image in np.flatnonzero(to_numpy((measured.std == 0).all(1))):
+            if not pixels.valid[image].any():
+                return _empty_mask(image, name)
+    low = to_numpy(measured.low).min()
+    high = to_numpy(measured.high).max()
+    return mismatch.unmarked_nodata(low, high, name)
+
+
+def _empty_mask(image: int, name: str) -> str:
+    return (
+        f"The mask selects no pixel of image {image} in {name}, so it has no statistics. "
+        "Leave that image out, or give it a mask that covers all of it."
+    )
