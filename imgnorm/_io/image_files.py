@@ -64,9 +64,10 @@ class ImageFiles(Sequence[np.ndarray | None]):
     rescale : bool, default=False
         Apply the scale and offset that a GeoTIFF declares. Every TIFF then gives float32.
     reader : callable, default=None
-        A function from a path to a ``(C, ...)`` array, in place of imgnorm's decoders. It runs on
-        several threads, and gets an open binary file where there is none on disk. Every file that
-        is not hidden, excluded or a text label is then an image.
+        A function from a path to an array, in place of imgnorm's decoders. A normaliser takes the
+        array to be in the order of its ``layout``, and indexing takes it to be ``(C, ...)``. The
+        function runs on several threads, and gets an open binary file where there is none on disk.
+        Every file that is not hidden, excluded or a text label is then an image.
 
     Attributes
     ----------
@@ -102,6 +103,8 @@ class ImageFiles(Sequence[np.ndarray | None]):
     on_read: Callable[[str, tuple[int, ...], str], object] | None = None
     # In a part that ``portable`` made, the errors and caveats are collected here, not reported.
     _complaints: list[tuple[str, OSError | str]] | None = None
+    # If set, bare arrays have their channels first whatever the layout of the normaliser is.
+    _has_channels_first = False
 
     source: Any
     paths: list[str]
@@ -497,6 +500,12 @@ def closing_own(files: ImageFiles) -> Iterator[None]:
     finally:
         if files._storage.is_for_one_call:
             files.close()
+
+
+def with_channels_first(files: ImageFiles) -> ImageFiles:
+    """Mark the files' bare arrays as (C, H, W), for a caller whose layout is not the user's."""
+    files._has_channels_first = True
+    return files
 
 
 def storage_of(files: ImageFiles) -> Storage:

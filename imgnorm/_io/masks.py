@@ -26,8 +26,8 @@ class MaskFiles(ImageFiles):
     def _decode(self, path: str, options: ReadOptions, admit: Admit) -> Decoded:
         """Read a file's labels as they are stored, and return where they are not zero."""
         if options.reader is not None:
-            labels = decode_file(self._storage, path, options, admit).pixels
-            return Decoded(_selected_by(np.ma.filled(labels, 0)))
+            labels, _, caveat = decode_file(self._storage, path, options, admit)
+            return Decoded(_selected_by(np.ma.filled(labels, 0)), caveat=caveat)
 
         with self._storage.open(path, options.max_bytes) as file:
             file_format = identify(file.read(SIGNATURE_BYTES))
@@ -82,6 +82,7 @@ def _list_masks(source: File | Iterable[File] | ImageFiles, images: ImageFiles) 
         pages=pages,
         reader=reader,
     )
+    masks._has_channels_first = images._has_channels_first
     masks.skipped = images.skipped
     masks._caveats_given = images._caveats_given
     return masks

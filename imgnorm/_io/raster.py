@@ -63,6 +63,8 @@ class Declared(NamedTuple):
     max_value: int | None = None
     # A mask of one channel. It is False on any padding, which `fit` leaves out.
     valid: np.ndarray | None = None
+    # The layout's letters for the decoded axes, if a bare array was read in a layout's order.
+    axes: str | None = None
 
 
 class Decoded(NamedTuple):

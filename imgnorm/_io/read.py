@@ -15,6 +15,7 @@ import numpy as np
 
 from imgnorm._core.messages import Cure, ForPython, Message, report
 from imgnorm._core.parameters import check_choice
+from imgnorm._io.array_order import raster_of
 from imgnorm._io.bands import parse_bands
 from imgnorm._io.decoders import open_image
 from imgnorm._io.errors import BadFile, Refusal
@@ -33,6 +34,8 @@ from imgnorm._io.storage import File, Storage
 
 Reader = Callable[[Any], Any]
 
+DRAWN_IN_ALPHA = "has its picture in its alpha"
+
 
 @dataclass(frozen=True)
 class ReadOptions:
@@ -47,6 +50,8 @@ class ReadOptions:
     rescale: bool = False
     # The setting of the normaliser that is reading the file, or None if the user reads it directly.
     on_mismatch: str | None = None
+    # The order of the axes in a .npy file or a reader's array, or None for the channels first.
+    layout: str | None = None
 
     def __post_init__(self) -> None:
         check_choice("mode", self.mode, (None, "RGB", "L"))
@@ -98,7 +103,7 @@ class ReadOptions:
                 valid = ~in_any_channel(raster.alpha == 0)
                 declared = declared._replace(valid=turn_upright(valid, raster.orientation))
             elif is_whole and self._is_drawn_in_alpha(raster.colour, raster.alpha):
-                caveat = self._report_lost_alpha("has its picture in its alpha", image)
+                caveat = self._report_lost_alpha(DRAWN_IN_ALPHA, image)
 
         image = turn_upright(image, raster.orientation)
         if missing is not None:
@@ -312,7 +317,8 @@ def decode_file(storage: Storage, path: str, options: ReadOptions, admit: Admit)
             raster = whole_raster(image, admit)
         else:
             is_on_disk = isinstance(file, FileIO)
-            raster = _call_reader(options.reader, path if is_on_disk else file)
+            array = _call_reader(options.reader, path if is_on_disk else file)
+            raster = raster_of(array, options.layout)
             admit(raster.colour.nbytes)
         return options.render(raster)
 
@@ -322,7 +328,7 @@ def open_stored(
 ) -> Raster | WindowedImage:
     """Call ``open_image`` on a file that ``storage`` has opened, and let it read sidecar files."""
     read_sidecar = partial(storage.read_sidecar, path, options.max_bytes)
-    return open_image(file, admit, options.pages, read_sidecar)
+    return open_image(file, admit, options.pages, read_sidecar, options.layout)
 
 
 def whole_raster(image: Raster | WindowedImage, admit: Admit) -> Raster:
@@ -334,7 +340,7 @@ def whole_raster(image: Raster | WindowedImage, admit: Admit) -> Raster:
     return image.read(*everything)
 
 
-def _call_reader(reader: Reader, source: str | BinaryIO) -> Raster:
+def _call_reader(reader: Reader, source: str | BinaryIO) -> np.ndarray:
     """Decode a file with the user's own ``reader``, and check that it gives an image."""
     try:
         image = np.asanyarray(reader(source))
@@ -348,9 +354,6 @@ def _call_reader(reader: Reader, source: str | BinaryIO) -> Raster:
     if image.ndim < 2 or image.dtype.kind not in "biuf":
         raise Refusal(
             f"the reader gave {image.dtype} of shape {image.shape}. Make it return an array of "
-            "real numbers, with the channels first."
+            "real numbers, with at least two axes."
         )
-    if image.ndim == 2:
-        image = image[None]
-    missing = np.ma.getmaskarray(image) if np.ma.isMaskedArray(image) else None
-    return Raster(np.ma.getdata(image), missing=missing)
+    return image

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +21,8 @@ from imgnorm._io.image_files import ImageFiles
 from imgnorm._io.names import MEMBER
 from imgnorm._io.ordered_map import Item, Reserve, Result, ordered_map, reserve_nothing
 from imgnorm._io.raster import Admit, Declared, Decoded, WindowedImage
-from imgnorm._io.read import ReadOptions, open_stored, whole_raster
+from imgnorm._io.read import DRAWN_IN_ALPHA, ReadOptions, open_stored, whole_raster
+from imgnorm._io.survey.alpha import alpha_caveat_for
 
 # An image above the first size is read in pieces of the second. Most photographs are smaller, and
 # each is quicker to decode whole, on a thread of its own.
@@ -53,15 +54,17 @@ class FileReader:
     """Reads any of ``files`` on any thread, for a normaliser with these ``options`` if given.
 
     With ``piecewise``, a large TIFF or ``.npy`` file comes as ``ImagePieces``, which are decoded
-    on ``n_threads``.
+    on ``n_threads``. ``layout`` is the order of the axes in a ``.npy`` file or a reader's array.
     """
 
     def __init__(
-        self, files: ImageFiles, n_threads: int, *, piecewise: bool, options: Options | None = None
+        self, files: ImageFiles, n_threads: int, *, piecewise: bool, options: Options | None = None, layout: str | None = None
     ) -> None:
         self.files = files
         self.n_threads = n_threads
         self.options = files._read_options()
+        if not files._has_channels_first:
+            self.options = replace(self.options, layout=layout)
         self._nodata = None
         if options is not None:
             self.options = replace(self.options, on_mismatch=options.on_mismatch)
@@ -108,6 +111,8 @@ class FileReader:
         caveat = decoded.caveat
         if not caveat and decoded.declared.applied_scales:
             caveat = _find_rescaled_nodata(decoded, self._nodata)
+        if caveat and caveat.startswith(DRAWN_IN_ALPHA) and len(self.files._listing.paths) > 1:
+            caveat = self._alpha_caveat
         if not caveat:
             return
 
@@ -115,6 +120,11 @@ class FileReader:
             later(partial(self.files._report_caveat, path, caveat))
         else:
             report(on_mismatch, Message(f"{path} ", caveat))
+
+    @cached_property
+    def _alpha_caveat(self) -> Message | None:
+        """What to say of any file that has its picture in its alpha, in view of the other files."""
+        return alpha_caveat_for(self.files, self.options)
 
     def _decode_unless_large(
         self, path: str, options: ReadOptions, admit: Admit
@@ -239,12 +249,13 @@ def decode_files(
     piecewise: bool,
     order: Sequence[int] | None = None,
     options: Options | None = None,
+    layout: str | None = None,
 ) -> Generator[tuple[str, np.ndarray | ImagePieces | None, Declared], None, None]:
     """Yield each path, its image or ``None`` if the file is skipped, and what the file declares.
 
     Images, warnings and errors come in the order of the files, or of the indices in ``order``.
     """
-    reader = FileReader(files, n_threads, piecewise=piecewise, options=options)
+    reader = FileReader(files, n_threads, piecewise=piecewise, options=options, layout=layout)
     paths = files.paths if order is None else [files.paths[index] for index in order]
     with closing(map_files(reader.read, paths, n_threads, reader.fetch)) as images:
         for path, image in zip(paths, images, strict=True):

@@ -45,7 +45,7 @@ class PictureSource(ArraySource):
             axes,
             None if missing is None else rearrange(missing, stored, axes),
             None if declared.valid is None else self._arranged(declared.valid, values.shape),
-            colour=colour_of(values.shape, declared.is_physical),
+            colour=self._colour(values.shape),
             name=self.name,
             is_physical=declared.is_physical,
             max_value=declared.max_value,
@@ -63,6 +63,13 @@ class PictureSource(ArraySource):
 
     def count(self) -> int:
         return 1
+
+    def _colour(self, shape: tuple[int, ...]) -> str | None:
+        """Return what the channels are, or None for an array that is no picture, such as a signal."""
+        axes = self.declared.axes
+        if axes is not None and not axes.endswith("HW"):
+            return None
+        return colour_of(shape, self.declared.is_physical)
 
     def _matched(self, mask: masks.MaskFile) -> np.ndarray:
         """The mask as it lies on this image."""
@@ -84,6 +91,8 @@ class PictureSource(ArraySource):
 
     def _stored_axes(self, shape: tuple[int, ...]) -> str:
         """The layout's letters for the axes as they were decoded."""
+        if self.declared.axes is not None:
+            return self.declared.axes
         name, layout, rank = self.name, self.layout, len(shape)
         if rank == 3 and not ("H" in layout and "W" in layout):
             raise ValueError(

@@ -193,3 +193,9 @@ def test_a_sampled_image_may_have_no_valid_pixel(cli):
         write_tree("d", {f"{number}.png": np.uint8([[values]])})
     record = cli("fit", "d", "--sample", 4, "--nodata", 7, "--json").json
     assert (record["images"], record["mean"], record["mean_error"]) == (4, [3], [0])
+
+
+def test_fit_takes_an_array_of_many_bands_as_one_picture(cli, rng):
+    cube = rng.normal(size=(30, 40, 50))
+    np.save("cube.npy", cube)
+    assert_allclose(cli("fit", "cube.npy", "--json").json["mean"], cube.mean((1, 2)))

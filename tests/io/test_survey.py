@@ -471,3 +471,30 @@ def test_few_files_are_decoded_however_many_there_are(tmp_path, rng, n_classes, 
     for part in (files, files[:100]):
         check_files(part, "raise")
     assert fewest <= len(read) <= most
+
+
+def silhouette(rng, n_colours):
+    return np.concatenate([np.zeros((n_colours, *SIZE), np.uint8), shape(rng)])
+
+
+@pytest.mark.parametrize("place", [0, 17])
+def test_one_silhouette_among_many_sprites_passes(tmp_path, rng, place):
+    sprites = [photo(rng, 4, SIZE) for _ in range(60)]
+    sprites[place] = silhouette(rng, 1)
+    write_tree(tmp_path, {f"{n:02}.png": sprite for n, sprite in enumerate(sprites)})
+    X = np.stack([np.broadcast_to(sprite[:-1], (3, *SIZE)) for sprite in sprites])
+    norm = ZNormalizer().fit(tmp_path)
+    assert_exact_statistics(norm, X)
+    assert len(norm.transform(tmp_path)) == 60
+
+
+def test_many_silhouettes_stop_with_a_cure_for_the_whole_folder(tmp_path, rng):
+    sprites = [photo(rng, 4, SIZE) if n % 3 else silhouette(rng, 1) for n in range(9)]
+    write_tree(tmp_path, {f"{n}.png": sprite for n, sprite in enumerate(sprites)})
+    cures = cures_of(tmp_path)
+    assert cures == {"alpha": "keep", "mode": "RGB"}
+    X = np.stack([sprite[[0, 0, 0, 1]] if len(sprite) == 2 else sprite for sprite in sprites])
+    assert_exact_statistics(ZNormalizer().fit(ImageFiles(tmp_path, **cures)), X)
+
+    write_tree(tmp_path, {"9.png": photo(rng, 3, SIZE)})
+    assert cures_of(tmp_path) == {"exclude": None}

@@ -87,7 +87,7 @@ FORMATS = (
     Format("JPEG 2000", ".jp2 .j2k .j2c .jpc .jpf .jpx", jpeg2000.SIGNATURE, jpeg2000.decode),
     Format("JPEG XL", ".jxl", jpegxl.SIGNATURE, jpegxl.decode),
     Format("NIfTI", ".nii .nii.gz", nifti.is_nifti, nifti.decode, needs=("nibabel", "medical")),
-    Format(".npy", ".npy", npy.SIGNATURE, npy.NpyImage, holds_image=npy.holds_image),
+    Format(".npy", ".npy", npy.SIGNATURE, npy.open_array, holds_image=npy.holds_image),
 )
 FORMAT_NAMES = ", ".join(row.name for row in FORMATS[:-1]) + f" or {FORMATS[-1].name}"
 
@@ -111,7 +111,7 @@ def identify(head: bytes) -> Format | None:
 
 
 def open_image(
-    file: BinaryIO, admit: Admit, pages: str | None, read_sidecar: ReadSidecar
+    file: BinaryIO, admit: Admit, pages: str | None, read_sidecar: ReadSidecar, layout: str | None
 ) -> Raster | WindowedImage:
     """Decode ``file``, or only its header if its pixels can be read a part at a time."""
     head = file.read(HEAD_BYTES)
@@ -129,4 +129,7 @@ def open_image(
     if row.decode is tiff.open_tiff:
         # Only a TIFF has pages to arrange, and sidecar files to read.
         return tiff.open_tiff(file, pages, read_sidecar)
+    if row.decode is npy.open_array:
+        # Only a bare array leaves the order of its axes to the layout.
+        return npy.open_array(file, admit, layout)
     return row.decode(file, head, admit)

@@ -4,18 +4,17 @@
 """
 
 import io
+import math
 import threading
 from typing import BinaryIO
 
 import numpy as np
 
+from imgnorm._io.array_order import axes_in, doubt_about_order, looks_channels_last, raster_of
 from imgnorm._io.errors import Damaged, Refusal
 from imgnorm._io.raster import Admit, Raster, WindowedImage, read_into
 
 SIGNATURE = rb"\x93NUMPY"
-
-# The most channels that a colour picture has, and that a multispectral scene usually has.
-_USUAL_CHANNEL_LIMITS = (4, 16)
 
 
 def holds_image(file: BinaryIO, head: bytes) -> bool:
@@ -32,13 +31,26 @@ def _read_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype]:
     return np.lib.format.read_array_header_2_0(file)
 
 
+def open_array(file: BinaryIO, admit: Admit, layout: str | None) -> Raster | WindowedImage:
+    """Open an (H, W) or (C, H, W) image to be read in parts. Read any other array whole."""
+    shape, _, dtype = _read_header(file)
+    _check_holds_numbers(shape, dtype)
+    is_plain_picture = axes_in(layout, len(shape)) in (None, "HW", "CHW")
+    if len(shape) < 2 or (is_plain_picture and not doubt_about_order(shape, layout)):
+        _check_is_picture(shape)
+        return NpyImage(file)
+
+    admit(math.prod(shape) * dtype.itemsize)
+    file.seek(0)
+    array = np.lib.format.read_array(file, allow_pickle=False)
+    return raster_of(array.astype(dtype.newbyteorder("="), copy=False), layout)
+
+
 class NpyImage(WindowedImage):
     """An array of shape (H, W) or (C, H, W) in an open file."""
 
-    def __init__(self, file: BinaryIO, head: bytes, admit: Admit) -> None:
+    def __init__(self, file: BinaryIO) -> None:
         shape, self._is_fortran, self._dtype = _read_header(file)
-        _check_is_image(shape, self._dtype)
-
         self._file = file
         self._lock = threading.Lock()
         self._data_start = file.tell()
@@ -77,27 +89,26 @@ class NpyImage(WindowedImage):
             raise Damaged("it ends before its last pixel")
 
 
-def _check_is_image(shape: tuple[int, ...], dtype: np.dtype) -> None:
-    """Refuse an array that is not one channels-first image of real numbers."""
+def _check_holds_numbers(shape: tuple[int, ...], dtype: np.dtype) -> None:
+    """Refuse an array that is empty, or that holds anything but real numbers."""
     if dtype.kind not in "biuf":
         raise Refusal(
             f"it holds values of type {dtype}, and pickles are never loaded. Save the image as "
             "an array of real numbers."
         )
-    if len(shape) not in (2, 3) or min(shape) < 1:
+    if min(shape, default=1) < 1:
+        raise Refusal(f"it has no pixels, as its shape is {shape}. Replace it, or leave it out.")
+
+
+def _check_is_picture(shape: tuple[int, ...]) -> None:
+    """Refuse a shape that is not that of one grey or channels-first image."""
+    if len(shape) not in (2, 3):
         raise Refusal(
             f"an image has shape (H, W) or (C, H, W), but it holds {shape}. For a batch, pass "
             "np.load(path, mmap_mode='r') instead of the path."
         )
-    if _looks_channels_last(shape):
+    if looks_channels_last(shape):
         raise Refusal(
-            f"its shape {shape} looks channels-last, but a .npy image must be (C, H, W). Save "
-            "np.moveaxis(image, -1, 0), or load the arrays yourself and use layout='NHWC'."
+            f"its shape {shape} looks channels-last, but here a .npy image must be (C, H, W). "
+            "Save np.moveaxis(image, -1, 0), or give the files to a normaliser with layout='NHWC'."
         )
-
-
-def _looks_channels_last(shape: tuple[int, ...]) -> bool:
-    """Tell whether, of three axes, only the last is short enough to be the channels."""
-    if len(shape) != 3:
-        return False
-    return any(shape[2] <= limit < min(shape[:2]) for limit in _USUAL_CHANNEL_LIMITS)

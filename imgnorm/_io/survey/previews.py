@@ -1,10 +1,12 @@
 """A few rows of a file's pixels, and what they show: a picture, a mask or some other map."""
 
 import math
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
+from imgnorm._io.array_order import looks_channels_last
 from imgnorm._io.image_files import ImageFiles
 from imgnorm._io.raster import Declared, WindowedImage
 from imgnorm._io.read import open_stored
@@ -187,7 +189,8 @@ def _some_rows(pixels: np.ndarray) -> np.ndarray:
 
 def read_preview(files: ImageFiles, path: str) -> Preview:
     """Decode one of the files as it is stored, or only its middle if it is large."""
-    options = files._read_options()
+    # Under a layout, an array in another order is not refused, and can be turned below.
+    options = replace(files._read_options(), layout="NCHW")
     storage = files._storage
 
     def admit(nbytes: int) -> None:
@@ -197,12 +200,12 @@ def read_preview(files: ImageFiles, path: str) -> Preview:
 
     try:
         if options.reader is not None:
-            pixels = files._decode(path, options, options.check_size).pixels
-            return Preview(pixels, pixels.shape[1:], Declared())
+            decoded = files._decode(path, options, options.check_size)
+            return _preview_of_whole(decoded.pixels, decoded.declared)
         with storage.open(path, options.max_bytes) as file:
             image = open_stored(file, storage, path, options, admit)
             if not isinstance(image, WindowedImage):
-                return Preview(image.colour, image.colour.shape[1:], image.declared)
+                return _preview_of_whole(image.colour, image.declared)
             admit(image.block_bytes)
             middle = image.read(*_central_window(image))
             return Preview(middle.colour, image.size, middle.declared)
@@ -212,6 +215,14 @@ def read_preview(files: ImageFiles, path: str) -> Preview:
     except OSError:
         # The fit will report this file, or skip it, as on_error says.
         return Preview.without_pixels()
+
+
+def _preview_of_whole(pixels: np.ndarray, declared: Declared) -> Preview:
+    """Preview a whole image. A bare array may have its channels at either end."""
+    is_bare_array = declared.axes is not None
+    if is_bare_array and looks_channels_last(pixels.shape):
+        pixels = np.moveaxis(pixels, -1, 0)
+    return Preview(pixels, pixels.shape[1:], declared)
 
 
 def _central_window(image: WindowedImage) -> list[range]:
