@@ -63,10 +63,14 @@ def doubt_about_order(shape: tuple[int, ...], layout: str | None) -> Message | N
     is_taken_as_last = axes is not None and axes.endswith("C")
     is_taken_as_first = axes is None or axes.startswith("C")
     if is_taken_as_last and _looks_channels_first(shape):
-        finding = f"seems to have its {shape[0]} channel(s) first, but layout={layout!r} has them last"
+        finding = (
+            f"seems to have its {shape[0]} channel(s) first, but layout={layout!r} has them last"
+        )
         return Message(finding, ". Move that axis, or ", Cure("layout", f"NC{pixel_axes}"), ".")
     if is_taken_as_first and looks_channels_last(shape):
-        finding = f"seems to have its {shape[-1]} channel(s) last, but would be read with them first"
+        finding = (
+            f"seems to have its {shape[-1]} channel(s) last, but would be read with them first"
+        )
         other = f"N{pixel_axes}C" if axes else "NHWC"
         return Message(finding, ". Move that axis, or ", Cure("layout", other), ".")
     if axes is None and shape[0] > _MAX_COLOURS:

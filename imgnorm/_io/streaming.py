@@ -58,7 +58,13 @@ class FileReader:
     """
 
     def __init__(
-        self, files: ImageFiles, n_threads: int, *, piecewise: bool, options: Options | None = None, layout: str | None = None
+        self,
+        files: ImageFiles,
+        n_threads: int,
+        *,
+        piecewise: bool,
+        options: Options | None = None,
+        layout: str | None = None,
     ) -> None:
         self.files = files
         self.n_threads = n_threads

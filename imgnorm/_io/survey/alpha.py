@@ -41,7 +41,9 @@ def alpha_caveat_for(files: ImageFiles, options: ReadOptions) -> Message | None:
         f"{len(n_channels)} files that were looked at."
     )
     if not all_have_alpha:
-        cure = " Others have no alpha to keep. Save such files on a background, or to leave them out, "
+        cure = (
+            " Others have no alpha to keep. Save such files on a background, or to leave them out, "
+        )
         return Message(finding, cure, Cure("exclude"), ForPython(" to ImageFiles"), ".")
     keep = Message(" To use the alpha of every file, ", Cure("alpha", "keep"))
     if len(set(n_channels)) > 1:
