@@ -10,12 +10,14 @@ from imgnorm import FixedNormalizer, ImageFiles, load
 from imgnorm._cli.messages import READING_FLAGS
 from imgnorm._core.presets import PRESETS
 from imgnorm._estimators.base import Transformer
+from imgnorm._io.image_files import with_channels_first
 
 
 def list_files(options: Namespace, **settings: Any) -> ImageFiles:
     """List the images of the PATH arguments, to be read as the flags and ``settings`` say."""
     flags = {name: getattr(options, name) for name in READING_FLAGS}
-    return ImageFiles(options.paths, **flags, **settings)
+    # The commands choose their own layouts, which say nothing of the order in a .npy file.
+    return with_channels_first(ImageFiles(options.paths, **flags, **settings))
 
 
 def open_normalizer(options: Namespace) -> Transformer:

@@ -3,6 +3,8 @@
 A ``Search`` finds the names of the images, and a ``Storage`` opens a name, wherever the file is.
 A decoder turns one format into a ``Raster``, and ``ReadOptions`` turns any ``Raster`` into the
 array that was asked for. Every format's library, and fsspec, is imported on first use.
+
+Before a normaliser reads a folder, the ``survey`` checks that it holds nothing but its images.
 """
 
 from imgnorm._io.decoders.pictures import pil_to_array

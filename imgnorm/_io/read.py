@@ -246,7 +246,7 @@ def read_image(
     rescale : bool, default=False
         Apply the scale and offset that a GeoTIFF declares. Every TIFF then gives float32.
     reader : callable, default=None
-        Decodes the file in imgnorm's place, as for :class:`ImageFiles`.
+        Decodes the file in imgnorm's place, as for :class:`ImageFiles`, to a ``(C, ...)`` array.
 
     Returns
     -------

@@ -125,7 +125,7 @@ def with_mask_files(
 
 
 def _without_gaps(files: object) -> Any:
-    """Drop from a list each None, which stands for an absent image. Leave anything else as it is."""
+    """Drop each None, which stands for an absent image, if ``files`` is a list."""
     if not isinstance(files, list | tuple):
         return files
     return [each for each in files if each is not None]

@@ -65,7 +65,7 @@ class PictureSource(ArraySource):
         return 1
 
     def _colour(self, shape: tuple[int, ...]) -> str | None:
-        """Return what the channels are, or None for an array that is no picture, such as a signal."""
+        """Return what the channels are, or None for an array without H and W, such as a signal."""
         axes = self.declared.axes
         if axes is not None and not axes.endswith("HW"):
             return None
