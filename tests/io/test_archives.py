@@ -241,7 +241,9 @@ def test_a_dicom_past_max_bytes_is_not_searched_for_its_pixels(tmp_path, name, r
 def test_a_tar_with_a_huge_name_is_refused_unread(tmp_path, kind, size, repeats, request):
     header = tarfile.TarInfo("name")
     header.type, header.size = kind, size
-    content = (header.tobuf() + b"a" * size) * repeats + tarfile.TarInfo("a.png").tobuf()
+    # Newer Pythons refuse a pax header that is not made of records such as this.
+    record = f"{size} comment=".encode().ljust(size - 1, b"a") + b"\n"
+    content = (header.tobuf() + record) * repeats + tarfile.TarInfo("a.png").tobuf()
     (tmp_path / "a.tgz").write_bytes(gzip.compress(content + bytes(1024), 1))
     request.getfixturevalue("little_memory")
     with pytest.raises(OSError, match="a.tgz.*name or header takes"):
