@@ -7,12 +7,13 @@ from numbers import Integral
 import numpy as np
 
 from imgnorm._core.messages import Cure, Message
-from imgnorm._io.discovery import OnError, image_extension
 from imgnorm._io.errors import read_error
 from imgnorm._io.grids import on_grid_of
 from imgnorm._io.names import common_folder, without_query
 from imgnorm._io.pairing import UUID
 from imgnorm._io.raster import Admit, Declared, Decoded
+from imgnorm._io.roles import image_extension
+from imgnorm._io.walking import OnError
 
 # What a microscope writes differently in each file of one image, apart from the band: a UUID, or
 # the number of Yokogawa's "action", which is the A02 in "L01A02Z01C02".

@@ -19,11 +19,9 @@ from imgnorm._io.decoders import FORMAT_NAMES
 from imgnorm._io.errors import read_error
 from imgnorm._io.exclusion import excluder, pattern_for_type_of, patterns_in
 from imgnorm._io.names import WILDCARD, is_archive, is_url, shown
-from imgnorm._io.roles import Role, image_extension, is_named_as_image
+from imgnorm._io.roles import Role, is_named_as_image
 from imgnorm._io.storage import Storage
 from imgnorm._io.walking import OnError
-
-__all__ = ["OnError", "Search", "excluder", "image_extension", "is_named_as_image", "patterns_in"]
 
 # A message lists at most this many patterns to exclude. More would bury its advice.
 _MAX_SUGGESTED_PATTERNS = 8

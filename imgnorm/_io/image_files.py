@@ -392,7 +392,7 @@ class ImageFiles(Sequence[np.ndarray | None]):
 
     def _report_error(self, path: str, error: OSError) -> None:
         """Raise ``error``, or skip ``path`` with a warning if ``on_error`` asks for that."""
-        if self._complaints is not None:
+        if self._complaints is not None:  # This is a worker's part, so its client will report it.
             self._complaints.append((path, error))
             return
         if self.on_error != "skip":

@@ -168,7 +168,7 @@ def test_a_word_in_one_name_is_no_mismatch(tmp_path, rng):
 
 def test_damaged_twins_are_left_to_on_error(tmp_path, rng):
     _, others = write(tmp_path, rng, {"a/{n}.png": "colour", "masks/{n}.png": "text"})
-    with pytest.raises(OSError, match="masks/1.png"):
+    with pytest.raises(OSError, match=r"masks[/\\]1.png"):
         ZNormalizer().fit(tmp_path)
     files = ImageFiles(tmp_path, on_error="skip")
     with pytest.warns(DataWarning, match="Skipped"):
@@ -316,7 +316,7 @@ def test_every_way_in_is_checked_and_can_be_overruled(tmp_path, rng):
     with pytest.raises(ValueError, match="exclude='masks'"):
         FixedNormalizer(100, 50).transform(files)
     assert_exact_statistics(ZNormalizer().fit(files[:8]), opened(*images))
-    with pytest.warns(DataWarning, match="masks/.*images/"):
+    with pytest.warns(DataWarning, match=r"masks[/\\].*images[/\\]"):
         ZNormalizer(on_mismatch="warn").fit(files)
     assert_exact_statistics(ZNormalizer(on_mismatch="ignore").fit(files), opened(*images, *masks))
 

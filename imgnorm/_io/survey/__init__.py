@@ -11,7 +11,7 @@ from functools import cache
 
 from imgnorm._core.messages import Message, report
 from imgnorm._io.bands import images_of_bands
-from imgnorm._io.discovery import patterns_in
+from imgnorm._io.exclusion import patterns_in
 from imgnorm._io.image_files import ImageFiles
 from imgnorm._io.survey import messages, previews
 from imgnorm._io.survey.band_files import BandFiles, find_band_files

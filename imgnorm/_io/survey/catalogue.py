@@ -19,9 +19,9 @@ from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import TypeVar
 
-from imgnorm._io.discovery import image_extension
 from imgnorm._io.names import is_url, without_extension
 from imgnorm._io.pairing import UUID, Listing
+from imgnorm._io.roles import image_extension
 
 Item = TypeVar("Item")
 

@@ -5,7 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from imgnorm._io.discovery import excluder, image_extension
+from imgnorm._io.exclusion import excluder
+from imgnorm._io.roles import image_extension
 from imgnorm._io.survey.catalogue import evenly_spread, hints_in, patterns_matching, template_of
 from imgnorm._io.survey.rules import RULES, Evidence, Pair, Rule
 
