@@ -15,7 +15,7 @@ import tifffile
 from imgnorm._core.messages import report
 from imgnorm._io.decoders.tiff import geotags
 from imgnorm._io.image_files import ImageFiles, storage_of
-from imgnorm._io.names import extension_of, folder_of, is_url, without_query
+from imgnorm._io.names import extension_of, folder_of, is_url, split_query
 from imgnorm._io.result_notes import first_tiff_page, paths_in_stored_order
 
 Tags = tuple[tuple, ...]  # In the form of tifffile's extratags.
@@ -68,10 +68,11 @@ def _has_position_box(files: ImageFiles, path: str) -> bool:
 
 def _read_position_sidecars(files: ImageFiles, path: str) -> dict[str, bytes]:
     """Read the sidecars that GDAL would take a position from, by what follows the image's stem."""
-    if without_query(path) != path:  # A URL's signature opens only the one file.
-        return {}
     extension = extension_of(path)
-    stem = path[: -len(extension) - 1] if extension else path
+    stem, query = split_query(path)
+    if extension:
+        stem = stem[: -len(f".{extension}")]
+    stem += query  # A signature may open the sidecars too.
 
     # The world file of a.tif may be a.tfw, a.tifw or a.wld. MapInfo's a.tab does the same job.
     world_suffixes = (f".{extension[:1]}{extension[-1:]}w", f".{extension}w", ".wld", ".tab")

@@ -264,8 +264,8 @@ def _sidecar_error(path: str, suffix: str, error: OSError) -> ImageReadError:
     advice = ""
     if query or is_denied:
         advice = (
-            " Such a file can mark pixels as missing. If there is one, download it with the image."
-            " If there is none, end the URL with '?', after any query."
+            " Such a file can hold a scene's position or mark its missing pixels. If there is one,"
+            " download it with the image. If there is none, end the URL with '?', after any query."
         )
     return read_error(path, reason, advice)
 

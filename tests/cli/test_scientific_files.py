@@ -361,7 +361,9 @@ def test_a_scale_and_an_offset_come_back(cli):
         assert_same(restored.read(), stored)
 
 
-@pytest.mark.parametrize("source", ["d.zip", "{url}/d/a.png"])
+@pytest.mark.parametrize(
+    "source", ["d.zip", "{url}/d/a.png", "{url}/d/a.png?sig=1", "{url}/d.zip?sig=1"]
+)
 def test_a_sidecars_position_is_kept_from_an_archive_or_a_server(cli, source):
     Path("d").mkdir()
     write_scene("d/a.png", noise(3, 20, 30), driver="PNG")
