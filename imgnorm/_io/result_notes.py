@@ -14,13 +14,12 @@ import numpy as np
 import tifffile
 
 from imgnorm._io.decoders.nifti import unzipped
+from imgnorm._io.decoders.tiff_colour import SOFTWARE
 from imgnorm._io.errors import ignoring_log
 from imgnorm._io.image_files import ImageFiles, storage_of
 from imgnorm._io.names import extension_of, without_query
 from imgnorm._io.raster import Declared
 from imgnorm._io.streaming import stored_order
-
-SOFTWARE = "imgnorm"
 
 # In a NIfTI file, the note follows the header and ends at a zero byte.
 _NIFTI_NOTE = re.compile(rb'\{"%b": [^\0]*' % SOFTWARE.encode())

@@ -12,8 +12,9 @@ import tifffile
 
 from imgnorm._formats.atomic import atomic_write
 from imgnorm._io.decoders.tiff import NODATA_TAG
+from imgnorm._io.decoders.tiff_colour import MAX_SAMPLE_VALUE_TAG, SOFTWARE
 from imgnorm._io.raster import Declared
-from imgnorm._io.result_notes import SOFTWARE, Note, is_nifti_name
+from imgnorm._io.result_notes import Note, is_nifti_name
 
 # The header's other fields describe the stored values, or are free text that may name a person.
 _NIFTI_GEOMETRY = (
@@ -22,7 +23,6 @@ _NIFTI_GEOMETRY = (
 )  # fmt: skip
 
 _SUBFILE_TYPE_TAG = 254
-_MAX_SAMPLE_VALUE_TAG = 281
 _GDAL_METADATA_TAG = 42112
 _MASK_PAGE = 4  # The subfile type of a mask.
 
@@ -103,7 +103,7 @@ def _write_tiff(file: BinaryIO, result: Result) -> None:
     elif declared.max_value is not None and declared.max_value <= np.iinfo(np.uint16).max:
         # No number of bits expresses this range. The tag holds 16 bits for each channel.
         limits = (declared.max_value,) * (len(values) if values.ndim == 3 else 1)
-        tags.append((_MAX_SAMPLE_VALUE_TAG, "H", len(limits), limits))
+        tags.append((MAX_SAMPLE_VALUE_TAG, "H", len(limits), limits))
 
     with tifffile.TiffWriter(file, bigtiff=values.nbytes > _CLASSIC_TIFF_BYTES) as tiff:
         extent = tiff.write(

@@ -1,3 +1,4 @@
+import importlib.util
 import json
 from typing import NamedTuple
 
@@ -6,6 +7,8 @@ import pytest
 
 from imgnorm._cli.main import main
 from tests.cli.files import write_png
+
+HAS_MATPLOTLIB = importlib.util.find_spec("matplotlib") is not None
 
 
 class Outcome(NamedTuple):
@@ -47,10 +50,12 @@ class Outcome(NamedTuple):
 
 @pytest.fixture
 def cli(capsys, tmp_path, monkeypatch):
-    """Runs a command in this process, in an empty folder."""
+    """Run a command in this process, in an empty folder."""
     monkeypatch.chdir(tmp_path)
 
     def run(*argv):
+        if "--plot" in argv and not HAS_MATPLOTLIB:
+            pytest.skip("needs matplotlib")
         status = main([str(word) for word in argv])
         return Outcome(status, *capsys.readouterr())
 
@@ -70,10 +75,14 @@ def photos(tmp_path, rng):
 
 @pytest.fixture
 def figures(monkeypatch):
-    """Those that have been saved."""
-    kind = pytest.importorskip("matplotlib.figure").Figure
-    drawn, save = [], kind.savefig
-    monkeypatch.setattr(
-        kind, "savefig", lambda self, *a, **k: (drawn.append(self), save(self, *a, **k))
-    )
+    """A list that collects the matplotlib figures that are saved."""
+    figure_class = pytest.importorskip("matplotlib.figure").Figure
+    original = figure_class.savefig
+    drawn = []
+
+    def savefig(figure, *arguments, **options):
+        drawn.append(figure)
+        original(figure, *arguments, **options)
+
+    monkeypatch.setattr(figure_class, "savefig", savefig)
     return drawn

@@ -10,6 +10,7 @@ from PIL import Image
 
 import imgnorm
 from tests.cli.files import files_in, pixels_of, read_tiff, write_png, write_tiff, z
+from tests.io.links import make_link
 
 MEAN, STD = np.array([10.0, 50.0, 90.0]), np.array([2.0, 4.0, 8.0])
 CAFFE_MEAN = np.array([103.939, 116.779, 123.68])
@@ -119,13 +120,13 @@ def test_inputs_with_one_stem_do_not_collide(cli, photos):
     assert not Path("other").exists()
 
 
-@pytest.mark.parametrize("link", [None, os.symlink, os.link])
+@pytest.mark.parametrize("link", [None, make_link, Path.hardlink_to])
 def test_inputs_are_never_overwritten(cli, photos, link):
     cli("apply", "clip", "photos/a.png", "-o", "x")
     before = Path("x/a.tif").read_bytes()
     if link:
         Path("y").mkdir()
-        link(Path("x/a.tif").resolve(), "y/a.tif")
+        link(Path("y/a.tif"), Path("x/a.tif").resolve())
     for flags in ((), ("--overwrite",), ("--overwrite", "--inverse", "--on-mismatch", "ignore")):
         error = cli("apply", "clip", "x", "-o", "y" if link else "x", *flags).error
         assert "overwrite the input" in error
@@ -245,6 +246,8 @@ def test_a_range_that_no_depth_expresses_is_declared_by_a_tag(cli, rng):
     assert_array_equal(read_tiff("back/a.tif"), image, strict=True)
     with tifffile.TiffFile("back/a.tif") as tiff:
         assert tiff.pages.first.tags["MaxSampleValue"].value == 1000
+    again = cli("fit", "back", "--max-value", "auto", "--json").json
+    assert_allclose(again["mean"], image.mean() / 1000)
 
 
 @pytest.mark.parametrize("brightest", [4095, 4096])

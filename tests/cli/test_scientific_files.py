@@ -19,6 +19,7 @@ from tests.io.samples import assert_same, noise
 from tests.io.scenes import POSITION, by_gdal, write_scene
 from tests.io.test_dicom import SHIPPED
 from tests.io.test_stacks import write_pages
+from tests.io.links import make_link
 
 AFFINE = np.array([[0, -0.5, 0, 9], [0.75, 0, 0, -7], [0, 0, 2.5, 3], [0, 0, 0, 1]])
 WORLD = "10\n0\n0\n-10\n1005\n2005\n"
@@ -325,7 +326,7 @@ def test_world_file_that_gdal_would_not_use_needs_nothing(cli, monkeypatch):
     write_tiff("c.tif", noise(3, 20, 30))
     Path("c.tab").write_text("x\ty\n1\t2\n")
     assert cli("apply", "imagenet", "c.tif", "-o", "out").err == ""
-    Path("c.tfw").symlink_to("unmounted")
+    make_link(Path("c.tfw"), "unmounted")
     assert "the .tfw file beside it" in cli("apply", "imagenet", "c.tif", "-o", "new").error
 
 
@@ -340,7 +341,7 @@ def test_jpeg_2000_in_an_archive_keeps_its_position(cli):
 def test_no_path_reaches_a_result(cli, name):
     Path("anon").mkdir()
     (write_nifti if name == "t1.nii" else write_tiff)(f"DOE_JOHN/{name}", noise(1, 5, 4))
-    Path(f"anon/sub-001{name[2:]}").symlink_to(Path("DOE_JOHN", name).resolve())
+    make_link(Path(f"anon/sub-001{name[2:]}"), Path("DOE_JOHN", name).resolve())
     cli("fit", "anon", "-o", "n.json")
     assert cli("apply", "n.json", "anon", "-o", "out").err == ""
     assert cli("apply", "n.json", "out", "-o", "back", "--inverse").err == ""

@@ -22,6 +22,8 @@ from imgnorm._io.raster import (
 if TYPE_CHECKING:
     from tifffile import TiffPage
 
+SOFTWARE = "imgnorm"  # What the files that `apply` writes have in their Software tag.
+MAX_SAMPLE_VALUE_TAG = 281
 _PHOTOMETRIC_TAG = 262
 _INK_SET_TAG = 332
 _LUMA_WEIGHTS_TAG = 529
@@ -197,6 +199,9 @@ def _alpha_samples(page: TiffPage, n_colours: int) -> list[int]:
 
 def _full_brightness(page: TiffPage, bits: int) -> int:
     """Return the largest value of a sample of ``bits``, or of fewer if OME's metadata says so."""
+    # Other programs may put their brightest pixel in this tag, so it counts only in our own files.
+    if page.software == SOFTWARE and MAX_SAMPLE_VALUE_TAG in page.tags:
+        return int(np.max(page.tags[MAX_SAMPLE_VALUE_TAG].value))
     significant = re.search(r'SignificantBits="(\d\d?)"', page.parent.ome_metadata or "")
     if significant is not None:
         bits = min(bits, int(significant[1]))
