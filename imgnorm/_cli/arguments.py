@@ -247,4 +247,5 @@ def _parse_max_value(text: str) -> float | str:
 
 
 def _parse_byte_count(text: str) -> int:
+    """Parse a number of bytes, which may be written as a float, such as 8e9."""
     return math.ceil(_parse_number(text, "a positive number of bytes, such as 8e9", positive=True))

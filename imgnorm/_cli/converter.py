@@ -157,6 +157,7 @@ def copy_with(normalizer: Transformer, **settings: object) -> Transformer:
 
 
 def _layout_of(image: np.ndarray) -> str:
+    """Return the layout that takes this decoded picture or volume as one image."""
     return "NCHW" if image.ndim == 3 else "NCDHW"
 
 

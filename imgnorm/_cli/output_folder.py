@@ -280,5 +280,6 @@ def _hidden_folder_claiming(path: Path) -> Path | None:
 
 
 def _check_writable_folder(folder: Path) -> None:
+    """Raise unless ``folder`` is a folder in which this user may create files."""
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise OSError(f"Cannot write into {folder}: it is a file, or read-only. Choose another.")

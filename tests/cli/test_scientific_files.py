@@ -15,11 +15,11 @@ import tifffile
 import imgnorm
 from tests.cli.files import files_in, write_tiff
 from tests.io.datasets import serving
+from tests.io.links import make_link
 from tests.io.samples import assert_same, noise
 from tests.io.scenes import POSITION, by_gdal, write_scene
 from tests.io.test_dicom import SHIPPED
 from tests.io.test_stacks import write_pages
-from tests.io.links import make_link
 
 AFFINE = np.array([[0, -0.5, 0, 9], [0.75, 0, 0, -7], [0, 0, 2.5, 3], [0, 0, 0, 1]])
 WORLD = "10\n0\n0\n-10\n1005\n2005\n"
