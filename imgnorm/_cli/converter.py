@@ -9,12 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from imgnorm import JitterNormalizer
-from imgnorm._core import mismatch
 from imgnorm._core.arrays import IMAGE_TYPES, INTEGER_RANGES, arithmetic_type
+from imgnorm._core.fit_rules import different_scales
 from imgnorm._core.formula import Formula
 from imgnorm._core.layout import canonical_axes
 from imgnorm._core.messages import report
-from imgnorm._core.statistics import NOTHING
 from imgnorm._estimators.base import Transformer, plan_of
 from imgnorm._io import Declared
 from imgnorm._io.result_notes import Note, Origin, is_nifti_name
@@ -96,20 +95,9 @@ class Converter:
         is_physical = declared.is_physical if origin.physical is None else origin.physical
 
         values, valid = _separate_padding(stored, origin)
-        units = self.formula.units.declaring(origin.max_value)
-        normalizer = self._normalizer_with(
-            layout=_layout_of(values), input_order=None, max_value=units.max_value
-        )
-        image = normalizer.inverse_transform(values, dtype=origin.dtype or values.dtype.name)
+        image = self._invert(values, origin)
 
-        # The inverse marks missing pixels as NaN in floats, or as the normaliser's nodata value.
-        # A mask is needed if it can do neither, or if the original had a value of its own.
-        has_nodata = self.formula.options.nodata_in(image.dtype.name) is not None
-        is_marked = has_nodata or image.dtype.kind == "f"
-        if origin.nodata is not None or not is_marked:
-            image = np.ma.MaskedArray(image, self._mirrored(np.isnan(values)))
-
-        order = units.channel_order(len(image), colour_of(image.shape, is_physical))
+        order = self.formula.units.channel_order(len(image), colour_of(image.shape, is_physical))
         if order:
             image = image[np.argsort(order)]
         if origin.grey:
@@ -126,15 +114,36 @@ class Converter:
         )
         return Result(image, Note(None, self.fingerprint), declared)
 
+    def _invert(self, values: np.ndarray, origin: Origin) -> np.ndarray:
+        """Return the inverse in the original's type, masked if its values cannot mark the NaN."""
+        units = self.formula.units.declaring(origin.max_value)
+        normalizer = self._normalizer_with(
+            layout=_layout_of(values), input_order=None, max_value=units.max_value
+        )
+        dtype = origin.dtype or values.dtype.name
+
+        # The inverse marks missing pixels as NaN in floats, or as the normaliser's nodata value.
+        # A mask is needed if it can do neither, or if the original had a value of its own.
+        has_nodata = self.formula.options.nodata_in(dtype) is not None
+        can_mark = has_nodata or np.dtype(dtype).kind == "f"
+        if can_mark and origin.nodata is None:
+            return normalizer.inverse_transform(values, dtype=dtype)
+
+        missing = np.isnan(values)
+        if not can_mark:
+            values = np.where(missing, 0, values)  # The inverse would refuse NaN.
+        image = normalizer.inverse_transform(values, dtype=dtype)
+        return np.ma.MaskedArray(image, self._mirrored(missing))
+
     def _check_scales(self, scales: str | None, path: str) -> None:
-        """Report a file whose declared scale differs from those before it, as ``fit`` does."""
-        if not scales or scales in self._scales or self.formula.per_image:
+        """Apply fit's rule on declared scales to the files of this run.
+
+        ``transform`` compares a file with the fitted ones, but a preset has none to go by.
+        """
+        if not scales or self.formula.scales or self.formula.per_image:
             return
-        earlier = NOTHING._replace(scales=self._scales)
-        this = NOTHING._replace(scales={scales: path})
-        problem = mismatch.mixed_units(earlier, this, self.formula.units, False)
-        report(self.formula.options.on_mismatch, problem)
-        self._scales[scales] = path
+        report(self.formula.options.on_mismatch, different_scales(self._scales, {scales: path}))
+        self._scales.setdefault(scales, path)
 
     def _outside_padding(self, declared: Declared) -> np.ndarray | None:
         """Return where a result is not padding, as (1, ...), or None if its file had none."""

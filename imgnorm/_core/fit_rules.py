@@ -6,7 +6,7 @@ None. ``mismatch.py`` explains proofs and suspicions.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -238,11 +238,9 @@ def different_declarations(
     earlier: Statistics, later: Statistics, units: Units, has_max_value: bool
 ) -> Message | None:
     """Detect a bit depth, a scale or an offset that ``later`` adds to those of ``earlier``."""
-    scales = {**later.scales, **earlier.scales}
-    if len(scales) > max(len(earlier.scales), 1):
-        names = " and ".join(list(scales.values())[:2])
-        cause = f"{names} declare different scales or offsets, so their units differ. "
-        return Message(cause, "To apply those, ", APPLY_THE_SCALES)
+    finding = different_scales(earlier.scales, later.scales)
+    if finding is not None:
+        return finding
 
     depths = {**earlier.depths, **later.depths, **earlier.depths}  # the first name of each
     if len(depths) > max(len(earlier.depths), 1) and units.max_value != "auto":
@@ -250,6 +248,16 @@ def different_declarations(
         cause = f"Bit depths differ, and so do the units: {found}. Convert them to one type"
         return Message(cause, _AUTO_CURE if has_max_value else ".")
     return None
+
+
+def different_scales(earlier: Mapping[str, str], later: Mapping[str, str]) -> Message | None:
+    """Detect a scale or an offset that ``later`` adds. Each maps scales to their first files."""
+    scales = {**later, **earlier}
+    if len(scales) <= max(len(earlier), 1):
+        return None
+    names = " and ".join(list(scales.values())[:2])
+    cause = f"{names} declare different scales or offsets, so their units differ. "
+    return Message(cause, "To apply those, ", APPLY_THE_SCALES)
 
 
 def tied_percentiles(statistics: Statistics, low: np.ndarray, high: np.ndarray) -> Message | None:
