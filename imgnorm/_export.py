@@ -22,6 +22,8 @@ def mean_std(formula: Formula, max_value: object) -> Constants:
     obstacles = {
         "uses each image's own statistics": formula.per_image is not None,
         "has a mean for each pixel": formula.mean_image is not None,
+        "applies a curve": formula.stretch is not None or formula.quantiles is not None,
+        "mixes the channels": formula.matrix is not None,
         "clips": formula.clip is not None,
         "mirrors": formula.mirror,
         f"rounds to {formula.options.dtype}": formula.options.dtype in IMAGE_TYPES,
@@ -59,7 +61,7 @@ def to_display(plan: Plan, statistics: Statistics, Y: Images) -> Any:
     if high is None and not statistics.n_channels:
         high = formula.expected.full_scale  # a guess does no harm on a screen
     if high is None and statistics.n_channels:
-        low, high = statistics.pixels.minimum.min(), statistics.pixels.maximum.max()
+        low, high = statistics.input_moments.minimum.min(), statistics.input_moments.maximum.max()
     if high is None:
         other = " Or make it with a max_value and a model_max_value."
         raise ValueError(

@@ -1,26 +1,33 @@
 """Choosing where to compute, behind one interface."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from imgnorm._backends.cpu import apply as cpu_apply
+from imgnorm._backends.cpu import covariance as cpu_covariance
+from imgnorm._backends.cpu import curves as cpu_curves
 from imgnorm._backends.cpu import histogram as cpu_histogram
 from imgnorm._backends.cpu import moments as cpu_moments
 from imgnorm._backends.cpu import per_image as cpu_per_image
+from imgnorm._backends.cpu.chains import ChainWriter
 from imgnorm._backends.cpu.threads import default_thread_count
 from imgnorm._backends.host import view_as_array, view_as_tensor
 from imgnorm._core import parameters
 from imgnorm._core.affine import Affine
 from imgnorm._core.arrays import Array, is_instance
+from imgnorm._core.chain import Chain
+from imgnorm._core.covariance import Covariance
 from imgnorm._core.formula import PerImageMethod, PerImageScaling
 from imgnorm._core.histogram import Histogram
 from imgnorm._core.moments import Moments, PixelSums
 from imgnorm._core.pixels import Pixels, are_single_pixels, as_one_image
 
-Write = Callable[[Pixels, Affine, Array], None]
+# Writes the mapped pixels to an array. Its map is of the kind that it was bound with.
+Write = Callable[[Pixels, Any, Array], None]
 
 
 class Backend(NamedTuple):
@@ -75,29 +82,66 @@ class Backend(NamedTuple):
         stays = self.name == "torch" and self.device in (None, "cpu")
         return array if stays else view_as_array(array)
 
-    def bind(self, pixels: Pixels, affine: Affine, out: Array, in_place: bool) -> Write:
+    def bind(self, pixels: Pixels, mapping: Affine | Chain, out: Array, in_place: bool) -> Write:
         """The function that writes the mapped pixels to ``out``, which lives where they do.
 
         It serves any arguments of the same form: arrays of the same shapes, strides and types,
-        and an affine with the same steps.
+        and a map with the same steps.
         """
         device = self.torch_device(pixels.values)
-        if device is not None:
-            return _torch().bind(pixels, affine, out, device, in_place)
-        if isinstance(out, np.ndarray):
-            return cpu_apply.Launcher(pixels, affine, out, self.n_threads, in_place)
-        return self._write_by_way_of_host
+        if device is None and not isinstance(out, np.ndarray):
+            return self._write_by_way_of_host
+        if isinstance(mapping, Chain):
+            if device is None:
+                return ChainWriter(self.n_threads, in_place)
+            return partial(_torch_chains().write, device=device)
+        if device is None:
+            return cpu_apply.Launcher(pixels, mapping, out, self.n_threads, in_place)
+        return _torch().bind(pixels, mapping, out, device, in_place)
 
     @staticmethod
-    def with_affine(write: Write, affine: Affine) -> Callable[[Array, Array], None]:
-        """What ``bind`` gave, for pixels without a mask and an affine that stays the same."""
-        direct = write.with_affine(affine) if type(write) is cpu_apply.Launcher else None
-        return direct or (lambda values, out: write(Pixels(values), affine, out))
+    def with_map(write: Write, mapping: Affine | Chain) -> Callable[[Array, Array], None]:
+        """Fix the map of what ``bind`` gave, for pixels without a mask."""
+        if type(write) is cpu_apply.Launcher and isinstance(mapping, Affine):
+            direct = write.with_affine(mapping)
+            if direct is not None:
+                return direct
+        return lambda values, out: write(Pixels(values), mapping, out)
 
-    def _write_by_way_of_host(self, pixels: Pixels, affine: Affine, out: Array) -> None:
-        pixels, result = _on_host(pixels), view_as_array(out.new_empty(out.shape, device="cpu"))
-        cpu_apply.Launcher(pixels, affine, result, self.n_threads, False)(pixels, affine, result)
+    def _write_by_way_of_host(self, pixels: Pixels, mapping: Affine | Chain, out: Array) -> None:
+        pixels = _on_host(pixels)
+        result = view_as_array(out.new_empty(out.shape, device="cpu"))
+        self.bind(pixels, mapping, result, in_place=False)(pixels, mapping, result)
         out.copy_(view_as_tensor(result))
+
+    def stretched(self, pixels: Pixels, chain: Chain) -> Pixels:
+        """Return the pixels after a chain, in float64 and where they are, to be measured.
+
+        Missing pixels are NaN there, so only the mask of valid ones is kept.
+        """
+        unmasked = pixels._replace(valid=None)
+        values = pixels.values
+        if isinstance(values, np.ndarray):
+            floats = np.empty(values.shape)
+            ChainWriter(self.n_threads)(unmasked, chain, floats)
+        else:
+            real = "float64" if _torch().devices.has_float64(values.device) else "float32"
+            floats = _torch_chains().apply(unmasked, chain, real)
+        return Pixels(floats, valid=pixels.valid)
+
+    def covariance(
+        self, pixels: Pixels, nodata: float | None, weights: np.ndarray | None, shift: np.ndarray
+    ) -> Covariance:
+        """Measure the covariance of the channels, given a ``shift`` that is near their mean."""
+        device = self.torch_device(pixels.values)
+        if device is None:
+            return cpu_covariance.covariance(_on_host(pixels), nodata, weights, shift)
+        return _torch_chains().covariance(pixels, nodata, weights, shift, device)
+
+    @staticmethod
+    def landmarks(pixels: Pixels, nodata: float | None) -> np.ndarray:
+        """Measure each image's landmarks on the host, where a fit keeps them anyway."""
+        return cpu_curves.landmarks(_on_host(pixels), nodata)
 
     def moments(self, pixels: Pixels, nodata: float | None, each_image: bool) -> Iterable[Moments]:
         """Groups of ``(n, C)`` moments. Unless ``each_image``, a row may cover several images."""
@@ -144,6 +188,12 @@ def _torch() -> ModuleType:
     from imgnorm._backends.torch import operations
 
     return operations
+
+
+def _torch_chains() -> ModuleType:
+    from imgnorm._backends.torch import chains
+
+    return chains
 
 
 def _on_host(pixels: Pixels) -> Pixels:

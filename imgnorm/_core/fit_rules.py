@@ -6,7 +6,7 @@ None. ``mismatch.py`` explains proofs and suspicions.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -166,7 +166,9 @@ def _mixes_float_ranges(totals: Totals) -> Message | None:
     return _units_differ(dim, bright, ".") if is_proved else None
 
 
-RULES: tuple[Callable[[Totals], Message | None], ...] = (
+Rule = Callable[[Totals], Message | None]
+
+RULES: tuple[Rule, ...] = (
     _holds_a_nodata_marker,
     _is_darker_than_max_value,
     _is_brighter_than_max_value,
@@ -175,7 +177,13 @@ RULES: tuple[Callable[[Totals], Message | None], ...] = (
 )
 
 
-def wrong_totals(new: Census, earlier: Census, units: Units, has_max_value: bool) -> Message | None:
+# For a fit that scales each image by itself, so that their ranges may differ.
+RULES_FOR_ANY_RANGE = (_holds_a_nodata_marker,)
+
+
+def wrong_totals(
+    rules: Iterable[Rule], new: Census, earlier: Census, units: Units, has_max_value: bool
+) -> Message | None:
     """Return the first finding of the rules about the data of one call, after earlier data."""
     if not new.tallies:
         return None
@@ -183,7 +191,7 @@ def wrong_totals(new: Census, earlier: Census, units: Units, has_max_value: bool
     if tiny is not None and len(new.tallies) == 1:  # a table, whose rows are judged together
         new = Census({tiny.category_as_floats(): tiny})
     totals = Totals(new, earlier, earlier.merge(new), units, has_max_value)
-    for rule in RULES:
+    for rule in rules:
         finding = rule(totals)
         if finding is not None:
             return finding
@@ -194,7 +202,7 @@ def census_of_fitted(statistics: Statistics, units: Units) -> Census:
     """Count the images of an earlier call, of which only the pooled moments are left."""
     if not statistics.n_channels:
         return Census()
-    pooled = statistics.pixels
+    pooled = statistics.input_moments
     if isinstance(units.max_value, int | float):  # a census is in the input's units
         pooled = pooled.divided(1 / units.max_value)
 
@@ -274,6 +282,17 @@ def tied_percentiles(statistics: Statistics, low: np.ndarray, high: np.ndarray) 
         "so they would be left unscaled or all be clipped. Fit again with wider percentiles, or "
         "leave the background out with nodata or a mask."
     )
+
+
+def coarse_quartiles(statistics: Statistics) -> Message | None:
+    """Detect a histogram whose bins are too wide to resolve the middle half of its values."""
+    histogram = statistics.histogram
+    if histogram is None or not any(table.shift for table in histogram.channels):
+        return None
+    low, high = statistics.percentiles("quartiles", (25, 75))
+    # Quartiles tie on a value that most pixels share, whose bin holds nothing else of note.
+    spread = np.where(high > low, high - low, np.nan)
+    return coarse_spread(statistics, (low + high) / 2, spread)
 
 
 def coarse_spread(statistics: Statistics, centre: np.ndarray, spread: np.ndarray) -> Message | None:

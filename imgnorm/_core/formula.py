@@ -1,8 +1,9 @@
 """What a normaliser means, as a value: its constants, its units and its options.
 
-A ``Formula`` says which ``Affine`` applies to a given type of input. Estimators and torch modules
-both reduce to one, which is why they agree. torch.compile traces this file, so the methods keep
-to plain Python and to operators that arrays and tensors share.
+A ``Formula`` says which map applies to a given type of input: an ``Affine``, or a ``Chain`` if it
+has a curve or a matrix. Estimators and torch modules both reduce to a formula, which is why they
+agree. torch.compile traces this file, so the methods keep to plain Python and to operators that
+arrays and tensors share.
 """
 
 import math
@@ -16,11 +17,14 @@ import numpy as np
 from imgnorm._core import arrays, parameters
 from imgnorm._core.affine import Affine, replace
 from imgnorm._core.arrays import IMAGE_TYPES, INTEGER_RANGES, Array, as_held_by, namespace
+from imgnorm._core.chain import Chain, Mixing, dividing
+from imgnorm._core.distributions import QuantileTable
 from imgnorm._core.layout import check_layouts
 from imgnorm._core.messages import ON_MISMATCH, Cure, Message
 from imgnorm._core.moments import NOISE
 from imgnorm._core.parameters import Interval, Key
 from imgnorm._core.ranges import Expected
+from imgnorm._core.stretch import Stretches, check_stretch, count_stretches, for_each_channel
 from imgnorm._core.units import Units
 
 
@@ -151,6 +155,7 @@ class JitterDraws(NamedTuple):
 class Formula:
     """``(x - mean - mean_image) / std``, clipped, times ``scale``, mirrored; in the model's units.
 
+    A ``stretch`` or ``quantiles`` apply to x first, and a ``matrix`` multiplies ``x - mean``.
     ``mean``, ``std`` and the bounds in ``clip`` are float64, of shape ``()``, ``(C,)``, or
     ``(N, C)`` once ``PerImageTerms`` have been applied.
     """
@@ -164,6 +169,9 @@ class Formula:
     offset: Array | None = None  # added to the result, with own statistics
     mean_image: Array | None = None
     crop: bool = False
+    stretch: Stretches = None
+    quantiles: QuantileTable | None = None
+    matrix: Array | None = None  # (C, C)
     per_image: PerImageMethod | None = None
     scale: float = 1.0
     mirror: bool = False
@@ -175,8 +183,72 @@ class Formula:
     owner: str = "the normaliser"
 
     @property
+    def is_affine(self) -> bool:
+        return self.stretch is None and self.quantiles is None and self.matrix is None
+
+    @property
+    def matches_each_image(self) -> bool:
+        return self.quantiles is not None and self.quantiles.matches_each_image
+
+    @property
+    def measures_each_image(self) -> bool:
+        """Whether an image's map depends on its own pixels, so that any range will do."""
+        return self.per_image is not None or self.matches_each_image
+
+    @property
     def needs_whole_images(self) -> bool:
-        return self.mirror or self.mean_image is not None or self.per_image is not None
+        return self.mirror or self.mean_image is not None or self.measures_each_image
+
+    def forward_map(
+        self,
+        source: str,
+        target: str,
+        n_channels: int,
+        *,
+        colour: str | None = None,
+        masked: bool = False,
+    ) -> Affine | Chain:
+        """Return the map from images of type ``source`` to type ``target``."""
+        if self.is_affine:
+            return self.affine(source, target, n_channels, colour=colour, masked=masked)
+        chain = self._chain(source, n_channels, colour)
+        last = replace(chain.last, fill=self.options.fill(target, masked))
+        # A matched image is in the reference's own levels, and not in 0..1.
+        if target in IMAGE_TYPES and not self.matches_each_image:
+            last = last.then(INTEGER_RANGES[target][1])
+        return replace(chain, last=last)
+
+    def inverse_map(self, source: str, target: str, n_channels: int) -> Affine | Chain:
+        """Return the map from results of type ``source`` back to input of type ``target``."""
+        nodata = self.options.nodata_in(target)
+        fill = math.nan if nodata is None else nodata
+        top = 1
+        if source in IMAGE_TYPES and self.options.dtype in IMAGE_TYPES:
+            top = INTEGER_RANGES[source][1]
+        if self.is_affine:
+            affine = self._build(target, n_channels, None)
+            return (affine if top == 1 else affine.then(top)).inverse(fill)
+        chain = self._chain(target, n_channels, None)
+        return replace(chain, last=chain.last.then(top)).inverse(fill)
+
+    def _chain(self, source: str, n_channels: int, colour: str | None) -> Chain:
+        """Put the steps that are not affine between the change of units and the rest."""
+        first = dividing(
+            self.units.divisor(source),
+            _as_term(self.std)[:1, :1],
+            self.units.channel_order(n_channels, colour),
+            self.options.nodata_in(source),
+        )
+        rest = replace(self, units=Units())
+        mixing = None
+        if self.matrix is not None:
+            mixing = Mixing(self.mean, self.matrix)
+            rest = replace(rest, mean=self.mean * 0)
+        stretches = None
+        if self.stretch is not None:
+            stretches = for_each_channel(self.stretch, n_channels)
+        last = rest._build("float64", n_channels, None)
+        return Chain(first, last, stretches, self.quantiles, mixing)
 
     def affine(
         self,
@@ -187,7 +259,7 @@ class Formula:
         colour: str | None = None,
         masked: bool = False,
     ) -> Affine:
-        """The map from images of type ``source`` to type ``target``."""
+        """Return the map of a formula that is affine. The arguments are ``forward_map``'s."""
         if colour is not None and self.order_unknown:
             raise ValueError(
                 Message(
@@ -203,14 +275,6 @@ class Formula:
             fill=self.options.fill(target, masked),
         )
         return affine.then(INTEGER_RANGES[target][1]) if target in IMAGE_TYPES else affine
-
-    def inverse_affine(self, source: str, target: str, n_channels: int) -> Affine:
-        """The map from results of type ``source`` back to input of type ``target``."""
-        forward = self._build(target, n_channels, None)
-        if source in IMAGE_TYPES and self.options.dtype in IMAGE_TYPES:
-            forward = forward.then(INTEGER_RANGES[source][1])
-        nodata = self.options.nodata_in(target)
-        return forward.inverse(math.nan if nodata is None else nodata)
 
     def _build(self, source: str, n_channels: int, colour: str | None) -> Affine:
         xp, draws = namespace(self.std), self.draws
@@ -259,6 +323,7 @@ def fixed_formula(
     model_order: Any,
     input_order: Any = None,
     clip_range: object = None,
+    stretch: object = None,
 ) -> Formula:
     """The formula of given constants, checked."""
     mean = parameters.check_per_channel("mean", mean)
@@ -271,6 +336,11 @@ def fixed_formula(
         model_order,
         input_order,
     )
+    stretches = check_stretch(stretch)
+    n_channels = count_stretches(stretches, n_channels)
+    expected = Expected.of_constants(mean, std, units)
+    if stretches is not None:
+        expected = Expected.of_units(units)  # stretched constants say nothing about the input
     clip = None
     if clip_range is not None:
         interval = parameters.check_intervals("clip_range", clip_range, finite=False)
@@ -279,13 +349,7 @@ def fixed_formula(
         mean = mean + np.zeros_like(low)  # an Affine's terms take their shape from the mean
         clip = (np.asarray((low - mean) / std), np.asarray((high - mean) / std))
     return Formula(
-        mean,
-        std,
-        options,
-        units,
-        n_channels,
-        clip,
-        expected=Expected.of_constants(mean, std, units),
+        mean, std, options, units, n_channels, clip, stretch=stretches, expected=expected
     )
 
 

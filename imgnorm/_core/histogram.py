@@ -59,27 +59,57 @@ class Counts(NamedTuple):
     def values(self) -> np.ndarray:
         """The middle of each bin, which is the value itself while no bit is lost."""
         middle = (self.keys << self.shift) + ((1 << self.shift) >> 1)
+        # Zero often stands for a background, and is the only value that its bin ever holds.
+        middle[self.keys == 0] = 0
         return (flip_negatives(middle) << CUT_BITS).view(np.float64)
 
+    def cumulative(self) -> np.ndarray:
+        """Return the number of values that are in each bin or below it."""
+        return _cumulative(self.weights)
+
+    def percentiles(self, percents: np.ndarray) -> np.ndarray:
+        """Return what ``np.percentile`` would for the values, each repeated by its weight."""
+        return percentiles_of_counts(self.values(), self.cumulative(), percents)
+
     def percentile(self, percent: float) -> float:
-        """As ``np.percentile`` of the values, each repeated by its weight."""
-        return _percentile(self.values(), self.weights, percent)
+        return float(self.percentiles(np.array([percent]))[0])
 
     def median_deviation(self) -> float:
-        """The median of the distances from the median."""
+        """Return the median of the distances from the median."""
         distances = abs(self.values() - self.percentile(50))
         order = np.argsort(distances)
-        return _percentile(distances[order], self.weights[order], 50)
+        cumulative = _cumulative(self.weights[order])
+        return float(percentiles_of_counts(distances[order], cumulative, np.array([50]))[0])
 
 
-def _percentile(values: np.ndarray, weights: np.ndarray, percent: float) -> float:
-    if len(values) == 0:
-        return np.nan
+def _cumulative(weights: np.ndarray) -> np.ndarray:
     # Weights under 1 are shares, not repeats: the rarest value still counts once.
-    ends = np.cumsum(weights / min(weights.min(), 1))
-    rank, fraction = divmod((ends[-1] - 1) * (percent / 100), 1)
-    bins = np.searchsorted(ends, [rank, rank + 1], side="right")
-    return float(np.quantile(values[np.minimum(bins, len(ends) - 1)], fraction))
+    return np.cumsum(weights / weights.min(initial=1))
+
+
+def percentiles_of_counts(
+    values: np.ndarray, cumulative: np.ndarray, percents: np.ndarray
+) -> np.ndarray:
+    """Return percentiles of ascending values, given how many there are up to and with each."""
+    if len(values) == 0:
+        return np.full(len(percents), np.nan)
+    ranks, fractions = np.divmod((cumulative[-1] - 1) * (percents / 100), 1)
+    bins = np.searchsorted(cumulative, [ranks, ranks + 1], side="right")
+    below, above = values.take(bins, mode="clip")
+    return _between(below, above, fractions)
+
+
+def percentiles_of_sorted(values: np.ndarray, percents: np.ndarray) -> np.ndarray:
+    """Return percentiles of ascending values, of which there must be at least one."""
+    ranks, fractions = np.divmod((len(values) - 1) * (percents / 100), 1)
+    below, above = values.take(np.array([ranks, ranks + 1], np.intp), mode="clip")
+    return _between(below.astype(np.float64), above.astype(np.float64), fractions)
+
+
+def _between(below: np.ndarray, above: np.ndarray, fractions: np.ndarray) -> np.ndarray:
+    """Interpolate from the nearer end, which rounds exactly as ``np.percentile`` does."""
+    gaps = above - below
+    return np.where(fractions < 0.5, below + gaps * fractions, above - gaps * (1 - fractions))
 
 
 def flip_negatives(bits: Array) -> Array:

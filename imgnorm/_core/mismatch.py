@@ -76,9 +76,8 @@ def _holds_a_nodata_marker(case: Case) -> Message | None:
     # Proof: the lowest value of real measurements is not one of these, several times over.
     # Misses: markers that are ordinary values, such as 0 and 65535.
     values = case.values
-    measures_each_image = case.formula.per_image is not None
     is_huge = max(-values.low, values.peak) > _HUGE
-    if measures_each_image or (is_huge and case.top is not None):
+    if case.formula.measures_each_image or (is_huge and case.top is not None):
         return unmarked_nodata(values.low, values.peak, case.name)
     if values.low in _NODATA_MARKERS and values.count(lambda part: part == values.low) > 1:
         return unmarked_nodata(values.low, min(values.peak, _HUGE), case.name)
@@ -88,8 +87,10 @@ def _holds_a_nodata_marker(case: Case) -> Message | None:
 def _is_normalised_already(case: Case) -> Message | None:
     # Detects: a result of this normaliser that is given to it again.
     # Proof: undoing the normaliser gives many levels that are all whole pixel values.
-    # Misses: results of another normaliser, and of pixels that were resized as floats.
-    if case.source in INTEGER_RANGES or case.formula.per_image is not None:
+    # Misses: results of another normaliser, of a curve or a matrix, and of resized floats.
+    if case.source in INTEGER_RANGES:
+        return None
+    if case.formula.measures_each_image or not case.formula.is_affine:
         return None
     top = case.top
     steps = [1.0]
@@ -299,7 +300,7 @@ def limits_for(formula: Formula, source: str) -> Limits | None:
     if holds_markers:
         limits = Limits(floor=max(_NODATA_MARKERS) + 1)
 
-    if formula.per_image is not None:
+    if formula.measures_each_image:
         if holds_markers:
             limits = limits._replace(ceiling=_HUGE)
     elif source in INTEGER_RANGES:
@@ -400,7 +401,7 @@ def _expects_a_bit_depth(formula: Formula, source: str) -> bool:
 def _may_lack_bits(formula: Formula, source: str) -> bool:
     """Tell whether uint16 is taken to fill its type, by a normaliser for well-lit pictures."""
     expected = formula.expected
-    if source != "uint16" or formula.units.max_value != "auto":
+    if source != "uint16" or formula.units.max_value != "auto" or not formula.is_affine:
         return False
     if expected.full_scale is None or not expected.is_certain:
         return False

@@ -90,7 +90,7 @@ class Expected(NamedTuple):
     def of_constants(cls, mean: np.ndarray, std: np.ndarray, units: Units) -> "Expected":
         """Judge by a mean and a std that the user has given."""
         if units.model_max_value != 1:
-            return cls(units.model_max_value, True, units.model_max_value)
+            return cls.of_units(units)
 
         # One channel with a mean such as 100 could as well be CT, or 12-bit data.
         is_for_photographs = bool(mean.size == 3 or mean.max() in (0.5, 127.5, 128))
@@ -105,6 +105,13 @@ class Expected(NamedTuple):
         if 0 < mean.min() <= mean.max() < 1 and std.max() <= 1:
             return cls(1.0, is_for_photographs, 1.0)
         return cls()
+
+    @classmethod
+    def of_units(cls, units: Units) -> "Expected":
+        """Judge by the parameters that state a range, and by nothing else."""
+        if units.max_value is None and units.model_max_value == 1:
+            return cls()
+        return cls(units.model_max_value, True, units.model_max_value)
 
     @classmethod
     def of_mean_image(cls, image: np.ndarray) -> "Expected":

@@ -2,11 +2,13 @@
 
 import base64
 import zlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
+from imgnorm._core.covariance import Covariance
+from imgnorm._core.distributions import NYUL_PERCENTILES
 from imgnorm._core.histogram import FRACTION_BITS, MAGNITUDE, MAX_KEYS, Counts, Histogram
 from imgnorm._core.moments import Moments, PixelSums
 from imgnorm._core.statistics import NOTHING, Statistics
@@ -18,6 +20,7 @@ FORMAT_VERSION = 4
 # The saved keys of each value, in the order of its fields.
 _MOMENTS = ("weight", "mean", "residual", "squares", "minimum", "maximum")
 _PIXEL_SUMS = ("weight", "total")
+_COVARIANCE = ("n_pixels", "weight", "mean", "products")
 _INPUT_TYPES = ("uint8", "uint16", "int32", "int64")  # those that max_value="auto" takes
 _LONGEST_PLAIN_TABLE = 256
 _PACKED_TYPES = ("<u1", "<u2", "<u4", "<f8")
@@ -42,6 +45,9 @@ def statistics_to_plain(statistics: Statistics, *, packed: bool = False) -> dict
             ("image_means", _MOMENTS, statistics.image_means),
             ("image_spreads", _MOMENTS, statistics.image_spreads),
             ("pixel_sums", _PIXEL_SUMS, statistics.pixel_sums),
+            ("covariance", _COVARIANCE, statistics.covariance),
+            ("landmarks", _MOMENTS, statistics.landmarks),
+            ("unstretched", _MOMENTS, statistics.unstretched),
         )
         if part is not None
     }
@@ -81,19 +87,21 @@ def statistics_from_plain(plain: dict[str, Any]) -> Statistics:
     for name, names in (("depths", depths), ("scales", scales)):
         is_text = isinstance(names, list | tuple) and all(isinstance(each, str) for each in names)
         _require(is_text, f"{name} is a list of strings")
-    readers = {
+    readers: dict[str, Callable[[Any, int], Any]] = {
         "pixels": _moments,
         "image_means": _moments,
         "image_spreads": _spreads,
         "histogram": _histogram,
         "pixel_sums": _pixel_sums,
+        "covariance": _covariance,
+        "landmarks": _landmarks,
+        "unstretched": _moments,
     }
     saved = plain["statistics"]
     check_keys("statistics", saved, ["pixels"], readers)
-    parts: list[Any] = [
-        read(saved[name], n_channels) if name in saved else None for name, read in readers.items()
-    ]
-    return Statistics(*parts)._replace(
+    parts = {name: read(saved[name], n_channels) for name, read in readers.items() if name in saved}
+    return Statistics(
+        **parts,
         n_images=n_images,
         recipe=plain["recipe"],
         grey=grey,
@@ -152,10 +160,10 @@ def _arrays(name: str, fields: Any, keys: Collection[str]) -> list[np.ndarray]:
     return [read_numbers(key, fields[key]) for key in keys]
 
 
-def _moments(fields: object, n_channels: int) -> Moments:
+def _moments(fields: object, n_channels: int, rows: tuple[int, ...] = ()) -> Moments:
     moments = Moments(*_arrays("a set of moments", fields, _MOMENTS))
     _require(
-        all(field.shape == (n_channels,) for field in moments),
+        all(field.shape == (*rows, n_channels) for field in moments),
         f"moments have a value for each of the {n_channels} channel(s)",
     )
     _require(np.isfinite(moments[:4]).all(), "moments are finite")
@@ -170,6 +178,22 @@ def _spreads(fields: object, n_channels: int) -> Moments:
     spreads = _moments(fields, n_channels)
     _require(not (spreads.average() < 0).any(), "a variance is never negative")
     return spreads
+
+
+def _landmarks(fields: object, n_channels: int) -> Moments:
+    return _moments(fields, n_channels, rows=NYUL_PERCENTILES.shape)
+
+
+def _covariance(fields: Any, n_channels: int) -> Covariance:
+    _, weight, mean, products = _arrays("covariance", fields, _COVARIANCE)
+    _require(
+        (weight.shape, mean.shape, products.shape) == ((), (n_channels,), (n_channels, n_channels)),
+        f"a covariance has a row for each of the {n_channels} channel(s)",
+    )
+    _require(np.isfinite(mean).all() and np.isfinite(products).all(), "a covariance is finite")
+    _require(0 <= weight < np.inf, "a number of pixels is never negative")
+    _require((products == products.T).all(), "a covariance is symmetric")
+    return Covariance(read_count("n_pixels", fields["n_pixels"]), float(weight), mean, products)
 
 
 def _histogram(fields: Any, n_channels: int) -> Histogram:

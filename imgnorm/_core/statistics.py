@@ -7,19 +7,38 @@ import numpy as np
 
 from imgnorm._core import parameters
 from imgnorm._core.census import Census
+from imgnorm._core.covariance import Covariance
 from imgnorm._core.histogram import Histogram
 from imgnorm._core.messages import ForPython, Message
 from imgnorm._core.moments import Moments, PixelSums
 
+# The fields of ``Statistics`` that hold measurements. Each has the methods ``merge`` and ``take``.
+PARTS = (
+    "pixels",
+    "image_means",
+    "image_spreads",
+    "histogram",
+    "pixel_sums",
+    "covariance",
+    "landmarks",
+    "unstretched",
+)
+
 
 class Statistics(NamedTuple):
-    """In the model's units and channel order. Parts that the normaliser does not need are None."""
+    """In the model's units and channel order, and after any stretch.
+
+    Parts that the normaliser does not need are None.
+    """
 
     pixels: Moments
     image_means: Moments | None = None
     image_spreads: Moments | None = None
     histogram: Histogram | None = None
     pixel_sums: PixelSums | None = None
+    covariance: Covariance | None = None
+    landmarks: Moments | None = None  # of the images' own landmarks, as (landmarks, C)
+    unstretched: Moments | None = None  # of the pixels before their stretch, for the checks
     n_images: int = 0
     recipe: Mapping[str, Any] = {}  # how they were gathered
     grey: bool = False  # only grey files so far, which count as RGB once colour joins them
@@ -36,6 +55,11 @@ class Statistics(NamedTuple):
     def n_channels(self) -> int:
         """0 until the first image."""
         return len(self.pixels.weight)
+
+    @property
+    def input_moments(self) -> Moments:
+        """The moments of the pixels before any stretch, which say what range the input has."""
+        return self.pixels if self.unstretched is None else self.unstretched
 
     def merge(self, other: "Statistics") -> "Statistics":
         ours, theirs = len(self.pixels.weight), len(other.pixels.weight)
@@ -65,39 +89,24 @@ class Statistics(NamedTuple):
                 f"{other.pixel_sums.size} and {self.source} is {self.pixel_sums.size}. "
                 "Resize or crop them first."
             )
-        # A large batch gives its moments in several parts, and the rest with the first of them.
-        pairs: list[Any] = [
-            (self.image_means, other.image_means),
-            (self.image_spreads, other.image_spreads),
-            (self.histogram, other.histogram),
-            (self.pixel_sums, other.pixel_sums),
-        ]
-        means, spreads, histogram, sums = [a.merge(b) if a and b else a or b for a, b in pairs]
+        parts = {name: merged_parts(getattr(self, name), getattr(other, name)) for name in PARTS}
         return Statistics(
-            self.pixels.merge(other.pixels),
-            means,
-            spreads,
-            histogram,
-            sums,
-            self.n_images + other.n_images,
-            self.recipe,
-            self.grey and other.grey,
-            self.source,
-            {**self.depths, **other.depths, **self.depths},  # the first name of each, in order
-            {**self.scales, **other.scales, **self.scales},
-            self.input_type if self.input_type == other.input_type else None,
-            self.census.merge(other.census),
+            **parts,
+            n_images=self.n_images + other.n_images,
+            recipe=self.recipe,
+            grey=self.grey and other.grey,
+            source=self.source,
+            depths={**self.depths, **other.depths, **self.depths},  # the first name of each
+            scales={**self.scales, **other.scales, **self.scales},
+            input_type=self.input_type if self.input_type == other.input_type else None,
+            census=self.census.merge(other.census),
         )
 
     def take(self, channels: tuple[int, ...]) -> "Statistics":
-        return self._replace(
-            pixels=self.pixels.take(channels),
-            image_means=self.image_means and self.image_means.take(channels),
-            image_spreads=self.image_spreads and self.image_spreads.take(channels),
-            histogram=self.histogram and self.histogram.take(channels),
-            pixel_sums=self.pixel_sums and self.pixel_sums.take(channels),
-            grey=False,
-        )
+        """Return the statistics of these channels, in this order."""
+        parts = {name: getattr(self, name) for name in PARTS}
+        taken = {name: part.take(channels) for name, part in parts.items() if part is not None}
+        return self._replace(**taken, grey=False)
 
     def percentiles(self, name: str, value: object) -> np.ndarray:
         """The low and the high values that the parameter asks for, as ``(2, C)``."""
@@ -112,6 +121,15 @@ class Statistics(NamedTuple):
             raise ValueError("Percentiles were not asked for when fitting began. Fit again.")
         found = np.clip([self.histogram.percentile(each) for each in percents], minimum, maximum)
         return np.where(at_the_end, extremes, found)
+
+
+def merged_parts(ours: Any, theirs: Any) -> Any:
+    """Merge two parts. One may be None, as a large batch gives its tables only once."""
+    if ours is None:
+        return theirs
+    if theirs is None:
+        return ours
+    return ours.merge(theirs)
 
 
 NOTHING = Statistics(Moments.empty((0,)))

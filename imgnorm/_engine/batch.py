@@ -52,7 +52,9 @@ class Batch(NamedTuple):
             return self
         axis = self.axes.index("C")
         missing = None if self.missing is None else self.missing.repeat(3, axis)
-        return self._replace(values=self.values.repeat(3, axis), missing=missing, colour="RGB")
+        valid = None if self.valid is None else self.valid.repeat(3, axis)
+        values = self.values.repeat(3, axis)
+        return self._replace(values=values, missing=missing, valid=valid, colour="RGB")
 
     def check_channels(self, layout: str, expected: int | None, owner: str) -> None:
         """Check that there are channels, and as many as ``expected`` if that is known."""

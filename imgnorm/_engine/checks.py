@@ -15,9 +15,10 @@ from imgnorm._backends.cpu.screen import bind_screen
 from imgnorm._backends.host import is_capturing, view_as_array
 from imgnorm._core import mismatch
 from imgnorm._core.affine import Affine
-from imgnorm._core.arrays import Array, bfloat16_as_floats, is_tensor, to_numpy, type_name
+from imgnorm._core.arrays import Array, is_tensor, to_numpy
+from imgnorm._core.chain import Chain
 from imgnorm._core.formula import Formula
-from imgnorm._core.messages import Cure, Message, RangeWarning, report
+from imgnorm._core.messages import Message, RangeWarning, report
 from imgnorm._core.mismatch import Case, Rule
 from imgnorm._core.pixels import Pixels, split
 from imgnorm._core.values import Part, Values
@@ -79,7 +80,7 @@ class ValueCheck:
 
     def bind(self, pixels: Pixels) -> Callable[[Array], bool]:
         """Return a fast function that clears most values of this shape and type."""
-        if _is_on_device(pixels.values):
+        if is_on_device(pixels.values):
             return lambda values: not self._history.checks_on_device(self._key)
         screen = None
         if isinstance(pixels.values, np.ndarray) and pixels.missing is None:
@@ -101,15 +102,15 @@ class ValueCheck:
         is_in_range = self._is_in_range(self._sample(pixels))
         return is_in_range or self._is_in_range(self._whole(pixels))
 
-    def __call__(self, pixels: Pixels, get_affine: Callable[[], Affine], name: str) -> None:
+    def __call__(self, pixels: Pixels, get_map: Callable[[], Affine | Chain], name: str) -> None:
         """Report the first rule that a sample of the pixels breaks, and that all of them do."""
         if not self.can_read(pixels.values):
             return
         shape = tuple(pixels.values.shape)
         sample = self._sample(pixels)
         whole = self._whole(pixels)
-        undone_sample = self._undone(pixels, get_affine, lambda: [_sparse_index(shape)])
-        undone_whole = self._undone(pixels, get_affine, lambda: split(shape, _PART_SIZE))
+        undone_sample = self._undone(pixels, get_map, lambda: [_sparse_index(shape)])
+        undone_whole = self._undone(pixels, get_map, lambda: split(shape, _PART_SIZE))
         on_sample = Case(self._formula, self._source, name, sample, undone_sample, whole)
         on_whole = on_sample._replace(values=whole, undone=undone_whole)
 
@@ -120,14 +121,14 @@ class ValueCheck:
             # What shows the range, such as a lamp or a highlight, may be too small for a sample.
             is_in_range = finding is None and self._is_in_range(whole)
         report(self._formula.options.on_mismatch, finding, RangeWarning)
-        if _is_on_device(pixels.values):
+        if is_on_device(pixels.values):
             self._history.record_check_on_device(self._key, is_in_range)
 
     def can_read(self, values: Array) -> bool:
         """Tell whether there are values, and whether waiting for their device is still allowed."""
         if 0 in values.shape:
             return False
-        if _is_on_device(values):
+        if is_on_device(values):
             return self._history.checks_on_device(self._key) and not is_capturing()
         return True
 
@@ -153,16 +154,18 @@ class ValueCheck:
     def _undone(
         self,
         pixels: Pixels,
-        get_affine: Callable[[], Affine],
+        get_map: Callable[[], Affine | Chain],
         get_indices: Callable[[], Iterable[Index]],
     ) -> Values:
         """Return the input that would give these parts of the pixels as its result."""
         size = tuple(pixels.values.shape[2:])
-        get_affine = cache(get_affine)
+        get_map = cache(get_map)
 
         def read() -> Iterator[Part]:
+            affine = get_map()
+            assert isinstance(affine, Affine)  # no rule undoes a chain
             for index in get_indices():
-                yield index[0], _undo(self._read(pixels, index), get_affine(), index, size)
+                yield index[0], _undo(self._read(pixels, index), affine, index, size)
 
         return Values(read, len(pixels.values))
 
@@ -186,7 +189,7 @@ def _first_finding(rules: Iterable[Rule], on_sample: Case, on_whole: Case) -> Me
     return None
 
 
-def _is_on_device(values: Array) -> bool:
+def is_on_device(values: Array) -> bool:
     return is_tensor(values) and not values.is_cpu
 
 
@@ -218,26 +221,3 @@ def _undo(part: np.ndarray, affine: Affine, index: Index, size: tuple[int, ...])
         centre = centre + to_numpy(window[(0, *index[1:])])
     with np.errstate(all="ignore"):
         return (part - broadcastable(for_images.bias)) / broadcastable(for_images.gain) + centre
-
-
-def has_missing(pixels: Pixels) -> bool:
-    """Tell whether any of the float pixels is NaN or masked. On a device, this waits."""
-    values = pixels.values
-    if 0 in values.shape or (_is_on_device(pixels.values) and is_capturing()):
-        return False
-    if pixels.missing is not None and pixels.missing.any():
-        return True
-    if isinstance(values, np.ndarray) and type_name(values) == "bfloat16":
-        values = bfloat16_as_floats(values)
-    with np.errstate(invalid="ignore"):
-        lowest = values.min()  # which is NaN if any value is, and needs no memory
-    return bool(lowest != lowest)
-
-
-def missing_pixels_error(name: str, target: str, *, inverse: bool) -> ValueError:
-    """Make the error for missing pixels that an integer result has no way to mark."""
-    cause = f"{name} has missing pixels, and {target} has no NaN to mark them with. "
-    cure = Cure("nodata" if inverse else "fill_value")
-    return ValueError(
-        Message(cause, "To choose a value, ", cure, " to the normaliser. Or ask for a float dtype.")
-    )

@@ -19,6 +19,7 @@ from imgnorm._core.statistics import NOTHING, Statistics
 from imgnorm._engine.batch import Batch
 from imgnorm._engine.measurements import MAX_POOLED_BATCHES, FitSpec, Kind, Measurement, Pool
 from imgnorm._engine.rows import weight_cursor
+from imgnorm._engine.tables import with_tables
 
 # Measuring costs about the same for one small image as for dozens. So batches of up to the first
 # size are stacked, up to the second, which makes a fit of small images 9 times as fast.
@@ -69,7 +70,7 @@ class Accumulator:
 
     @property
     def needs_whole_images(self) -> bool:
-        return self.needs_order or self.spec.pixel_sums
+        return self.needs_order or self.spec.pixel_sums or self.spec.landmarks
 
     def check(self, batch: Batch) -> None:
         """Check the shape of a batch. Call it on the whole of what will be added in tiles."""
@@ -125,10 +126,13 @@ class Accumulator:
         self, batch: Batch, weights: np.ndarray | None, each_image: bool, names: Sequence[str] = ()
     ) -> Measurement:
         """Measure a batch or a tile, and keep nothing. ``names`` are those of stacked batches."""
+        batch = self._in_colour_if_needed(batch)
         pixels = self._pixels(batch)
-        moments = self._moments(pixels, each_image, names or [batch.name])
+        names = names or [batch.name]
+        moments = self._moments(pixels, each_image, names)
         kind = Kind.of(batch, pixels, each_image)
-        return self._with_tables(Measurement(kind, len(pixels.values), moments, weights), pixels)
+        measured = Measurement(kind, len(pixels.values), moments, weights)
+        return self._with_tables(measured, pixels, names)
 
     def add_measurement(self, measured: Measurement, names: Sequence[str]) -> None:
         """Take in the measurement of the batches with these names."""
@@ -226,16 +230,19 @@ class Accumulator:
             return moments
         return _checked_for_infinity(moments, names)
 
-    def _with_tables(self, measured: Measurement, pixels: Pixels) -> Measurement:
-        """Add the histogram and the pixel sums to a measurement, if they are asked for."""
+    def _in_colour_if_needed(self, batch: Batch) -> Batch:
+        """Return a grey picture as RGB, if each of three channels has a stretch of its own."""
+        stretch = self.spec.stretch
+        return batch.in_colour() if isinstance(stretch, tuple) and len(stretch) == 3 else batch
+
+    def _with_tables(
+        self, measured: Measurement, pixels: Pixels, names: Sequence[str]
+    ) -> Measurement:
+        """Add to a measurement whatever the normaliser needs beside the moments."""
+        if not self.spec.needs_tables:
+            return measured
         nodata = self.options.nodata_in(measured.kind.source)
-        if self.spec.histogram:
-            histogram = self.backend.histogram(pixels, nodata, measured.weights)
-            measured = measured._replace(histogram=histogram)
-        if self.spec.pixel_sums:
-            pixel_sums = self.backend.pixel_sums(pixels, nodata, measured.weights)
-            measured = measured._replace(pixel_sums=pixel_sums)
-        return measured
+        return with_tables(measured, pixels, nodata, self.spec, self.backend, names)
 
     def _add_to_stack(self, batch: Batch) -> bool:
         """Keep a copy of a small batch, to be measured with others. Tell whether that was done."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum
+from itertools import pairwise
 from numbers import Integral
 from typing import NamedTuple
 
@@ -113,6 +114,7 @@ class GroupedAccumulator(Accumulator):
         weights = None if self.weights is None else self.weights.take(n_images)
         if n_images == 0:
             return
+        batch = self._in_colour_if_needed(batch)
         pixels = self._pixels(batch)
         kind = Kind.of(batch, pixels, self.needs_each_image(batch))
         if batch.colour is None:
@@ -127,7 +129,7 @@ class GroupedAccumulator(Accumulator):
             group_weights = None if weights is None else weights[rows]
             measured = Measurement(kind, len(rows), [moments], group_weights)
             if self.spec.needs_tables:
-                measured = self._with_tables(measured, _images_of(pixels, rows))
+                measured = self._with_tables(measured, _images_of(pixels, rows), [batch.name])
             self._accumulator_of(label).add_measurement(measured, [batch.name])
         if self.on_progress is not None:
             self.on_progress(n_images)
@@ -196,17 +198,17 @@ class GroupsPlan(Plan):
     """A plan for batches that come with ``GroupFormulas``. Its formula has what groups share."""
 
     _: KW_ONLY
-    # Each group's plan, if the groups expect different ranges, and so need their own checks.
-    checking_plans: Sequence[Plan] = ()
+    members: Sequence[Plan] = ()  # each group's own plan
+    # Whether the groups expect different ranges, and so need their own checks.
+    ranges_differ: bool = False
 
     @classmethod
     def of(cls, plans: Sequence[Plan]) -> "GroupsPlan":
         first = plans[0]
         formula = first.formula
-        checking_plans: Sequence[Plan] = ()
-        if len({plan.formula.expected for plan in plans}) > 1:
+        ranges_differ = len({plan.formula.expected for plan in plans}) > 1
+        if ranges_differ:
             formula = replace(formula, expected=Expected())
-            checking_plans = plans
         return cls(
             formula,
             first.backend,
@@ -215,8 +217,13 @@ class GroupsPlan(Plan):
             inverse_type=first.inverse_type,
             type_is_implied=first.type_is_implied,
             history=first.history,
-            checking_plans=checking_plans,
+            members=plans,
+            ranges_differ=ranges_differ,
         )
+
+    def _clear_caches(self) -> None:
+        super()._clear_caches()
+        self._plans_by_position: dict[int, Plan] = {}
 
     def describe(self, batch: Batch, out: object = None) -> Result:
         """Describe the result, leaving an image's size for its own group's mean image to judge."""
@@ -230,8 +237,8 @@ class GroupsPlan(Plan):
         **options: bool,
     ) -> Callable[[], Array]:
         if isinstance(terms, GroupFormulas) and len(terms.positions):
-            if self.formula.mean_image is not None:
-                return self._prepare_each_image(batch, out, terms)
+            if self.formula.mean_image is not None or not self.formula.is_affine:
+                return self._prepare_each_run(batch, out, terms)
             self.describe(batch, out)
             self._check_each_range(batch, terms)
         return super().prepare(batch, out, terms, **options)
@@ -239,7 +246,7 @@ class GroupsPlan(Plan):
     def _check_each_range(self, batch: Batch, terms: GroupFormulas) -> None:
         """Check the images of groups that expect the same range together."""
         on_mismatch = self.formula.options.on_mismatch
-        if not self.checking_plans or self.inverse or on_mismatch == "ignore" or batch.max_value:
+        if not self.ranges_differ or self.inverse or on_mismatch == "ignore" or batch.max_value:
             return
         rows_by_range: dict[Expected, list[int]] = {}
         for row, position in enumerate(terms.positions.tolist()):
@@ -247,20 +254,19 @@ class GroupsPlan(Plan):
 
         source = type_name(batch.values)
         for rows in map(np.array, rows_by_range.values()):
-            plan = self.checking_plans[terms.positions[rows[0]]]
+            plan = self.members[terms.positions[rows[0]]]
             report(on_mismatch, mismatch.wrong_type(plan.formula, source, batch.name), RangeWarning)
             if plan.reads_values_of(batch):
                 plan.check_values(_rows_of(batch, rows), terms.select(rows))
 
-    def _prepare_each_image(
+    def _prepare_each_run(
         self, batch: Batch, out: Array | None, terms: GroupFormulas
     ) -> Callable[[], Array]:
-        """Prepare one image at a time, since an affine has only one mean image."""
-        regions = [{"N": slice(n, n + 1)} for n in range(len(terms.positions))]
-        plans = []
-        for region in regions:
-            formula = terms.select(region["N"]).applied_to(self.formula)
-            plans.append(self._ordinary_plan(formula))
+        """Prepare each run of one group's images, as a map has one mean image, curve or matrix."""
+        starts = np.flatnonzero(np.diff(terms.positions, prepend=-1)).tolist()
+        bounds = pairwise([*starts, len(terms.positions)])
+        regions = [{"N": slice(start, stop)} for start, stop in bounds]
+        plans = [self._plan_of_image(terms, start) for start in starts]
         if len(plans) == 1:
             return plans[0].prepare(batch, out, copy=True)
 
@@ -282,6 +288,18 @@ class GroupsPlan(Plan):
 
         return write
 
+    def _plan_of_image(self, terms: GroupFormulas, row: int) -> Plan:
+        """Return the plan of an image's group: its own, with its tables, if nothing has changed."""
+        position = int(terms.positions[row])
+        member = self.members[position]
+        is_unchanged = self.formula.options is self.members[0].formula.options
+        if is_unchanged and self.backend == member.backend and self.history is member.history:
+            return member
+        if position not in self._plans_by_position:
+            formula = terms.select(slice(row, row + 1)).applied_to(self.formula)
+            self._plans_by_position[position] = self._ordinary_plan(formula)
+        return self._plans_by_position[position]
+
     def _ordinary_plan(self, formula: Formula) -> Plan:
         return Plan(
             formula,
@@ -289,6 +307,7 @@ class GroupsPlan(Plan):
             copy=self.copy,
             inverse=self.inverse,
             inverse_type=self.inverse_type,
+            type_is_implied=self.type_is_implied,
             history=self.history,
         )
 

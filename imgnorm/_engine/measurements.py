@@ -8,11 +8,13 @@ import numpy as np
 from imgnorm._core import fit_rules
 from imgnorm._core.arrays import INTEGER_RANGES, type_name
 from imgnorm._core.census import Category, Census
+from imgnorm._core.covariance import Covariance
 from imgnorm._core.histogram import Histogram
 from imgnorm._core.messages import Message, RangeWarning, message_of, report
 from imgnorm._core.moments import Moments, PixelSums
 from imgnorm._core.pixels import Pixels
-from imgnorm._core.statistics import NOTHING, Statistics
+from imgnorm._core.statistics import NOTHING, Statistics, merged_parts
+from imgnorm._core.stretch import Stretches, stretch_to_plain
 from imgnorm._core.units import Units
 from imgnorm._engine.batch import Batch
 
@@ -33,24 +35,30 @@ class FitSpec(NamedTuple):
     ddof: float = 0
     histogram: bool = False
     pixel_sums: bool = False
+    covariance: bool = False
+    landmarks: bool = False  # of each image, to be averaged
+    stretch: Stretches = None
     has_max_value: bool = False  # whether messages can offer that parameter as a cure
     on_mismatch: str = "raise"
 
     @property
     def needs_tables(self) -> bool:
         """Whether the pixels are needed for more than their moments."""
-        return self.histogram or self.pixel_sums
+        return any((self.histogram, self.pixel_sums, self.covariance, self.landmarks, self.stretch))
 
     @property
     def recipe(self) -> dict[str, object]:
         """What must stay the same for statistics to add up. Pickles hold it as it is."""
         order = self.units.model_order or self.units.input_order
-        return {
+        recipe: dict[str, object] = {
             "spread": self.spread or "pooled",
             "ddof": self.ddof if self.spread else None,
             "percentiles": self.histogram,
             "order": None if order in ("RGB", "RGBA") else order,
         }
+        if self.stretch is not None:
+            recipe["stretch"] = stretch_to_plain(self.stretch)
+        return recipe
 
     def merged(self, parts: Iterable[Statistics]) -> Statistics:
         """Merge parts of one call's data, whose values are judged at the end of that call."""
@@ -58,7 +66,8 @@ class FitSpec(NamedTuple):
         for part in parts:
             earlier = total
             total = earlier.merge(part)
-            if earlier is not NOTHING and self.on_mismatch != "ignore":
+            # Each image's landmarks are scaled alike, whatever its units are.
+            if earlier is not NOTHING and self.on_mismatch != "ignore" and not self.landmarks:
                 finding = fit_rules.different_declarations(
                     earlier, part, self.units, self.has_max_value
                 )
@@ -80,7 +89,10 @@ class FitSpec(NamedTuple):
         if self.on_mismatch == "ignore":
             return
         earlier_census = fit_rules.census_of_fitted(earlier, self.units)
-        finding = fit_rules.wrong_totals(census, earlier_census, self.units, self.has_max_value)
+        rules = fit_rules.RULES_FOR_ANY_RANGE if self.landmarks else fit_rules.RULES
+        finding = fit_rules.wrong_totals(
+            rules, census, earlier_census, self.units, self.has_max_value
+        )
         report(self.on_mismatch, finding, RangeWarning)
 
 
@@ -121,7 +133,10 @@ class Kind(NamedTuple):
 
 
 class Measurement(NamedTuple):
-    """What has been measured of some images, still in their own units and channel order."""
+    """What has been measured of some images, still in their own units and channel order.
+
+    With a stretch, all but ``moments`` are of the stretched values, and so in the model's units.
+    """
 
     kind: Kind
     n_images: int
@@ -129,23 +144,37 @@ class Measurement(NamedTuple):
     weights: np.ndarray | None = None
     histogram: Histogram | None = None
     pixel_sums: PixelSums | None = None
+    covariance: Covariance | None = None
+    landmarks: Moments | None = None
+    stretched: Moments | None = None  # (n, C), beside moments that come all at once
 
     def with_tile(self, other: "Measurement") -> "Measurement":
         """Join the measurement of another part of the same images.
 
-        A mean image is never fitted in tiles, so there are no pixel sums to join.
+        Pixel sums and landmarks are never measured in tiles, so there are none to join.
         """
-        ours = Moments.concatenate(list(self.moments))
-        theirs = Moments.concatenate(list(other.moments))
+        stretched = None
+        if self.stretched is not None and other.stretched is not None:
+            stretched = self._joined([self.stretched], [other.stretched])
+        return self._replace(
+            moments=[self._joined(self.moments, other.moments)],
+            histogram=merged_parts(self.histogram, other.histogram),
+            covariance=merged_parts(self.covariance, other.covariance),
+            stretched=stretched,
+        )
+
+    def _joined(self, ours: Iterable[Moments], theirs: Iterable[Moments]) -> Moments:
         if self.kind.each_image:
-            moments = ours.merge(theirs)
-        else:
-            pooled = Moments.concatenate([ours, theirs]).pool()
-            moments = Moments(*[field[None] for field in pooled])
-        histogram = None
-        if self.histogram is not None and other.histogram is not None:
-            histogram = self.histogram.merge(other.histogram)
-        return self._replace(moments=[moments], histogram=histogram)
+            return Moments.concatenate(list(ours)).merge(Moments.concatenate(list(theirs)))
+        pooled = Moments.concatenate([*ours, *theirs]).pool()
+        return Moments(*[field[None] for field in pooled])
+
+
+def pool_images(rows: Moments, weights: np.ndarray | None) -> Moments:
+    """Pool ``(n, C)`` moments to ``(C,)``. With weights, each row must be one image."""
+    if weights is not None:
+        rows = rows.weighted(weights[:, None])
+    return rows.pool()
 
 
 class Pool:
@@ -167,6 +196,9 @@ class Pool:
         self._weights: list[np.ndarray] = []
         self._histograms: list[Histogram] = []
         self._pixel_sums: PixelSums | None = None
+        self._covariance: Covariance | None = None
+        self._landmarks: Moments | None = None
+        self._stretched: list[Moments] = []
         self._n_keys = 0
         self._n_images = 0
 
@@ -179,6 +211,10 @@ class Pool:
         """
         self._n_images += measured.n_images
         self._pixel_sums = measured.pixel_sums
+        self._covariance = merged_parts(self._covariance, measured.covariance)
+        self._landmarks = merged_parts(self._landmarks, measured.landmarks)
+        if measured.stretched is not None:
+            self._stretched.append(measured.stretched)
         if measured.histogram is not None:
             self._histograms.append(measured.histogram)
             self._n_keys += measured.histogram.n_keys
@@ -209,50 +245,62 @@ class Pool:
         kind = self._kind
         name = self._names[0]
         rows = Moments.concatenate(self._moments)
-        weights = np.concatenate(self._weights)[:, None] if self._weights else None
-        weighted = rows if weights is None else rows.weighted(weights)
-        pooled = weighted.pool()
+        weights = np.concatenate(self._weights) if self._weights else None
+        pooled = pool_images(rows, weights)
+        census = self._census(rows, weights, pooled)
 
-        image_means, image_spreads = self._averages_over_images(rows, weights)
+        divisor = self._divisor
+        unstretched = None
+        if self._stretched:
+            unstretched = pooled.divided(divisor)
+            rows = Moments.concatenate(self._stretched)
+            pooled = pool_images(rows, weights)
+            divisor = 1  # the pixels were divided before they were stretched
+
+        image_means, image_spreads = self._averages_over_images(rows, weights, divisor)
         histogram = None
         if self._histograms:
-            histogram = Histogram.merge(*self._histograms).divided(self._divisor)
+            histogram = Histogram.merge(*self._histograms).divided(divisor)
         statistics = Statistics(
-            pooled.divided(self._divisor),
-            image_means,
-            image_spreads,
-            histogram,
-            self._pixel_sums,
+            pixels=pooled.divided(divisor),
+            image_means=image_means,
+            image_spreads=image_spreads,
+            histogram=histogram,
+            pixel_sums=self._pixel_sums,
+            covariance=self._covariance,
+            landmarks=self._landmarks,
+            unstretched=unstretched,
             recipe=self._spec.recipe,
             grey=kind.colour == "L" and self._has_channels,
             source=name,
             depths={} if kind.depth is None else {kind.depth: name},
             scales={} if kind.scales is None else {kind.scales: name},
             input_type=self._spec.units.inverse_type_for(kind.source, kind.colour),
-            census=self._census(rows, weights, pooled),
+            census=census,
         )
         self._clear()
         order = self._spec.units.channel_order(kind.n_channels, kind.colour)
         return [statistics.take(order) if order else statistics]
 
     def _averages_over_images(
-        self, rows: Moments, weights: np.ndarray | None
+        self, rows: Moments, weights: np.ndarray | None, divisor: float
     ) -> tuple[Moments | None, Moments | None]:
         """Return the moments of the images' own means and spreads, if they are asked for."""
         if self._spec.spread is None:
             return None, None
-        spreads = rows.variance(self._spec.ddof) / self._divisor**2
+        spreads = rows.variance(self._spec.ddof) / divisor**2
         if self._spec.spread == "std":
             spreads = np.sqrt(spreads)
-        means = Moments.of_values(rows.average(), weights).pool().divided(self._divisor)
-        return means, Moments.of_values(spreads, weights).pool()
+        column = None if weights is None else weights[:, None]
+        means = Moments.of_values(rows.average(), column).pool().divided(divisor)
+        return means, Moments.of_values(spreads, column).pool()
 
     def _census(self, rows: Moments, weights: np.ndarray | None, pooled: Moments) -> Census:
         """Count the pool's images by their range. Each counts once, unless its weight is 0."""
         if self._spec.on_mismatch == "ignore":
             return Census()
         if weights is not None:
-            rows = rows.weighted((weights > 0).astype(np.float64))
+            rows = rows.weighted((weights[:, None] > 0).astype(np.float64))
             pooled = rows.pool()
         # "auto" brings every type to 0..1, so its results are what must agree.
         divisor = self._divisor if self._spec.units.max_value == "auto" else 1

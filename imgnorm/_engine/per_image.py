@@ -1,4 +1,4 @@
-"""Collecting each image's own statistics, from any source and under any kind of mask."""
+"""Collecting each image's own statistics or mask, from any source and under any kind of mask."""
 
 from collections.abc import Iterable
 
@@ -6,11 +6,14 @@ import numpy as np
 
 from imgnorm._backends.host import is_tracked
 from imgnorm._core import mismatch
-from imgnorm._core.arrays import is_tensor, namespace, to_numpy, type_name
+from imgnorm._core.arrays import Array, is_tensor, namespace, to_numpy, type_name
 from imgnorm._core.formula import PerImageScaling
 from imgnorm._core.messages import report
+from imgnorm._core.moments import Moments
 from imgnorm._core.pixels import Pixels
 from imgnorm._engine.batch import Batch
+from imgnorm._engine.checks import is_on_device
+from imgnorm._engine.each_image import measure_each_image
 from imgnorm._engine.fit import Accumulator
 from imgnorm._engine.measurements import FitSpec
 from imgnorm._engine.transform import Plan
@@ -28,6 +31,13 @@ class _Collector(Accumulator):
         self._plan = plan
         self._n_channels = formula.n_channels
 
+    def _check_domain(self, batch: Batch) -> None:
+        """Check that the pixels that are measured have a value under any stretch."""
+        x = batch.values
+        check = self._plan.domain_check(type_name(x), "float64")
+        if check is not None and not (is_tensor(x) and is_tracked(x.detach())):
+            check(self._plan.pixels_to_check(batch), batch.colour, batch.name)
+
 
 class PerImageCollector(_Collector):
     """Keeps a row of statistics for each image."""
@@ -43,6 +53,8 @@ class PerImageCollector(_Collector):
         (batch,) = tiles  # since it needs order, every source gives it whole images
         if batch.axes == "NC":
             batch.check_shape(self.options, per_image=self._method.per_channel)
+        if self._plan.formula.n_channels == 3:
+            batch = batch.in_colour()
         if batch.colour != "L":  # a grey picture counts as RGB beside colour ones
             self._names.setdefault(batch.length("C"), batch.name)
         if 0 in batch.values.shape:
@@ -54,9 +66,8 @@ class PerImageCollector(_Collector):
         if not (is_tensor(batch.values) and is_tracked(batch.values)):
             pixels = pixels.map(self.backend.view)
         pixels = pixels.marking(self.options.nodata)
-        nodata = self.options.nodata_in(type_name(pixels.values))
-        pixels = pixels.in_order(self.spec.units.channel_order(batch.length("C"), batch.colour))
-        measured = self.backend.per_image_scaling(pixels, nodata, self._method)
+        self._check_domain(batch)
+        measured = measure_each_image(pixels, self._plan.formula, self.backend, batch.colour)
 
         is_on_host = not is_tensor(measured.std) or measured.std.is_cpu
         if self.options.on_mismatch != "ignore" and is_on_host:  # a device would be waited for
@@ -84,6 +95,39 @@ class PerImageCollector(_Collector):
             widened = [xp.broadcast_to(each, (len(each), n_channels)) for each in rows]
             fields.append(xp.concatenate(widened))
         return PerImageScaling(*fields)
+
+
+class MaskCollector(_Collector):
+    """Keeps each image's mask, as ``(C, ...)``, for a map that measures the image as it goes."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self.masks: list[Array | None] = []
+
+    def add_tiles(self, tiles: Iterable[Batch], n_images: int) -> None:
+        (batch,) = tiles
+        pixels = batch.pixels(self.options.layout)
+        if pixels.valid is None:
+            self.masks += [None] * n_images
+            return
+        # On a device this would wait, so there an image with an empty mask gives NaN.
+        if self.options.on_mismatch != "ignore" and not is_on_device(pixels.values):
+            report(self.options.on_mismatch, self._find_mismatch(batch))
+        self.masks += list(pixels.valid)
+
+    def skip(self) -> None:
+        self.masks.append(None)
+
+    def _find_mismatch(self, batch: Batch) -> str | None:
+        """Detect an empty mask, and a marker of missing pixels among those that it selects."""
+        if 0 in batch.values.shape:
+            return None
+        pixels = self._plan.pixels_to_check(batch)
+        for image, mask in enumerate(pixels.valid):  # type: ignore[arg-type]
+            if not mask.any():
+                return _empty_mask(image, batch.name)
+        moments = Moments.concatenate(list(self._moments(pixels, False, [batch.name])))
+        return mismatch.unmarked_nodata(moments.minimum.min(), moments.maximum.max(), batch.name)
 
 
 def _on_one_device(parts: list[PerImageScaling | None]) -> list[PerImageScaling | None]:

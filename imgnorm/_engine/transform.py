@@ -1,11 +1,10 @@
 """Transforming one batch: from a ``Formula`` to a call of the back end."""
 
 import dataclasses
-import math
 import sys
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -15,7 +14,6 @@ from imgnorm._backends.host import is_tracked
 from imgnorm._core import layout, mismatch
 from imgnorm._core.affine import Affine, replace
 from imgnorm._core.arrays import (
-    INTEGER_RANGES,
     Array,
     default_output_type,
     form_of,
@@ -23,16 +21,19 @@ from imgnorm._core.arrays import (
     keep,
     type_name,
 )
+from imgnorm._core.chain import Chain
 from imgnorm._core.formula import Formula, PerImageTerms
 from imgnorm._core.messages import RangeWarning, report
 from imgnorm._core.parameters import Key
 from imgnorm._core.pixels import Pixels
 from imgnorm._engine import outputs
 from imgnorm._engine.batch import Batch
-from imgnorm._engine.checks import History, ValueCheck, has_missing, missing_pixels_error
+from imgnorm._engine.checks import History, ValueCheck
+from imgnorm._engine.domain import DomainCheck
+from imgnorm._engine.each_image import ImageMasks, measure_each_image
 
-_MAX_AFFINES = 64
-_MAX_AFFINE_BYTES = 128 << 20  # each may hold a rounded copy of a mean image
+_MAX_MAPS = 64
+_MAX_MAP_BYTES = 128 << 20  # each may hold a rounded copy of a mean image
 
 # Gives the result for an array, or None if its values need the full check.
 Shortcut = Callable[[Array], Array | None]
@@ -61,8 +62,10 @@ class Plan:
     inverse: bool = False
     inverse_type: str | None = None
     type_is_implied: bool = False  # whether inverse_type comes from the fit, and not from the call
-    keeps_affines: bool = True  # False under a tracer, whose constants belong to one graph
+    keeps_maps: bool = True  # False under a tracer, whose constants belong to one graph
     history: History = field(default_factory=History)
+
+    keeps_units: ClassVar[bool] = False  # whether a result is in its input's units
 
     def __post_init__(self) -> None:
         options = self.formula.options
@@ -74,8 +77,8 @@ class Plan:
         self._clear_caches()
 
     def _clear_caches(self) -> None:
-        # The affines serve every shape, so that a new shape sends no constants to a device.
-        self._affines: dict[Hashable, Affine] = {}
+        # The maps serve every shape, so that a new shape sends no constants to a device.
+        self._maps: dict[Hashable, Affine | Chain] = {}
         self._checks: dict[str, ValueCheck | None] = {}
         self._launches: dict[Hashable, _Launch] = {}
         self._shortcuts: dict[Hashable, Shortcut] = {}
@@ -207,11 +210,11 @@ class Plan:
         if batch.valid is not None and batch.valid.any():
             valid = np.broadcast_to(launch.view_input(batch.valid), pixels.values.shape)
             counted = pixels._replace(valid=valid)
-        affine = self.affine(counted, launch.source, launch.result.dtype, batch.colour, terms)
+        if launch.check_domain is not None:
+            launch.check_domain(pixels, batch.colour, batch.name)
+        mapping = self.map_for(counted, launch.source, launch.result.dtype, batch.colour, terms)
         if launch.check is not None and not launch.is_cleared(pixels.values):
-            launch.check(counted, lambda: affine, batch.name)
-        if launch.refuses_missing and has_missing(pixels):
-            raise missing_pixels_error(batch.name, launch.result.dtype, inverse=self.inverse)
+            launch.check(counted, lambda: mapping, batch.name)
 
         if launch.in_place:
             out = x
@@ -220,10 +223,10 @@ class Plan:
             target = outputs.allocate(values, launch.result.dtype, launch.contiguous_shape)
 
         def write() -> Array:
-            launch.write(pixels, affine, target)
-            is_constant = pixels.missing is None and affine in self._affines.values()
+            launch.write(pixels, mapping, target)
+            is_constant = pixels.missing is None and mapping in self._maps.values()
             if shortcut_key is not None and is_constant and not outputs.is_large(target):
-                keep(self._shortcuts, shortcut_key, launch.shortcut(affine, x, values, target))
+                keep(self._shortcuts, shortcut_key, launch.shortcut(mapping, x, values, target))
             if out is None:
                 return target if values is x else host.view_as_tensor(target)
             if not isinstance(out, np.ndarray):
@@ -296,39 +299,55 @@ class Plan:
             finding = mismatch.wrong_type(formula, type_name(batch.values), batch.name)
             report(on_mismatch, finding, RangeWarning)
 
-    def affine(
+    def map_for(
         self,
         pixels: Pixels,
         source: str,
         target: str,
         colour: str | None,
         terms: PerImageTerms | None,
-    ) -> Affine:
+    ) -> Affine | Chain:
         """Return the map for these pixels, measuring each image first if the formula says so."""
         formula = self.formula
-        masked = pixels.missing is not None
-        n_channels = pixels.values.shape[1]
-        if terms is None and formula.per_image and 0 not in pixels.values.shape:
-            nodata = formula.options.nodata_in(source)
-            ordered = pixels.in_order(formula.units.channel_order(n_channels, colour))
-            terms = self.backend.per_image_scaling(ordered, nodata, formula.per_image)
-        if terms is not None:
-            formula = terms.applied_to(formula)
+        shape = pixels.values.shape
+        if terms is None and formula.per_image and 0 not in shape:
+            terms = measure_each_image(pixels, formula, self.backend, colour)
 
-        key = (source, target, n_channels, colour, masked)
-        is_constant = self.keeps_affines and terms is None
-        affine = self._affines.get(key) if is_constant else None
-        if affine is not None:
-            return affine
+        key = (source, target, shape[1], colour, pixels.missing is not None)
+        if formula.matches_each_image:
+            valid = terms.stacked(shape) if isinstance(terms, ImageMasks) else pixels.valid
+            chain = self._constant_map(key)
+            return chain if valid is None else replace(chain, valid=valid)
+        if terms is None:
+            return self._constant_map(key)
+        return self._make_map(terms.applied_to(formula), *key)
+
+    def _constant_map(self, key: tuple[str, str, int, str | None, bool]) -> Affine | Chain:
+        """Return the map for the arguments of ``_make_map``, from the cache where that is safe."""
+        formula = self.formula
+        if not self.keeps_maps:
+            return self._make_map(formula, *key)
+        mapping = self._maps.get(key)
+        if mapping is None:
+            mapping = self._make_map(formula, *key)
+            # While a CUDA graph is captured, tensors are not really computed, so none is kept.
+            if not (is_tensor(formula.std) and host.is_capturing()):
+                nbytes = 1 if formula.mean_image is None else 2 * formula.mean_image.nbytes
+                keep(self._maps, key, mapping, min(_MAX_MAP_BYTES // nbytes, _MAX_MAPS))
+        return mapping
+
+    def _make_map(
+        self,
+        formula: Formula,
+        source: str,
+        target: str,
+        n_channels: int,
+        colour: str | None,
+        masked: bool,
+    ) -> Affine | Chain:
         if self.inverse:
-            affine = formula.inverse_affine(source, target, n_channels)
-        else:
-            affine = formula.affine(source, target, n_channels, colour=colour, masked=masked)
-        # While a CUDA graph is captured, tensors are not really computed, so they cannot be kept.
-        if is_constant and not (is_tensor(formula.std) and host.is_capturing()):
-            nbytes = 1 if formula.mean_image is None else 2 * formula.mean_image.nbytes
-            keep(self._affines, key, affine, min(_MAX_AFFINE_BYTES // nbytes, _MAX_AFFINES))
-        return affine
+            return formula.inverse_map(source, target, n_channels)
+        return formula.forward_map(source, target, n_channels, colour=colour, masked=masked)
 
     def write_into(
         self, batch: Batch, out: Any, index: tuple[Any, ...], terms: PerImageTerms | None = None
@@ -368,32 +387,30 @@ class Plan:
         check = self.value_check(source)
         if check is None:
             return
-        pixels = self._pixels_to_check(batch)
+        pixels = self.pixels_to_check(batch)
         if not check.bind(pixels)(pixels.values):
             target = self.describe(batch).dtype
-            check(pixels, lambda: self.affine(pixels, source, target, None, terms), batch.name)
+            check(pixels, lambda: self.map_for(pixels, source, target, None, terms), batch.name)
 
     def shows_range(self, batch: Batch) -> bool:
         """Tell whether checking this part of X would say enough about the range of all of it."""
         check = self.value_check(type_name(batch.values))
-        return check is None or check.shows_range(self._pixels_to_check(batch))
+        return check is None or check.shows_range(self.pixels_to_check(batch))
 
     def preview(self, batches: Iterable[Batch]) -> None:
         """Record whether any batch of a list is in range, so that a dark one may come first."""
         for batch in batches:
             check = self._for_declared_depth(batch).value_check(type_name(batch.values))
             if check is not None and check.heeds_suspicions and self.reads_values_of(batch):
-                check.shows_range(self._pixels_to_check(batch))
+                check.shows_range(self.pixels_to_check(batch))
 
-    def refuses_missing(self, source: str, target: str) -> bool:
-        """Tell whether NaN in the input would become an integer, with no value to stand for it."""
-        if source in INTEGER_RANGES or target not in INTEGER_RANGES:
-            return False
-        options = self.formula.options
-        stand_in = options.nodata_in(target) if self.inverse else options.fill_value
-        return stand_in is None or math.isnan(stand_in)
+    def domain_check(self, source: str, target: str) -> DomainCheck | None:
+        """Return the check for values that have no result, or None if the type has none."""
+        check = DomainCheck(self.formula, source, target, self.inverse, self.backend.n_threads)
+        return check if check.is_needed else None
 
-    def _pixels_to_check(self, batch: Batch) -> Pixels:
+    def pixels_to_check(self, batch: Batch) -> Pixels:
+        """Return a batch's pixels with the missing ones marked, as arrays if on the host."""
         pixels = batch.pixels(self.source_layout)
         if is_tensor(batch.values):
             pixels = pixels.map(lambda tensor: host.on_host_as_array(tensor.detach()))
@@ -429,14 +446,17 @@ class Plan:
                 "gives that type, which cannot carry gradients. Pass dtype='float32' for floats in "
                 f"the model's range, or dtype={self.inverse_type!r} to give the gradients up."
             )
-        if terms is None and self.reads_values_of(batch):
-            self.describe(batch)
-            self.check_values(batch)
+        if not is_tracked(batch.values.detach()):  # under a tracer there are no values
+            check_domain = self.domain_check(type_name(batch.values), self.describe(batch).dtype)
+            if check_domain is not None:
+                check_domain(self.pixels_to_check(batch), batch.colour, batch.name)
+            if terms is None and self.reads_values_of(batch):
+                self.check_values(batch)
         return lambda: self.tracked(batch, terms)
 
     def tracked(self, batch: Batch, terms: PerImageTerms | None = None) -> Array:
         """Return the result for a tensor, by operations that autograd and tracers can follow."""
-        from imgnorm._backends.torch import operations, plain
+        from imgnorm._backends.torch import chains, operations, plain
 
         result = self.describe(batch)
         canonical = layout.canonical_axes(self.source_layout)
@@ -448,8 +468,11 @@ class Plan:
 
         pixels = Pixels(layout.rearrange(x.to(device), batch.axes, canonical))
         pixels = pixels.marking(self.formula.options.nodata)
-        affine = self.affine(pixels, source, result.dtype, None, terms)
-        y = operations.apply_tracked(pixels, affine, source, result.dtype)
+        mapping = self.map_for(pixels, source, result.dtype, None, terms)
+        if isinstance(mapping, Chain):
+            y = chains.apply(pixels, mapping, result.dtype)
+        else:
+            y = operations.apply_tracked(pixels, mapping, source, result.dtype)
         y = layout.rearrange(y, canonical, result.axes).to(x.device)
         return y if self.formula.options.output_layout is None else y.contiguous()
 
@@ -469,6 +492,7 @@ class _Launch:
         formula = plan.formula
         self._backend = plan.backend
         self._nodata = formula.options.nodata
+        self._colour = batch.colour
         self._write: Write | None = None  # bound on first use
         self.source = type_name(batch.values)
         self.result = plan.describe(batch, out)
@@ -480,10 +504,10 @@ class _Launch:
         self.contiguous_shape = None if keeps_memory_order else self.result.shape
         self.in_place = may_overwrite and self._result_fits_in(batch, keeps_memory_order)
 
-        self.refuses_missing = plan.refuses_missing(self.source, self.result.dtype)
+        self.check_domain = plan.domain_check(self.source, self.result.dtype)
         self.check = plan.value_check(self.source)
         # Statistics that are given may have had a mask, which hid what the check would find.
-        if formula.per_image is not None and terms is not None:
+        if formula.measures_each_image and terms is not None:
             self.check = None
         self.is_cleared: Callable[[Array], bool] = lambda values: True
         if self.check is not None:
@@ -506,24 +530,25 @@ class _Launch:
             missing = self.view_input(missing)
         return Pixels(self.view_input(values), missing).marking(self._nodata)
 
-    def write(self, pixels: Pixels, affine: Affine, out: Array) -> None:
+    def write(self, pixels: Pixels, mapping: Affine | Chain, out: Array) -> None:
         if isinstance(out, np.ndarray):
             out = np.asarray(out)  # the kernels take no subclass, such as a memory map
         out = self._view_result(out)
         if self._write is None:
-            self._write = self._backend.bind(pixels, affine, out, self.in_place)
-        self._write(pixels, affine, out)
+            self._write = self._backend.bind(pixels, mapping, out, self.in_place)
+        self._write(pixels, mapping, out)
 
-    def shortcut(self, affine: Affine, x: Array, values: Array, out: Array) -> Shortcut:
+    def shortcut(self, mapping: Affine | Chain, x: Array, values: Array, out: Array) -> Shortcut:
         """Return the call that has just been made as one function, which keeps no pixels alive."""
         assert self._write is not None
-        write = self._backend.with_affine(self._write, affine)
+        write = self._backend.with_map(self._write, mapping)
         allocate = outputs.allocator(out)
         # Local names are quicker than attributes, which shows in a call of two microseconds.
         view_input = self.view_input
         view_result = self._view_result
         is_cleared = self.is_cleared
-        refuses_missing = self.refuses_missing
+        check_domain = self.check_domain
+        colour = self._colour
         as_array = as_tensor = None
         if values is not x:
             as_array, as_tensor = host.bind_views(x, out)
@@ -531,8 +556,10 @@ class _Launch:
         def shortcut(x: Array) -> Array | None:
             values = x if as_array is None else as_array(x)
             pixels = view_input(values)
-            if not is_cleared(pixels) or (refuses_missing and has_missing(Pixels(pixels))):
+            if not is_cleared(pixels):
                 return None
+            if check_domain is not None:
+                check_domain(Pixels(pixels), colour, "X")
             out = allocate(values)
             write(pixels, view_result(out))
             return out if as_tensor is None else as_tensor(out)

@@ -19,6 +19,7 @@ from imgnorm._core.layout import Names
 from imgnorm._core.messages import RangeWarning, report
 from imgnorm._core.serialization import check_keys, read_count
 from imgnorm._core.statistics import NOTHING, Statistics
+from imgnorm._core.stretch import check_stretch, stretch_to_plain
 from imgnorm._core.typing import Batched, Device, DType, Images, Keys
 from imgnorm._core.units import Units
 from imgnorm._engine.transform import Plan
@@ -46,6 +47,9 @@ CHANNELS = ("n_features_in_", "feature_names_in_")
 _EXECUTION_PARAMETERS = ("copy", "backend", "device", "n_threads", "verbose", "key", "on_mismatch")
 
 _SHARED_PARAMETERS = """\
+stretch : str, Stretch or a list with one or None for each channel, default=None
+    A curve to apply first: ``"log"``, ``"log1p"``, ``"db"``, ``"sqrt"`` or ``"asinh"``. The
+    statistics, and any bounds to clip to, are then of the stretched values.
 layout : str, default="NCHW"
     The input's axes, one letter each, such as ``"NHWC"``, ``"NHW"``, ``"CHW"`` or ``"NCDHW"``.
     N counts images. Without C there is one channel.
@@ -295,11 +299,17 @@ class Transformer(Step):
                     )
 
     def _meaning(self) -> State:
-        return {
-            name: parse_dtype(value, OUTPUT_TYPES) if name.endswith("dtype") else value
-            for name, value in self.get_params().items()
-            if name.split("__")[-1] not in _EXECUTION_PARAMETERS and not isinstance(value, Step)
-        }
+        """Return the parameters that must agree in a merge, each in one spelling."""
+        meaning = {}
+        for name, value in self.get_params().items():
+            own_name = name.split("__")[-1]
+            if own_name == "dtype":
+                meaning[name] = parse_dtype(value, OUTPUT_TYPES)
+            elif own_name == "stretch":
+                meaning[name] = stretch_to_plain(check_stretch(value))
+            elif own_name not in _EXECUTION_PARAMETERS and not isinstance(value, Step):
+                meaning[name] = value
+        return meaning
 
 
 def plan_of(normalizer: object) -> Plan:
@@ -386,7 +396,7 @@ class Normalizer(Transformer):
             formula,
             n_channels=n_channels,
             expected=expected,
-            scales=tuple(self._statistics.scales),
+            scales=() if formula.measures_each_image else tuple(self._statistics.scales),
             owner=type(self).__name__,
         )
         return Plan(formula, self._backend(), copy=bool(self.copy))
@@ -449,7 +459,13 @@ class Normalizer(Transformer):
         return copy.deepcopy(dict(ChainMap(*[each._fitted_state() for each in fitted])))
 
     def _saved_params(self) -> State:
-        return {"dtype": parse_dtype(self.dtype, OUTPUT_TYPES)}
+        params = {"dtype": parse_dtype(self.dtype, OUTPUT_TYPES)}
+        if hasattr(self, "stretch"):
+            params["stretch"] = self._plain_stretch()
+        return params
+
+    def _plain_stretch(self) -> Any:
+        return stretch_to_plain(check_stretch(self.stretch))
 
     def _saved_state(self) -> tuple[State, State]:
         notes = {name[1:]: value for name, value in self._picked(self._notes).items()}

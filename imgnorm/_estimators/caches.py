@@ -17,6 +17,7 @@ from imgnorm._backends.backend import Backend
 from imgnorm._core.arrays import is_tensor, keep
 from imgnorm._core.formula import Options
 from imgnorm._core.statistics import NOTHING, Statistics
+from imgnorm._core.stretch import Stretch
 from imgnorm._engine.checks import History
 from imgnorm._engine.measurements import FitSpec
 from imgnorm._engine.transform import Plan
@@ -161,7 +162,7 @@ def _stamp_of(path: str) -> object:
 def is_immutable(value: object) -> bool:
     if type(value) is tuple:
         return all(map(is_immutable, value))
-    return type(value) in _IMMUTABLE_TYPES or isinstance(value, Statistics)
+    return type(value) in _IMMUTABLE_TYPES or isinstance(value, Statistics | Stretch)
 
 
 def _by_value(value: Any) -> object:

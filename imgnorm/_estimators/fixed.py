@@ -13,6 +13,7 @@ from imgnorm._core.arrays import type_name
 from imgnorm._core.formula import Formula, Options, fixed_formula
 from imgnorm._core.presets import PRESETS
 from imgnorm._core.serialization import read_input_type
+from imgnorm._core.stretch import StretchLike
 from imgnorm._core.typing import Images
 from imgnorm._estimators.base import Normalizer
 from imgnorm._estimators.step import State
@@ -95,7 +96,7 @@ class FixedNormalizer(ConstantNormalizer, saved_as="FixedNormalizer"):
         The channel order of arrays and tensors, if it is not ``model_order``. Files and PIL
         images are always RGB.
     clip_range : (float, float) or a pair for each channel, default=None
-        Clip ``x`` to this range, in the model's units, first.
+        Clip ``x`` to this range, in the model's units and after any ``stretch``.
     {shared parameters}
 
     Attributes
@@ -121,6 +122,7 @@ class FixedNormalizer(ConstantNormalizer, saved_as="FixedNormalizer"):
     model_max_value: float = 1
     model_order: str = "RGB"
     clip_range: ArrayLike | None = None
+    stretch: StretchLike = None
 
     @classmethod
     def from_preset(cls, name: str, **overrides: Any) -> "FixedNormalizer":
@@ -170,6 +172,7 @@ class FixedNormalizer(ConstantNormalizer, saved_as="FixedNormalizer"):
             model_order=self.model_order,
             input_order=self.input_order,
             clip_range=self.clip_range,
+            stretch=self.stretch,
         )
 
 

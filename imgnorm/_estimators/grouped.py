@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from sklearn.exceptions import NotFittedError
 
 from imgnorm._core import parameters
+from imgnorm._core.formula import Formula
 from imgnorm._core.messages import Cure, Message, message_of
 from imgnorm._core.serialization import check_keys
 from imgnorm._core.statistics import NOTHING, Statistics
@@ -23,10 +24,11 @@ from imgnorm._engine.groups import (
     distinct_labels,
     sorted_labels,
 )
+from imgnorm._engine.harmonize import HarmonizingPlan
 from imgnorm._engine.transform import Plan
 from imgnorm._estimators.base import CHANNELS, Transformer, check_result_type, plan_of
 from imgnorm._estimators.caches import cached_plan, have_same_params, history_of, lock_of
-from imgnorm._estimators.learner import Learner, no_valid_pixel
+from imgnorm._estimators.learner import Learner
 from imgnorm._estimators.step import State, no_data
 from imgnorm._sources import refuse_stream
 from imgnorm._sources.base import is_array_like
@@ -112,8 +114,7 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
         if not members:
             raise no_data()
         for label, member in members.items():
-            if not member._statistics.pixels.weight.any():
-                raise no_valid_pixel(f"Group {label!r}")
+            member._check_enough_pixels(member._statistics, f"Group {label!r}")
         return self._holding(members)
 
     def partial_fit(
@@ -155,6 +156,44 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
         if dtype is None and len({each._fitted_type() for each in self._members.values()}) > 1:
             return self._apply(Y, groups, lambda member: replace(member._plan(), inverse=True))
         return self._apply(Y, groups, lambda member: member._inverse_plan(dtype))
+
+    @overload
+    def harmonize(self, X: Batched, *, to: Label, groups: ArrayLike | None = None) -> Batched: ...
+    @overload
+    def harmonize(self, X: Images, *, to: Label, groups: ArrayLike | None = None) -> Any: ...
+    def harmonize(self, X: Images, *, to: Label, groups: ArrayLike | None = None) -> Any:
+        """Give images as another group would have shown them.
+
+        Each image is normalised as its own group is, and then taken back by the inverse of ``to``.
+        So ``ZNormalizer`` matches means and standard deviations, ``QuantileNormalizer`` matches
+        histograms, and ``WhiteningNormalizer`` matches colours.
+
+        Parameters
+        ----------
+        X : images
+            As for ``transform``.
+        to : str or int
+            One of ``groups_``.
+        groups : str, int or array-like of shape (n_images,), default=None
+            The groups that the images come from, as for ``fit``.
+
+        Returns
+        -------
+        images
+            In X's own type, layout, channel order and range. Integers are rounded and clipped.
+            Missing pixels keep their values, and no valid integer becomes ``nodata``.
+        """
+        label = as_labels(to)
+        if label not in self._fitted_labels():
+            raise ValueError(
+                f"to must be one of the groups, {self.groups_!r:.200}; got {to!r:.80}."
+            )
+
+        def get_plan(member: Learner) -> Plan:
+            return self._plan_of_member(member._for_harmonizing())
+
+        (target,) = self._plans([label], get_plan)
+        return self._apply(X, groups, get_plan, like=target.formula)
 
     def _plan_of_member(self, member: Learner) -> Plan:
         """Return a group's plan with the history of all groups, since they share a pipeline."""
@@ -217,6 +256,11 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
                 "normalizer must be one that learns, such as ZNormalizer() or RobustNormalizer(); "
                 f"got {self.normalizer!r:.80}."
             )
+        if not hasattr(self.normalizer, "inverse_transform"):
+            raise TypeError(
+                f"A {type(self.normalizer).__name__} maps each image by itself, so groups would "
+                "change nothing. To match each group's histogram, use QuantileNormalizer() here."
+            )
         if isinstance(self.by, bool) or not isinstance(self.by, str | int | None):
             raise ValueError(f"by must be a key, an index, 'folder' or a pattern; got {self.by!r}.")
         parameters.check_choice("unknown", self.unknown, ("raise", "pooled"))
@@ -270,8 +314,14 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
         return self._replace_fitted(state | members[labels[0]]._picked(CHANNELS))
 
     def _apply(
-        self, X: Images, groups: object, get_plan: Callable[[Learner], Plan], out: object = None
+        self,
+        X: Images,
+        groups: object,
+        get_plan: Callable[[Learner], Plan],
+        out: object = None,
+        like: Formula | None = None,
     ) -> Any:
+        """Apply each group's plan to its images, and then any inverse of the formula ``like``."""
         refuse_stream(X)
         first = self._member(self._fitted_labels()[0])
         X, labels = find_groups(X, groups, self.by, self._learner()._options())
@@ -279,16 +329,19 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
         plans = self._plans(distinct, get_plan)
         source = first._open(X, plans[0])
         labels.check_count(source.count())
+        plan = plans[0] if len(plans) == 1 else GroupsPlan.of(plans)
+        if like is not None:
+            plan = HarmonizingPlan.of(plan, like)
         if len(plans) == 1:
-            return source.apply(plans[0], out)
-        formulas = [plan.formula for plan in plans]
+            return source.apply(plan, out)
+        formulas = [each.formula for each in plans]
         positions = {label: position for position, label in enumerate(distinct)}
 
         def next_terms(n_images: int) -> GroupFormulas:
             own = [positions.get(label, 0) for label in labels.take(n_images)]  # 0 for no image
             return GroupFormulas(formulas, np.array(own, int))
 
-        return source.apply(GroupsPlan.of(plans), out, next_terms)
+        return source.apply(plan, out, next_terms)
 
     def _plans(self, labels: list[Label], get_plan: Callable[[Learner], Plan]) -> list[Plan]:
         unseen = [label for label in labels if label not in self._members]

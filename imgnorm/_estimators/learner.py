@@ -120,6 +120,10 @@ class Learner(Normalizer):
         state = self._state_for(self._statistics.take((0, 0, 0)), lazily=True)
         return copy.copy(self)._replace_fitted(state)
 
+    def _for_harmonizing(self: Self) -> Self:
+        """Return the normaliser whose results mean the same as those of another group's."""
+        return self
+
     def _requires_fit(self) -> bool:
         return True
 
@@ -141,14 +145,22 @@ class Learner(Normalizer):
         statistics = accumulator.finish()
         if not resume and statistics.n_images == 0:
             raise no_data()
-        if not resume and not statistics.pixels.weight.any():
-            raise no_valid_pixel("X")
+        if not resume:
+            self._check_enough_pixels(statistics, "X")
         if statistics.n_images == earlier.n_images:
             return self._fitted_state()
         state = self._state_for(statistics, lazily=earlier.n_images > 0) | names
         if not resume:
             self._check_accuracy(statistics, state)
         return state
+
+    def _check_enough_pixels(self, statistics: Statistics, name: str) -> None:
+        """Check that a whole fit has had something to learn from."""
+        if not statistics.pixels.weight.any():
+            raise ValueError(
+                f"{name} has no valid pixel: every one is missing, or has a sample_weight of zero. "
+                "Check nodata, mask and the weights."
+            )
 
     def _check_accuracy(self, statistics: Statistics, attributes: State) -> None:
         """Report fitted attributes that the statistics are too coarse to give."""
@@ -200,24 +212,33 @@ class Learner(Normalizer):
         return super().__dir__()
 
     def _meaning_now(self) -> State:
-        return {name: encode(getattr(self, name), name) for name in self._decide_what_is_learned}
+        """Return the parameters that say what the statistics mean, as plain values."""
+        meaning = {name: encode(getattr(self, name), name) for name in self._decide_what_is_learned}
+        if getattr(self, "stretch", None) is not None:
+            meaning["stretch"] = self._plain_stretch()
+        return meaning
 
     def _current_statistics(self) -> Statistics:
         """What has been learned, if the parameters still mean what they meant then."""
-        statistics, then = self._statistics, self._learned_with
-        if not then or (now := self._meaning_now()) == then:
+        statistics = self._statistics
+        if not statistics.n_channels:
             return statistics
-        for name, value in now.items():
-            if value != then[name] and not (name == "max_value" and self._takes_max_value()):
+        then = self._learned_with
+        now = self._meaning_now()
+        if now == then:
+            return statistics
+        for name in {**now, **then}:
+            may_change = name == "max_value" and self._takes_max_value()
+            if now.get(name) != then.get(name) and not may_change:
                 raise ValueError(
-                    f"{name} is {value!r}, but the statistics were learned with {then[name]!r}. "
-                    "Set it back, or fit again."
+                    f"{name} is {now.get(name)!r}, but the statistics were learned with "
+                    f"{then.get(name)!r}. Set it back, or fit again."
                 )
         return statistics._replace(depths={})  # with a new max_value comes input of another depth
 
     def _takes_max_value(self) -> bool:
         """Whether the statistics are in 0..1, as a ``max_value`` makes the input."""
-        low, high = self._statistics.pixels.extremes()
+        low, high = self._statistics.input_moments.extremes()
         in_range = not ((low < UNDERSHOOT) | (high > OVERSHOOT)).any()
         return in_range or self._learned_with["max_value"] is not None
 
@@ -261,15 +282,16 @@ class Learner(Normalizer):
         statistics, learned_with = self._statistics, self._learned_with.get("max_value")
         expected = Expected()
         if statistics.n_channels:  # not if the attributes were set by hand
-            expected = Expected.of_fitted(statistics.pixels, statistics.depths, learned_with)
-        units = self._fit_spec().units
+            expected = Expected.of_fitted(statistics.input_moments, statistics.depths, learned_with)
+        spec = self._fit_spec()
         return Formula(
             centre,
             scale,
             options,
-            units,
+            spec.units,
             centre.size,
             clip,
+            stretch=spec.stretch,
             expected=expected,
             is_centred=is_centred,
         )
@@ -298,7 +320,8 @@ class Learner(Normalizer):
             )
         required = ["learned_with", "grey", "depths", "statistics"]
         check_keys("internal", internal, required, optional=["scales", "input_type"])
-        check_keys("learned_with", internal["learned_with"], self._meaning_now())
+        meaning = self._meaning_now().keys() - {"stretch"}
+        check_keys("learned_with", internal["learned_with"], sorted(meaning), optional=["stretch"])
         check_keys("fitted", fitted, ["n_features_in_", "n_samples_seen_"], open_ended=True)
         self._learned_with = internal["learned_with"]
         self._statistics = serialization.statistics_from_plain(
@@ -316,10 +339,14 @@ class Learner(Normalizer):
 
     def _check_usable(self) -> None:
         self._accumulator()
-        arrays = [getattr(self, name) for name in self._read_by_transform if hasattr(self, name)]
-        is_ready = arrays and not any(np.isnan(a).reshape(len(a), -1).all(1).any() for a in arrays)
-        if is_ready or not self._requires_fit():
+        if self._has_learned_enough() or not self._requires_fit():
             super()._check_usable()
+
+    def _has_learned_enough(self) -> bool:
+        """Tell whether ``transform`` could work. ``partial_fit`` may leave a channel unknown."""
+        arrays = [getattr(self, name) for name in self._read_by_transform if hasattr(self, name)]
+        has_unknown = any(np.isnan(a).reshape(len(a), -1).all(1).any() for a in arrays)
+        return bool(arrays) and not has_unknown
 
     def __getstate__(self) -> State:
         self._derive()
@@ -337,13 +364,6 @@ class Learner(Normalizer):
                 if statistics.recipe["order"] in ("RGB", "RGBA"):
                     statistics = statistics._replace(recipe={**statistics.recipe, "order": None})
             self._statistics = statistics
-
-
-def no_valid_pixel(name: str) -> ValueError:
-    return ValueError(
-        f"{name} has no valid pixel: every one is missing, or has a sample_weight of zero. "
-        "Check nodata, mask and the weights."
-    )
 
 
 def pixel_attributes(statistics: Statistics) -> State:

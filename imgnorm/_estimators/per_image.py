@@ -19,6 +19,7 @@ from imgnorm._core.formula import (
     PerImageScaling,
 )
 from imgnorm._core.messages import report
+from imgnorm._core.stretch import StretchLike, check_stretch, count_stretches
 from imgnorm._core.typing import Batched, DType, Images
 from imgnorm._core.units import Units
 from imgnorm._engine.per_image import PerImageCollector
@@ -77,6 +78,7 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
     percentiles: ArrayLike = (0, 100)
     per_channel: bool = True
     clip: bool = False
+    stretch: StretchLike = None
 
     # Unrequested, so that a Pipeline can still give a mask to another step.
     __metadata_request__transform: ClassVar = {"mask": False}
@@ -84,8 +86,6 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
     _notes: ClassVar = {**Normalizer._notes, "_fitted_with_mask": bool}
     _private_state = tuple(_notes)
     _for_transform_too = ("mask",)
-
-    _fitted_with_mask = False
 
     # Absent, not failing, so that a Pipeline knows that it cannot invert either.
     inverse_transform = available_if(lambda self: False)(Normalizer.inverse_transform)
@@ -118,7 +118,7 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
         images
         """
         if mask is None:
-            self._check_no_mask_is_due("transform")
+            check_no_mask_is_due(self, "transform")
             return super().transform(X, out=out)
         refuse_stream(X)
         plan, source, measured = self._measure(X, mask)
@@ -139,7 +139,7 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
             A named tuple. Before any clipping, ``transform`` is ``(x - offset) / scale``.
         """
         if mask is None:
-            self._check_no_mask_is_due("statistics")
+            check_no_mask_is_due(self, "statistics")
         plan, _, measured = self._measure(X, mask)
         own = PerImageScaling(*map(to_numpy, measured)).applied_to(plan.formula)
         return ImageStatistics(own.mean - own.offset * own.std, own.std)
@@ -179,17 +179,8 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
         return restored
 
     def _module(self, plain: bool) -> Any:
-        self._check_no_mask_is_due("a module")
+        check_no_mask_is_due(self, "a module")
         return super()._module(plain)
-
-    def _check_no_mask_is_due(self, user: str) -> None:
-        if self._fitted_with_mask:
-            report(
-                self.on_mismatch,
-                f"This PerImageNormalizer was fitted with a mask, but {user} has none, so every "
-                "pixel would count. Pass mask, or fit again without one. In a Pipeline, turn on "
-                "metadata routing and call set_transform_request(mask=True).",
-            )
 
     def _recorded(self, X: Images, resume: bool) -> State:
         return (self._fitted_state() if resume else {}) | super()._recorded(X, resume)
@@ -210,15 +201,27 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
         n_channels = parameters.count_pairs("percentiles", own.percentiles, None)
         if n_channels is not None and not own.per_channel:
             raise ValueError("With per_channel=False the channels share one pair of percentiles.")
-        units = Units.for_rgb(self.input_order)
+        stretch = check_stretch(self.stretch)
         return Formula(
             np.zeros(()),
             np.ones(()),
             options,
-            units,
-            n_channels,
+            Units.for_rgb(self.input_order),
+            count_stretches(stretch, n_channels),
+            stretch=stretch,
             per_image=own,
             is_centred=own.method != "minmax",
+        )
+
+
+def check_no_mask_is_due(normalizer: Normalizer, user: str) -> None:
+    """Report a call without a mask, if ``fit`` was given one. ``user`` names that call."""
+    if vars(normalizer).get("_fitted_with_mask"):
+        report(
+            normalizer.on_mismatch,
+            f"This {type(normalizer).__name__} was fitted with a mask, but {user} has none, so "
+            "every pixel would count. Pass mask, or fit again without one. In a Pipeline, turn on "
+            "metadata routing and call set_transform_request(mask=True).",
         )
 
 

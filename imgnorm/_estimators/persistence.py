@@ -13,10 +13,14 @@ from imgnorm._core.serialization import (
     check_keys,
     read_numbers,
 )
+from imgnorm._core.stretch import stretch_from_plain
 from imgnorm._estimators.base import NORMALIZERS, Normalizer, Transformer
 from imgnorm._estimators.step import State
 from imgnorm._formats.atomic import atomic_write
 from imgnorm._formats.json_text import MAX_BYTES, decode, encode, read_json, to_text
+
+# A whitening matrix is unedited if it whitens the same covariance to within this.
+_WHITENING_TOLERANCE = 1e-5
 
 
 def save(normalizer: Transformer, path: str | os.PathLike[str]) -> None:
@@ -58,7 +62,7 @@ def load(path: str | os.PathLike[str]) -> Transformer:
 
     An edit to the file either takes effect or is refused. Parameters may change, but for those
     that say what the statistics mean, such as ``ddof``. So may the numbers that ``transform``
-    reads: ``mean_``, ``center_``, ``scale_``, ``low_``, ``high_`` and ``mean_image_``. That warns,
+    reads, such as ``mean_``, ``scale_``, ``low_``, ``high_`` and ``quantiles_``. That warns,
     because ``partial_fit`` and ``merge`` go on from the data that was seen, not from the edit.
     A new ``nodata`` applies from then on, and does not change what was learned.
 
@@ -127,6 +131,8 @@ def _parameter_names(cls: type) -> list[str]:
 def _parameter(name: str, value: object) -> object:
     if name == "normalizer":
         return build(value)
+    if name == "stretch":
+        return stretch_from_plain(value)
     if name in ("key", "by"):  # text, even if it is "NaN"
         return value
     if not isinstance(value, list):
@@ -169,6 +175,10 @@ def read_attributes(fitted: State, derived: State, editable: tuple[str, ...]) ->
 
 def _differs(name: str, written: np.ndarray, derived: np.ndarray) -> np.ndarray:
     """Some programs write 15 digits, and versions 1 and 2 kept percentiles to float32's."""
+    if name == "whitening_":
+        # Another machine may round it otherwise, or turn axes that have equal variance.
+        rotation = np.linalg.solve(derived.T, written.T)
+        return abs(rotation @ rotation.T - np.eye(len(derived))) > _WHITENING_TOLERANCE
     tolerance = 2**-22 if name in ("low_", "high_") else 1e-12
     return ~np.isclose(written, derived, rtol=tolerance, atol=0, equal_nan=True)
 

@@ -12,6 +12,7 @@ from imgnorm._core.formula import Formula, Options
 from imgnorm._core.messages import report
 from imgnorm._core.moments import NOISE
 from imgnorm._core.statistics import Statistics
+from imgnorm._core.stretch import StretchLike, check_stretch
 from imgnorm._core.units import Units
 from imgnorm._engine.measurements import FitSpec
 from imgnorm._estimators.learner import Learner, pixel_attributes
@@ -79,6 +80,7 @@ class ZNormalizer(Learner, saved_as="ZNormalizer"):
     ddof: float = 0
     max_value: float | str | None = None
     clip_percentiles: ArrayLike | None = None
+    stretch: StretchLike = None
 
     _can_jitter = True
     _decide_what_is_learned = ("std_method", "ddof", "max_value", "clip_percentiles")
@@ -94,6 +96,7 @@ class ZNormalizer(Learner, saved_as="ZNormalizer"):
             spread=_SPREADS[parameters.check_choice("std_method", self.std_method, [*_SPREADS])],
             ddof=parameters.check_positive("ddof", self.ddof, or_zero=True),
             histogram=self.clip_percentiles is not None,
+            stretch=check_stretch(self.stretch),
             has_max_value=True,
         )
 
@@ -178,6 +181,7 @@ class MinMaxNormalizer(Learner, saved_as="MinMaxNormalizer"):
     _: KW_ONLY
     percentiles: ArrayLike = (0, 100)
     clip: bool = False
+    stretch: StretchLike = None
 
     _decide_what_is_learned = ("percentiles",)
     _read_by_transform = ("low_", "high_")
@@ -186,7 +190,11 @@ class MinMaxNormalizer(Learner, saved_as="MinMaxNormalizer"):
         parameters.check_flag("clip", self.clip)
         parameters.check_interval("feature_range", self.feature_range)
         percentiles = parameters.check_percentiles("percentiles", self.percentiles)
-        return FitSpec(Units.for_rgb(self.input_order), histogram=percentiles != (0, 100))
+        return FitSpec(
+            Units.for_rgb(self.input_order),
+            histogram=percentiles != (0, 100),
+            stretch=check_stretch(self.stretch),
+        )
 
     def _attributes(self, statistics: Statistics) -> State:
         low, high = statistics.percentiles("percentiles", self.percentiles)
@@ -258,6 +266,7 @@ class RobustNormalizer(Learner, saved_as="RobustNormalizer"):
     spread: str = "iqr"
     quantile_range: ArrayLike = (25, 75)
     unit_variance: bool = False
+    stretch: StretchLike = None
 
     _can_jitter = True
     _decide_what_is_learned = ("spread", "quantile_range", "unit_variance")
@@ -269,7 +278,9 @@ class RobustNormalizer(Learner, saved_as="RobustNormalizer"):
         is_adjusted = parameters.check_flag("unit_variance", self.unit_variance)
         if is_adjusted and self.spread == "iqr" and (np.min(low) == 0 or np.max(high) == 100):
             raise ValueError("unit_variance needs a quantile_range that is inside 0 to 100.")
-        return FitSpec(Units.for_rgb(self.input_order), histogram=True)
+        return FitSpec(
+            Units.for_rgb(self.input_order), histogram=True, stretch=check_stretch(self.stretch)
+        )
 
     def _attributes(self, statistics: Statistics) -> State:
         if statistics.histogram is None:

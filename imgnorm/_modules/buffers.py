@@ -11,6 +11,7 @@ from imgnorm._backends.host import is_tracked, view_as_array
 from imgnorm._backends.torch.devices import READ_TERMS, has_float64
 from imgnorm._backends.torch.fused import runs_on
 from imgnorm._core.affine import Affine
+from imgnorm._core.chain import Chain
 from imgnorm._core.formula import Formula, PerImageTerms
 from imgnorm._core.pixels import Pixels
 from imgnorm._core.serialization import FORMAT_VERSION, check_format_version
@@ -173,25 +174,28 @@ class DevicePlan(Plan):
         super().__post_init__()
         formula = self.formula
         device, *others = {buffer.device for buffer in self.buffers if buffer is not None}
-        is_simple = not (others or self.inverse or formula.mirror or formula.per_image)
+        is_simple = formula.is_affine and not (
+            others or self.inverse or formula.mirror or formula.per_image
+        )
         self._kernel_device = device if is_simple else None
 
-    def affine(
+    def map_for(
         self,
         pixels: Pixels,
         source: str,
         target: str,
         colour: str | None,
         terms: PerImageTerms | None,
-    ) -> Affine:
+    ) -> Affine | Chain:
         x = pixels.values
         beside_buffers = isinstance(x, torch.Tensor) and x.device == self._kernel_device
         if terms is not None or not beside_buffers or is_tracked(x) or not runs_on(x.device):
             formula = self.read_formula()
-            plan = Plan(formula, self.backend, inverse=self.inverse, keeps_affines=False)
-            return plan.affine(pixels, source, target, colour, terms)
+            plan = Plan(formula, self.backend, inverse=self.inverse, keeps_maps=False)
+            return plan.map_for(pixels, source, target, colour, terms)
 
-        affine = super().affine(pixels, source, target, colour, terms)
+        affine = super().map_for(pixels, source, target, colour, terms)
+        assert isinstance(affine, Affine)
         if READ_TERMS not in affine.prepared:
             from imgnorm._backends.torch.kernels.apply import bind_terms
 

@@ -15,18 +15,21 @@ import numpy as np
 import torch
 
 from imgnorm._core import parameters
+from imgnorm._core.affine import replace
 from imgnorm._core.arrays import Array, to_numpy
+from imgnorm._core.distributions import QuantileTable
 from imgnorm._core.formula import PER_IMAGE_METHODS, Formula, Jitter, Options, PerImageMethod
 from imgnorm._core.messages import report
 from imgnorm._core.ranges import Expected, is_whole
 from imgnorm._core.serialization import FORMAT_VERSION, check_format_version
+from imgnorm._core.stretch import check_stretch, stretch_from_plain, stretch_to_plain
 from imgnorm._core.units import Units
 from imgnorm._modules.buffers import ExactModule, PlanCache
 
 Plain = dict[str, Any]  # as JSON and pickles hold it
 Tensors = dict[str, torch.Tensor]
 
-BUFFERS = ("mean", "std", "low", "high", "mean_image")
+BUFFERS = ("mean", "std", "low", "high", "mean_image", "matrix", "levels", "shares")
 _RECORDS = ("settings", "n_draws")
 _SIZE = 1024  # most are padded to this, so that tools which pair tensors up find one shape
 
@@ -39,6 +42,9 @@ class StatefulModule(ExactModule):
     low: torch.Tensor | None
     high: torch.Tensor | None
     mean_image: torch.Tensor | None
+    matrix: torch.Tensor | None
+    levels: torch.Tensor | None
+    shares: torch.Tensor | None
     settings: torch.Tensor
 
     _blank: Plain | None = None  # the options that Normalize() was given, which outlast any loading
@@ -48,7 +54,8 @@ class StatefulModule(ExactModule):
     def _adopt(self, formula: Formula, jitter: Jitter | None, seed: int | None) -> None:
         # In the input's units, so that they still hold if the mean or std is changed.
         low, high = [b * formula.std + formula.mean for b in formula.clip or ()] or (None, None)
-        arrays = (formula.mean, formula.std, low, high, formula.mean_image)
+        table = (None, None) if formula.quantiles is None else formula.quantiles[1:]
+        arrays = (formula.mean, formula.std, low, high, formula.mean_image, formula.matrix, *table)
         given = {name: a for name, a in zip(BUFFERS, arrays, strict=True) if a is not None}
         self._set_buffers({k: torch.from_numpy(np.array(a, order="C")) for k, a in given.items()})
         self._settings = _settings_of(formula)
@@ -65,7 +72,11 @@ class StatefulModule(ExactModule):
         mean, std, clip = self.mean.double(), self.std.double(), None
         if self.low is not None and self.high is not None:
             clip = ((self.low - mean) / std, (self.high - mean) / std)
-        return _formula_from(self._settings, mean, std, clip, self.mean_image, dtype)
+        formula = _formula_from(self._settings, mean, std, clip, self.mean_image, dtype)
+        quantiles = None
+        if self.levels is not None:
+            quantiles = QuantileTable(self._settings["distribution"], self.levels, self.shares)
+        return replace(formula, matrix=self.matrix, quantiles=quantiles)
 
     def _set_buffers(self, arrays: Tensors) -> None:
         for name in BUFFERS:
@@ -195,6 +206,9 @@ class StatefulModule(ExactModule):
 
     def __setstate__(self, state: Plain) -> None:
         super().__setstate__(state | {"_plans": PlanCache()})
+        for name in BUFFERS:  # some are new in version 4
+            if not hasattr(self, name):
+                setattr(self, name, None)
         if self._blank == {"key": None}:  # as in version 2
             self._blank = {}
         if "brightest" in self._settings:  # as in versions 1 and 2
@@ -213,6 +227,8 @@ def _settings_of(formula: Formula) -> Plain:
         "n_channels": formula.n_channels,
         "crop": formula.crop,
         "own_statistics": formula.per_image and formula.per_image._asdict(),
+        "stretch": stretch_to_plain(formula.stretch),
+        "distribution": formula.quantiles and formula.quantiles.method,
         "scale": formula.scale,
         "mirror": formula.mirror,
         "expected": formula.expected[:3],
@@ -240,6 +256,7 @@ def _formula_from(
         clip=clip,
         mean_image=mean_image,
         crop=settings["crop"],
+        stretch=check_stretch(stretch_from_plain(settings.get("stretch"))),
         per_image=None if own is None else PerImageMethod(**own),
         scale=settings["scale"],
         mirror=settings["mirror"],
@@ -416,6 +433,8 @@ def _meaning(content: Plain) -> dict[str, object]:
         "model_order": (units.model_order or units.input_order or "RGB").removesuffix("A"),
         "model_max_value": units.model_max_value,
         "the per-image method": settings["own_statistics"],
+        "stretch": settings.get("stretch"),
+        "the distribution": settings.get("distribution"),
         "the list of buffers": content["buffers"],
         "scale": settings["scale"],
         "mirror": settings["mirror"],

@@ -15,6 +15,7 @@ from imgnorm._backends.host import is_capturing, is_plain_subclass, is_tracked, 
 from imgnorm._core.arrays import INVERSE_TYPES, parse_dtype, to_numpy
 from imgnorm._core.formula import Jitter, JitterDraws, Options, fixed_formula, generator_for_call
 from imgnorm._core.layout import Padded, axes_of
+from imgnorm._core.stretch import StretchLike
 from imgnorm._core.typing import DType, Keys
 from imgnorm._core.units import Units
 from imgnorm._engine.batch import Batch
@@ -39,7 +40,7 @@ class Normalize(StatefulModule):
     mean, std : float or array-like of shape (n_channels,), default=None
         In the model's units and channel order. Without them the module is blank: it becomes
         whichever normaliser's ``state_dict`` it loads.
-    max_value, model_max_value, model_order, input_order, clip_range
+    max_value, model_max_value, model_order, input_order, clip_range, stretch
         As for ``FixedNormalizer``.
     layout, output_layout, dtype, nodata, fill_value, n_threads, key, on_mismatch
         Likewise.
@@ -72,6 +73,7 @@ class Normalize(StatefulModule):
         model_order: str = "RGB",
         input_order: str | None = None,
         clip_range: ArrayLike | None = None,
+        stretch: StretchLike = None,
         layout: str = "NCHW",
         output_layout: str | None = None,
         dtype: DType = None,
@@ -95,12 +97,17 @@ class Normalize(StatefulModule):
             model_order=model_order,
             input_order=input_order,
             clip_range=clip_range,
+            stretch=stretch,
         )
         self._n_threads = Backend.checked("auto", None, n_threads).n_threads
         self._adopt(replace(formula, owner="Normalize"), None, None)
         if is_blank:
             is_plain = formula.units == Units(model_order="RGB") and formula.clip is None
-            if not is_plain or options != Options(key=options.key, on_mismatch=on_mismatch):
+            if (
+                not is_plain
+                or not formula.is_affine
+                or options != Options(key=options.key, on_mismatch=on_mismatch)
+            ):
                 raise TypeError(
                     "A blank Normalize takes its settings from the checkpoint, so it has only key, "
                     "on_mismatch and n_threads. Leave the others out, or give it a mean and a std."
@@ -122,7 +129,7 @@ class Normalize(StatefulModule):
 
     def inverse(self, y: Any, *, dtype: DType = None) -> Any:
         """Find the input of type ``dtype``, floats by default, that would give ``y``."""
-        if self._settings["own_statistics"] is not None:
+        if self._formula().measures_each_image:
             raise ValueError(
                 "Each image was normalised by its own statistics, so there is no inverse."
             )
@@ -175,9 +182,7 @@ class Normalize(StatefulModule):
         # The buffers are tracked under a tracer too, which constants made from them belong to.
         if isinstance(x, torch.Tensor) and is_tracked(self.mean, self.std):
             formula = self._formula(None if inverse else dtype)
-            plan = Plan(
-                formula, Backend(), inverse=inverse, inverse_type=dtype, keeps_affines=False
-            )
+            plan = Plan(formula, Backend(), inverse=inverse, inverse_type=dtype, keeps_maps=False)
             batch = Batch(x, axes_of(x.shape, plan.source_layout, table=True, single=True))
             return plan.tracked(batch, self._draw(batch.length("N")) if jitters else None)
         plan = self._plan(inverse, dtype)
@@ -233,7 +238,9 @@ class Normalize(StatefulModule):
             read = partial(self._formula, None if inverse else dtype)
             make: Callable[..., Plan] = Plan
             if not all(array.is_cpu for array in arrays.values()):
-                make = partial(DevicePlan, read_formula=read, buffers=[*map(arrays.get, BUFFERS)])
+                make = partial(
+                    DevicePlan, read_formula=read, buffers=[*map(arrays.get, BUFFERS[:5])]
+                )
             backend = Backend(n_threads=self._n_threads)
             history = self._plans.history
             plan = make(read(), backend, inverse=inverse, inverse_type=dtype, history=history)

@@ -178,7 +178,8 @@ def _markers(nodata: float | tuple[float, ...] | None) -> list[float]:
 def _check_expressible(formula: Formula) -> None:
     layouts = formula.options.layout, formula.options.output_layout or ""
     obstacles = {
-        "use each image's own statistics": formula.per_image is not None,
+        "use each image's own statistics": formula.measures_each_image,
+        "apply a curve or a matrix": not formula.is_affine,
         "crop its mean image": formula.crop,
         "take a layout in which N is not first": any("N" in layout[1:] for layout in layouts),
     }

@@ -19,7 +19,6 @@ from imgnorm._core.layout import axes_of, unchanged
 from imgnorm._core.pixels import split
 from imgnorm._engine import outputs
 from imgnorm._engine.batch import Batch, index_of
-from imgnorm._engine.checks import has_missing, missing_pixels_error
 from imgnorm._engine.fit import Accumulator
 from imgnorm._engine.transform import Plan
 from imgnorm._sources import masks
@@ -185,8 +184,8 @@ def apply_in_tiles(plan: Plan, batch: Batch, out: Any, terms: PerImageTerms | No
             chunks=chunks_by_letter(out, result.axes, writing=True),
         )
     )
-    if must_stay_whole and plan.refuses_missing(type_name(x), result.dtype):
-        _check_nothing_is_missing(plan, batch, all_regions, result.dtype)
+    if must_stay_whole:
+        _check_domain_of_tiles(plan, batch, all_regions, result.dtype)
     for number, region in enumerate(all_regions):
         tile = batch.tile(region)
         if number == 0 and not plan.shows_range(tile):
@@ -220,13 +219,15 @@ def _check_other_tiles(
         release_pages(batch.values)
 
 
-def _check_nothing_is_missing(
+def _check_domain_of_tiles(
     plan: Plan, batch: Batch, all_regions: list[dict[str, slice]], target: str
 ) -> None:
-    """Read every tile once before any is written, so that a NaN leaves ``out`` as it was."""
+    """Read every tile once before any is written, so that a refusal leaves ``out`` as it was."""
+    check = plan.domain_check(type_name(batch.values), target)
+    if check is None:
+        return
     for region in all_regions:
-        if has_missing(batch.tile(region).pixels(plan.source_layout)):
-            raise missing_pixels_error(batch.name, target, inverse=plan.inverse)
+        check(plan.pixels_to_check(batch.tile(region)), batch.colour, batch.name)
         release_pages(batch.values)
 
 

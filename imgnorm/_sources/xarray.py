@@ -187,6 +187,9 @@ def _labelled_like(
     X: Any, result: Array, plan: Plan, batch: Batch, terms: PerImageTerms | None
 ) -> Any:
     """Coordinates follow their pixels. Attributes such as units no longer hold, so they go."""
+    if plan.keeps_units:
+        # Masked values are the fill value that the attributes name, as they were in X.
+        return X.copy(data=np.ma.getdata(result) if np.ma.isMaskedArray(result) else result)
     axes = plan.describe(batch).axes
     names = dict(zip(batch.axes, X.dims, strict=True))
     labels = X.coords.to_dataset()

@@ -1,0 +1,110 @@
+"""Measuring what a fit needs beside moments: histograms, sums, covariances and landmarks.
+
+With a stretch, the pixels are stretched a tile at a time, and those tiles are measured instead.
+"""
+
+import itertools
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+
+from imgnorm._backends.backend import Backend
+from imgnorm._core.chain import stretching
+from imgnorm._core.distributions import on_standard_scale
+from imgnorm._core.moments import Moments
+from imgnorm._core.pixels import Pixels, split
+from imgnorm._core.statistics import merged_parts
+from imgnorm._core.stretch import PerChannel, check_domain, for_each_channel, in_input_order
+from imgnorm._engine.measurements import FitSpec, Measurement, pool_images
+
+# Elements that are stretched at a time. The small tile stays in the cache. A histogram is slow to
+# merge and a device slow to answer, so those take the large one.
+_SMALL_TILE = 1 << 18
+_LARGE_TILE = 1 << 22
+
+
+def with_tables(
+    measured: Measurement,
+    pixels: Pixels,
+    nodata: float | None,
+    spec: FitSpec,
+    backend: Backend,
+    names: Sequence[str],
+) -> Measurement:
+    """Complete the measurement of some pixels. ``names`` are those of the batches among them."""
+    if spec.covariance or spec.stretch is not None:  # both read the moments before they are pooled
+        measured = measured._replace(moments=[Moments.concatenate(list(measured.moments))])
+    if spec.stretch is None:
+        return _with_plain_tables(measured, pixels, nodata, spec, backend)
+    return _with_stretched_tables(measured, pixels, nodata, spec, backend, names)
+
+
+def _with_plain_tables(
+    measured: Measurement, pixels: Pixels, nodata: float | None, spec: FitSpec, backend: Backend
+) -> Measurement:
+    weights = measured.weights
+    if spec.histogram:
+        measured = measured._replace(histogram=backend.histogram(pixels, nodata, weights))
+    if spec.pixel_sums:
+        measured = measured._replace(pixel_sums=backend.pixel_sums(pixels, nodata, weights))
+    if spec.covariance:
+        (rows,) = measured.moments
+        mean = pool_images(rows, weights).mean
+        measured = measured._replace(covariance=backend.covariance(pixels, nodata, weights, mean))
+    if spec.landmarks:
+        scaled = on_standard_scale(backend.landmarks(pixels, nodata))
+        factors = None if weights is None else weights[:, None, None]
+        measured = measured._replace(landmarks=Moments.of_values(scaled, factors).pool())
+    return measured
+
+
+def _with_stretched_tables(
+    measured: Measurement,
+    pixels: Pixels,
+    nodata: float | None,
+    spec: FitSpec,
+    backend: Backend,
+    names: Sequence[str],
+) -> Measurement:
+    """Stretch and measure the tiles of a few images at a time, and put their results together."""
+    kind = measured.kind
+    divisor = spec.units.declaring(kind.max_value).divisor(kind.source)
+    order = spec.units.channel_order(kind.n_channels, kind.colour)
+    stretches = in_input_order(for_each_channel(spec.stretch, kind.n_channels), order)
+    _check_domains(measured, stretches, divisor, names)
+    chain = stretching(stretches, divisor, nodata)
+
+    def measure_tile(index: tuple[slice, ...]) -> Measurement:
+        tile = backend.stretched(pixels.select(index), chain)
+        moments = Moments.concatenate(list(backend.moments(tile, None, kind.each_image)))
+        weights = None if measured.weights is None else measured.weights[index[0]]
+        of_tile = Measurement(kind, len(tile.values), [moments], weights)
+        return _with_plain_tables(of_tile, tile, None, spec, backend)
+
+    is_small = isinstance(pixels.values, np.ndarray) and not spec.histogram
+    indices = list(split(pixels.values.shape, _SMALL_TILE if is_small else _LARGE_TILE))
+    if not indices:  # images without a pixel
+        indices = [(slice(None),)]
+    rows: list[Moments] = []
+    for _, tiles in itertools.groupby(indices, key=lambda index: index[0]):
+        of_images = reduce(Measurement.with_tile, map(measure_tile, tiles))
+        rows += of_images.moments
+        measured = measured._replace(
+            histogram=merged_parts(measured.histogram, of_images.histogram),
+            covariance=merged_parts(measured.covariance, of_images.covariance),
+        )
+    return measured._replace(stretched=Moments.concatenate(rows))
+
+
+def _check_domains(
+    measured: Measurement, stretches: PerChannel, divisor: float, names: Sequence[str]
+) -> None:
+    """Check the lowest values of each batch, leaving out any image whose weight is 0."""
+    (rows,) = measured.moments
+    minima = rows.minimum
+    if measured.weights is not None:
+        minima = np.where(measured.weights[:, None] > 0, minima, np.inf)
+    by_batch = minima.reshape(len(names), -1, len(stretches)).min(axis=1, initial=np.inf)
+    for name, lowest in zip(names, by_batch, strict=True):
+        check_domain(stretches, lowest, divisor, name)
