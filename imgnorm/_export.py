@@ -8,7 +8,8 @@ import numpy as np
 from imgnorm._core import parameters
 from imgnorm._core.arrays import IMAGE_TYPES, is_tensor, to_numpy
 from imgnorm._core.formula import Formula
-from imgnorm._core.layout import Padded, axes_of, canonical_axes, rearrange
+from imgnorm._core.layout import axes_of, canonical_axes, rearrange
+from imgnorm._core.padded import Padded
 from imgnorm._core.statistics import Statistics
 from imgnorm._core.typing import Images
 from imgnorm._core.units import Units

@@ -1,7 +1,7 @@
 """The public names. Importing this takes seconds, most of them for scikit-learn and Numba."""
 
-from imgnorm._core.layout import Padded
 from imgnorm._core.messages import DataWarning, LayoutWarning, RangeWarning
+from imgnorm._core.padded import Padded
 from imgnorm._core.stretch import Stretch
 from imgnorm._estimators.fixed import FixedNormalizer, ImageNetNormalizer, VGG16MeanSubtractor
 from imgnorm._estimators.grouped import GroupedNormalizer

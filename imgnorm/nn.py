@@ -18,7 +18,7 @@ from imgnorm._modules.plain import PlainNormalize
 from imgnorm._modules.samples import is_label_map
 from imgnorm._public import ImageNetNormalizer, Padded, ZNormalizer, pad_images
 from imgnorm._sources import records
-from imgnorm._sources.base import is_pil
+from imgnorm._sources.detect import is_pil
 
 __all__ = [
     "Normalize",

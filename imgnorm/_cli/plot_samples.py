@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from imgnorm import FixedNormalizer, ImageFiles, ZNormalizer
-from imgnorm._core.formula import Options
+from imgnorm._core.options import Options
 from imgnorm._core.units import Units
 from imgnorm._io import Declared, Decoded, ImagePieces, decode_files, oriented_like
 

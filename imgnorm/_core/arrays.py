@@ -171,7 +171,7 @@ def bfloat16_as_floats(array: np.ndarray) -> np.ndarray:
     return (array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
 
 
-def keep(cache: dict[Any, Value], key: object, value: Value, limit: int = 256) -> Value:
+def cache_put(cache: dict[Any, Value], key: object, value: Value, limit: int = 256) -> Value:
     """Add to a cache whose keys may never repeat, as the sizes of images do not."""
     if len(cache) >= limit:
         cache.clear()

@@ -7,79 +7,23 @@ arrays and tensors share.
 """
 
 import math
-import os
-import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from imgnorm._core import arrays, parameters
+from imgnorm._core import parameters
 from imgnorm._core.affine import Affine, replace
-from imgnorm._core.arrays import IMAGE_TYPES, INTEGER_RANGES, Array, as_held_by, namespace
+from imgnorm._core.arrays import IMAGE_TYPES, INTEGER_RANGES, Array, namespace
 from imgnorm._core.chain import Chain, Mixing, dividing
 from imgnorm._core.distributions import QuantileTable
-from imgnorm._core.layout import check_layouts
-from imgnorm._core.messages import ON_MISMATCH, Cure, Message
+from imgnorm._core.messages import Cure, Message
 from imgnorm._core.moments import NOISE
-from imgnorm._core.parameters import Interval, Key
+from imgnorm._core.options import Options
+from imgnorm._core.parameters import Interval
 from imgnorm._core.ranges import Expected
 from imgnorm._core.stretch import Stretches, check_stretch, count_stretches, for_each_channel
 from imgnorm._core.units import Units
-
-
-class Options(NamedTuple):
-    """How images come in and go out."""
-
-    layout: str = "NCHW"
-    output_layout: str | None = None
-    dtype: str | None = None
-    nodata: float | tuple[float, ...] | None = None
-    fill_value: float | None = None
-    key: Key = None
-    on_mismatch: str = "raise"
-
-    @classmethod
-    def checked(
-        cls,
-        layout: str,
-        output_layout: str | None,
-        dtype: object,
-        nodata: object,
-        fill_value: object,
-        key: object,
-        on_mismatch: object = "raise",
-    ) -> "Options":
-        check_layouts(layout, output_layout)
-        return cls(
-            layout,
-            output_layout,
-            arrays.parse_dtype(dtype, arrays.OUTPUT_TYPES),
-            parameters.check_nodata(nodata),
-            None if fill_value is None else parameters.check_number("fill_value", fill_value),
-            parameters.check_key(key),
-            parameters.check_choice("on_mismatch", on_mismatch, ON_MISMATCH),
-        )
-
-    def nodata_in(self, dtype: str) -> float | None:
-        """The first value, as the type holds it. ``Pixels.marking`` sees to any others."""
-        return as_held_by(dtype, self.nodata[0] if isinstance(self.nodata, tuple) else self.nodata)
-
-    def fill(self, target: str, masked: bool) -> float:
-        if self.fill_value is not None:
-            if as_held_by(target, self.fill_value) is None:
-                raise ValueError(
-                    f"{target} output cannot hold fill_value={self.fill_value}. "
-                    "Choose another fill_value, in the output's units, or another dtype."
-                )
-            return float(self.fill_value)
-        if target in INTEGER_RANGES and (masked or self.nodata is not None):
-            raise ValueError(
-                f"{target} output has no NaN to mark missing pixels with. "
-                "Pass a fill_value, such as fill_value=0."
-            )
-        return math.nan
-
 
 PER_IMAGE_METHODS = ("z", "minmax", "robust")
 
@@ -351,35 +295,3 @@ def fixed_formula(
     return Formula(
         mean, std, options, units, n_channels, clip, stretch=stretches, expected=expected
     )
-
-
-class Jitter(NamedTuple):
-    max_contrast: float
-    max_illumination: float
-    mirror: bool | str
-
-    def from_uniform(self, uniform: Array) -> JitterDraws:
-        """From ``(3, N)`` numbers that are uniform in 0..1."""
-        mirror = None
-        if self.mirror:
-            mirror = uniform[2] < (0.5 if self.mirror == "random" else 2)
-        return JitterDraws(
-            1 + (1 - 2 * uniform[0]) * self.max_contrast,
-            (1 - 2 * uniform[1]) * self.max_illumination,
-            mirror,
-        )
-
-
-def generator_for_call(seed: int, call: int) -> np.random.Generator:
-    """Workers start each epoch from the same copy of a normaliser, so their own seed joins in."""
-    data: Any = sys.modules.get("torch.utils.data")
-    worker = data.get_worker_info() if hasattr(data, "get_worker_info") else None
-    return np.random.default_rng([seed, call, _rank(), 0 if worker is None else worker.seed + 1])
-
-
-def _rank() -> int:
-    distributed: Any = sys.modules.get("torch.distributed")
-    if hasattr(distributed, "is_initialized") and distributed.is_initialized():
-        return distributed.get_rank()
-    rank = os.environ.get("RANK", "")  # all that a spawned worker knows of it
-    return int(rank) if rank.isdecimal() else 0

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from imgnorm._core import shape_rules
 from imgnorm._core.arrays import Array
-from imgnorm._core.formula import Options
 from imgnorm._core.layout import check_channels, to_canonical, unchanged
 from imgnorm._core.messages import LayoutWarning, report
+from imgnorm._core.options import Options
 from imgnorm._core.pixels import Pixels
 
 

@@ -10,10 +10,10 @@ from imgnorm._backends.backend import Backend
 from imgnorm._core import shape_rules
 from imgnorm._core.arrays import IMAGE_TYPES, INTEGER_RANGES, type_name
 from imgnorm._core.census import Census
-from imgnorm._core.formula import Options
 from imgnorm._core.layout import Names, to_canonical
 from imgnorm._core.messages import LayoutWarning, report
 from imgnorm._core.moments import Moments
+from imgnorm._core.options import Options
 from imgnorm._core.pixels import Pixels
 from imgnorm._core.statistics import NOTHING, Statistics
 from imgnorm._engine.batch import Batch

@@ -15,10 +15,10 @@ from imgnorm._core import layout, mismatch
 from imgnorm._core.affine import Affine, replace
 from imgnorm._core.arrays import (
     Array,
+    cache_put,
     default_output_type,
     form_of,
     is_tensor,
-    keep,
     type_name,
 )
 from imgnorm._core.chain import Chain
@@ -226,7 +226,9 @@ class Plan:
             launch.write(pixels, mapping, target)
             is_constant = pixels.missing is None and mapping in self._maps.values()
             if shortcut_key is not None and is_constant and not outputs.is_large(target):
-                keep(self._shortcuts, shortcut_key, launch.shortcut(mapping, x, values, target))
+                cache_put(
+                    self._shortcuts, shortcut_key, launch.shortcut(mapping, x, values, target)
+                )
             if out is None:
                 return target if values is x else host.view_as_tensor(target)
             if not isinstance(out, np.ndarray):
@@ -254,7 +256,7 @@ class Plan:
         if launch is None:
             # A mirror in place would read pixels that it has already written.
             launch = _Launch(self, batch, values, out, may_overwrite and not mirrors, terms)
-            keep(self._launches, key, launch)
+            cache_put(self._launches, key, launch)
         return launch
 
     def describe(self, batch: Batch, out: object = None) -> Result:
@@ -333,7 +335,7 @@ class Plan:
             # While a CUDA graph is captured, tensors are not really computed, so none is kept.
             if not (is_tensor(formula.std) and host.is_capturing()):
                 nbytes = 1 if formula.mean_image is None else 2 * formula.mean_image.nbytes
-                keep(self._maps, key, mapping, min(_MAX_MAP_BYTES // nbytes, _MAX_MAPS))
+                cache_put(self._maps, key, mapping, min(_MAX_MAP_BYTES // nbytes, _MAX_MAPS))
         return mapping
 
     def _make_map(

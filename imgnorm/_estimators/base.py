@@ -14,9 +14,10 @@ from sklearn.utils.metadata_routing import UNUSED
 from imgnorm._backends.backend import Backend
 from imgnorm._core import mismatch, parameters
 from imgnorm._core.arrays import INVERSE_TYPES, OUTPUT_TYPES, parse_dtype, to_numpy
-from imgnorm._core.formula import Formula, Options
+from imgnorm._core.formula import Formula
 from imgnorm._core.layout import Names
 from imgnorm._core.messages import RangeWarning, report
+from imgnorm._core.options import Options
 from imgnorm._core.serialization import check_keys, read_count
 from imgnorm._core.statistics import NOTHING, Statistics
 from imgnorm._core.stretch import check_stretch, stretch_to_plain

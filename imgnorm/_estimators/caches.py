@@ -14,8 +14,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from imgnorm._backends.backend import Backend
-from imgnorm._core.arrays import is_tensor, keep
-from imgnorm._core.formula import Options
+from imgnorm._core.arrays import cache_put, is_tensor
+from imgnorm._core.options import Options
 from imgnorm._core.statistics import NOTHING, Statistics
 from imgnorm._core.stretch import Stretch
 from imgnorm._engine.checks import History
@@ -134,7 +134,7 @@ def cached_settings(estimator: Step, key: Hashable, check: Callable[[], Settings
         return _settings[key]
     except (KeyError, TypeError):  # a list or an array has no hash
         pass
-    return keep(_settings, key, check()) if is_immutable(params) else check()
+    return cache_put(_settings, key, check()) if is_immutable(params) else check()
 
 
 def have_same_params(a: Step, b: Step) -> bool:

@@ -10,7 +10,8 @@ from sklearn.exceptions import NotFittedError
 
 from imgnorm._core import parameters
 from imgnorm._core.arrays import type_name
-from imgnorm._core.formula import Formula, Options, fixed_formula
+from imgnorm._core.formula import Formula, fixed_formula
+from imgnorm._core.options import Options
 from imgnorm._core.presets import PRESETS
 from imgnorm._core.serialization import read_input_type
 from imgnorm._core.stretch import StretchLike

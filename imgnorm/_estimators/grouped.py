@@ -31,7 +31,7 @@ from imgnorm._estimators.caches import cached_plan, have_same_params, history_of
 from imgnorm._estimators.learner import Learner
 from imgnorm._estimators.step import State, no_data
 from imgnorm._sources import refuse_stream
-from imgnorm._sources.base import is_array_like
+from imgnorm._sources.detect import is_array_like
 from imgnorm._sources.groups import find_groups
 
 if TYPE_CHECKING:

@@ -12,7 +12,8 @@ from sklearn.base import clone
 from sklearn.utils import check_random_state
 
 from imgnorm._core import parameters
-from imgnorm._core.formula import Jitter, JitterDraws, generator_for_call
+from imgnorm._core.formula import JitterDraws
+from imgnorm._core.jitter import Jitter, generator_for_call
 from imgnorm._core.layout import Names
 from imgnorm._core.serialization import check_keys, read_count
 from imgnorm._core.statistics import Statistics

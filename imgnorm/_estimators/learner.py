@@ -12,9 +12,10 @@ from numpy.typing import ArrayLike
 from sklearn.exceptions import NotFittedError
 
 from imgnorm._core import fit_rules, parameters, serialization
-from imgnorm._core.arrays import form_of, keep
-from imgnorm._core.formula import Formula, Options
+from imgnorm._core.arrays import cache_put, form_of
+from imgnorm._core.formula import Formula
 from imgnorm._core.messages import report
+from imgnorm._core.options import Options
 from imgnorm._core.ranges import OVERSHOOT, UNDERSHOOT, Expected
 from imgnorm._core.serialization import check_keys, read_count
 from imgnorm._core.statistics import NOTHING, Statistics
@@ -110,7 +111,7 @@ class Learner(Normalizer):
             has_seen_integers = run.statistics.pixels.maximum.max() > OVERSHOOT
             is_settled = self._learned_with.get("max_value") or has_seen_integers
             if is_settled and form not in run.functions and caches.is_immutable(run.params):
-                keep(run.functions, form, self._accumulator().shortcut_for(x))
+                cache_put(run.functions, form, self._accumulator().shortcut_for(x))
         return state
 
     def _in_colour(self: Self) -> Self:

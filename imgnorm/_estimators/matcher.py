@@ -15,8 +15,9 @@ from imgnorm._core.distributions import (
     QuantileTable,
     on_standard_scale,
 )
-from imgnorm._core.formula import Formula, Options
+from imgnorm._core.formula import Formula
 from imgnorm._core.messages import report
+from imgnorm._core.options import Options
 from imgnorm._core.ranges import OVERSHOOT, is_whole
 from imgnorm._core.statistics import Statistics
 from imgnorm._core.typing import Batched, Images

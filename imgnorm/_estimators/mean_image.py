@@ -13,8 +13,9 @@ from numpy.typing import ArrayLike
 from sklearn.exceptions import NotFittedError
 
 from imgnorm._core import parameters
-from imgnorm._core.formula import Formula, Options
+from imgnorm._core.formula import Formula
 from imgnorm._core.layout import canonical_axes
+from imgnorm._core.options import Options
 from imgnorm._core.ranges import Expected
 from imgnorm._core.serialization import check_keys, read_numbers
 from imgnorm._core.statistics import Statistics

@@ -13,7 +13,8 @@ from imgnorm._backends.cpu.threads import run_tasks
 from imgnorm._backends.host import is_tracked, on_host_as_array, view_as_tensor
 from imgnorm._core import parameters
 from imgnorm._core.arrays import Array, as_held_by, is_instance, is_tensor, to_numpy, type_name
-from imgnorm._core.layout import Padded, batch_axes, check_layouts, margins, slot, slots, unchanged
+from imgnorm._core.layout import check_layouts, unchanged
+from imgnorm._core.padded import Padded, batch_axes, margins, slot, slots
 from imgnorm._core.typing import Images
 from imgnorm._engine import outputs
 from imgnorm._engine.batch import Batch
@@ -23,7 +24,7 @@ from imgnorm._estimators.caches import lock_of
 from imgnorm._estimators.step import Step
 from imgnorm._sources import open_source
 from imgnorm._sources.array import ArraySource
-from imgnorm._sources.base import is_array_like, is_column_of_files, is_numbers
+from imgnorm._sources.detect import is_array_like, is_column_of_files, is_numbers
 
 if TYPE_CHECKING:
     from imgnorm._modules.normalize import Normalize

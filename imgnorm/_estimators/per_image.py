@@ -11,14 +11,9 @@ from sklearn.utils.metaestimators import available_if
 
 from imgnorm._core import parameters
 from imgnorm._core.arrays import INVERSE_TYPES, parse_dtype, to_numpy
-from imgnorm._core.formula import (
-    PER_IMAGE_METHODS,
-    Formula,
-    Options,
-    PerImageMethod,
-    PerImageScaling,
-)
+from imgnorm._core.formula import PER_IMAGE_METHODS, Formula, PerImageMethod, PerImageScaling
 from imgnorm._core.messages import report
+from imgnorm._core.options import Options
 from imgnorm._core.stretch import StretchLike, check_stretch, count_stretches
 from imgnorm._core.typing import Batched, DType, Images
 from imgnorm._core.units import Units

@@ -6,8 +6,9 @@ import numpy as np
 
 from imgnorm._core import fit_rules, parameters
 from imgnorm._core.distributions import OUTPUT_DISTRIBUTIONS, QuantileTable
-from imgnorm._core.formula import Formula, Options
+from imgnorm._core.formula import Formula
 from imgnorm._core.messages import report
+from imgnorm._core.options import Options
 from imgnorm._core.statistics import Statistics
 from imgnorm._core.units import Units
 from imgnorm._engine.measurements import FitSpec

@@ -14,7 +14,7 @@ from imgnorm._core.arrays import Array, is_tensor
 from imgnorm._core.typing import Images
 from imgnorm._estimators.step import Step, is_frame
 from imgnorm._sources import open_source
-from imgnorm._sources.base import is_dask_array
+from imgnorm._sources.detect import is_dask_array
 
 
 @dataclass(eq=False, repr=False)

@@ -8,9 +8,10 @@ from scipy.special import ndtri
 
 from imgnorm._core import fit_rules, parameters
 from imgnorm._core.arrays import IMAGE_TYPES, INTEGER_RANGES
-from imgnorm._core.formula import Formula, Options
+from imgnorm._core.formula import Formula
 from imgnorm._core.messages import report
 from imgnorm._core.moments import NOISE
+from imgnorm._core.options import Options
 from imgnorm._core.statistics import Statistics
 from imgnorm._core.stretch import StretchLike, check_stretch
 from imgnorm._core.units import Units

@@ -14,7 +14,7 @@ from imgnorm._core.arrays import is_tensor, to_numpy
 from imgnorm._core.serialization import FORMAT_VERSION, check_format_version
 from imgnorm._core.typing import Batched, Images
 from imgnorm._sources import refuse_stream
-from imgnorm._sources.base import is_column_of_files
+from imgnorm._sources.detect import is_column_of_files
 
 Self = TypeVar("Self", bound="Step")
 State = dict[str, Any]

@@ -7,8 +7,9 @@ import numpy as np
 
 from imgnorm._core import parameters
 from imgnorm._core.covariance import whitening_matrix
-from imgnorm._core.formula import Formula, Options
+from imgnorm._core.formula import Formula
 from imgnorm._core.moments import NOISE
+from imgnorm._core.options import Options
 from imgnorm._core.statistics import Statistics
 from imgnorm._core.stretch import StretchLike, check_stretch
 from imgnorm._core.units import Units

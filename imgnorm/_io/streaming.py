@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from imgnorm._core.formula import Options
 from imgnorm._core.messages import Cure, Message, report
+from imgnorm._core.options import Options
 from imgnorm._core.pixels import split
 from imgnorm._io.errors import Refusal, SkippedFile, naming_errors
 from imgnorm._io.image_files import ImageFiles

@@ -18,8 +18,10 @@ from imgnorm._core import parameters
 from imgnorm._core.affine import replace
 from imgnorm._core.arrays import Array, to_numpy
 from imgnorm._core.distributions import QuantileTable
-from imgnorm._core.formula import PER_IMAGE_METHODS, Formula, Jitter, Options, PerImageMethod
+from imgnorm._core.formula import PER_IMAGE_METHODS, Formula, PerImageMethod
+from imgnorm._core.jitter import Jitter
 from imgnorm._core.messages import report
+from imgnorm._core.options import Options
 from imgnorm._core.ranges import Expected, is_whole
 from imgnorm._core.serialization import FORMAT_VERSION, check_format_version
 from imgnorm._core.stretch import check_stretch, stretch_from_plain, stretch_to_plain

@@ -13,8 +13,11 @@ from torch.utils._pytree import tree_leaves
 from imgnorm._backends.backend import Backend
 from imgnorm._backends.host import is_capturing, is_plain_subclass, is_tracked, like_subclass
 from imgnorm._core.arrays import INVERSE_TYPES, parse_dtype, to_numpy
-from imgnorm._core.formula import Jitter, JitterDraws, Options, fixed_formula, generator_for_call
-from imgnorm._core.layout import Padded, axes_of
+from imgnorm._core.formula import JitterDraws, fixed_formula
+from imgnorm._core.jitter import Jitter, generator_for_call
+from imgnorm._core.layout import axes_of
+from imgnorm._core.options import Options
+from imgnorm._core.padded import Padded
 from imgnorm._core.stretch import StretchLike
 from imgnorm._core.typing import DType, Keys
 from imgnorm._core.units import Units

@@ -9,11 +9,11 @@ import torch
 from torch.utils import _pytree as pytree
 
 from imgnorm._core.arrays import is_instance, type_name
-from imgnorm._core.formula import Options
-from imgnorm._core.layout import Padded
 from imgnorm._core.messages import report
+from imgnorm._core.options import Options
+from imgnorm._core.padded import Padded
 from imgnorm._sources import records
-from imgnorm._sources.base import is_pil
+from imgnorm._sources.detect import is_pil
 
 _TV = "torchvision.tv_tensors"
 _LABEL_MAP = re.compile(r"(^|[^a-z])(mask|label|seg|segmentation)(s|_?maps?)?$", re.IGNORECASE)

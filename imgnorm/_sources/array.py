@@ -22,7 +22,8 @@ from imgnorm._engine.batch import Batch, index_of
 from imgnorm._engine.fit import Accumulator
 from imgnorm._engine.transform import Plan
 from imgnorm._sources import masks
-from imgnorm._sources.base import NextTerms, Source, is_column_of_files
+from imgnorm._sources.base import NextTerms, Source
+from imgnorm._sources.detect import is_column_of_files
 
 TILE_BYTES = 32 << 20
 _DLPACK_CPU = 1

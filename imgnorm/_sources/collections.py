@@ -9,8 +9,9 @@ import numpy as np
 
 from imgnorm._core import arrays
 from imgnorm._core.arrays import Array, is_instance, is_tensor
-from imgnorm._core.layout import Padded, batch_axes, margins, rearrange, slot, slots, unchanged
+from imgnorm._core.layout import rearrange, unchanged
 from imgnorm._core.messages import report
+from imgnorm._core.padded import Padded, batch_axes, margins, slot, slots
 from imgnorm._core.parameters import Key
 from imgnorm._core.statistics import Statistics
 from imgnorm._engine import outputs
@@ -20,11 +21,12 @@ from imgnorm._engine.transform import Plan
 from imgnorm._io import ImageFiles
 from imgnorm._io.masks import MaskFiles
 from imgnorm._io.storage import is_file
-from imgnorm._sources import base, masks, records
+from imgnorm._sources import detect, masks, records
 from imgnorm._sources.array import ArraySource, ForeignArraySource, StoreSource
-from imgnorm._sources.base import Align, NextTerms, Paths, Source, is_array_like, is_path
+from imgnorm._sources.base import Align, NextTerms, Paths, Source
 from imgnorm._sources.composite import CompositeSource, measure_each, refuse_out
 from imgnorm._sources.dask import FAN_IN, DaskArraySource, ShowsDasksProgress
+from imgnorm._sources.detect import is_array_like, is_path
 from imgnorm._sources.files import FileSource, FilesSource, may_be_files, with_mask_files
 from imgnorm._sources.pictures import PictureSource
 from imgnorm._sources.xarray import DataArraySource
@@ -225,9 +227,9 @@ def names_an_entry(mask: object) -> bool:
 
 
 def _nonzero(labels: Any) -> object:
-    if isinstance(labels, list | tuple) and not base.is_numbers(labels):
+    if isinstance(labels, list | tuple) and not detect.is_numbers(labels):
         return [_nonzero(each) for each in labels]
-    if base.is_pil(labels):  # a palette gives its indices
+    if detect.is_pil(labels):  # a palette gives its indices
         colours = np.atleast_3d(labels)[..., [band != "A" for band in labels.getbands()]]
         return (colours > (127 if labels.format == "JPEG" else 0)).any(-1)
     if is_file(labels):
@@ -238,7 +240,7 @@ def _nonzero(labels: Any) -> object:
         return None
     if np.ma.isMaskedArray(labels):
         labels = labels.filled(0)
-    if not (is_tensor(labels) or base.is_dask_array(labels) or base.is_xarray(labels)):
+    if not (is_tensor(labels) or detect.is_dask_array(labels) or detect.is_xarray(labels)):
         labels = np.asarray(labels)
     return (labels != 0) & (labels == labels)  # NaN selects nothing
 
@@ -396,7 +398,7 @@ def _open_entry(images: object, layout: str, name: str) -> Source | None:
     """For what has been found in an item or a record."""
     if images is None:
         return None
-    if isinstance(images, list) and not base.is_numbers(images):
+    if isinstance(images, list) and not detect.is_numbers(images):
         return CompositeSource([_open_entry(each, layout, name) for each in images], layout, name)
     if is_file(images):
         return FileSource(images, layout, str(images) if is_path(images) else name)

@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 
 from imgnorm._core.arrays import Array, is_tensor, namespace
-from imgnorm._core.formula import Options
 from imgnorm._core.layout import canonical_axes
 from imgnorm._core.messages import ForPython, Message, report
+from imgnorm._core.options import Options
 from imgnorm._engine import outputs
 from imgnorm._engine.batch import Batch
 from imgnorm._engine.fit import Accumulator
 from imgnorm._engine.transform import Plan
 from imgnorm._sources import masks
 from imgnorm._sources.array import ArraySource
-from imgnorm._sources.base import NextTerms, Paths, Source, is_pil
+from imgnorm._sources.base import NextTerms, Paths, Source
+from imgnorm._sources.detect import is_pil
 
 
 class CompositeSource(Source):

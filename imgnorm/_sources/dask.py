@@ -19,7 +19,7 @@ from imgnorm._engine.measurements import FitSpec, Measurement
 from imgnorm._engine.transform import Plan
 from imgnorm._sources import masks
 from imgnorm._sources.array import ArraySource, LazyArraySource
-from imgnorm._sources.base import is_dask_array
+from imgnorm._sources.detect import is_dask_array
 
 FAN_IN = 16
 

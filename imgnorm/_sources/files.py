@@ -9,7 +9,7 @@ import numpy as np
 
 from imgnorm._backends.cpu.threads import default_thread_count
 from imgnorm._core.arrays import Array
-from imgnorm._core.formula import Options
+from imgnorm._core.options import Options
 from imgnorm._engine.fit import Accumulator
 from imgnorm._engine.transform import Plan
 from imgnorm._io import check_files, decode_files, masks_of, stored_order
@@ -17,8 +17,9 @@ from imgnorm._io.image_files import ImageFiles, closing_own, files_for_call
 from imgnorm._io.read import ReadOptions, read_named
 from imgnorm._io.storage import is_file
 from imgnorm._sources import masks
-from imgnorm._sources.base import NextTerms, Paths, Source, is_column_of_files, is_path
+from imgnorm._sources.base import NextTerms, Paths, Source
 from imgnorm._sources.composite import CompositeSource, refuse_out
+from imgnorm._sources.detect import is_column_of_files, is_path
 from imgnorm._sources.files_fit import FilesFit
 from imgnorm._sources.pictures import PictureSource
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
-from imgnorm._core.formula import Options
 from imgnorm._core.messages import Cure, Message
+from imgnorm._core.options import Options
 from imgnorm._engine.groups import Label, as_labels, label_cursor
 from imgnorm._engine.rows import RowCursor
 from imgnorm._io.image_files import files_for_call, storage_of

@@ -12,7 +12,7 @@ from imgnorm._core.arrays import Array, is_store, is_tensor, type_name
 from imgnorm._core.layout import rearrange, rearranged_shape
 from imgnorm._engine.batch import Batch, index_of
 from imgnorm._io import Declared, ImageFiles, decode_files, shown
-from imgnorm._sources.base import is_dask_array, is_path, is_xarray
+from imgnorm._sources.detect import is_dask_array, is_path, is_xarray
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from imgnorm._engine.fit import Accumulator
 from imgnorm._io import Declared, oriented_like, pil_to_array, shown
 from imgnorm._sources import masks
 from imgnorm._sources.array import ArraySource
-from imgnorm._sources.base import is_pil
+from imgnorm._sources.detect import is_pil
 
 _COLOURS = {1: "L", 3: "RGB", 4: "RGBA"}
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from imgnorm._core.arrays import type_name
-from imgnorm._core.layout import Padded
+from imgnorm._core.padded import Padded
 from imgnorm._io import ImageFiles
 from imgnorm._io.storage import is_file
-from imgnorm._sources.base import is_array_like, is_numbers, is_path, is_pil
+from imgnorm._sources.detect import is_array_like, is_numbers, is_path, is_pil
 
 IMAGE_KEYS = ("image", "images", "pixel_values", "img")
 LABEL_TYPES = ("int64", "int32", "bool")

@@ -15,8 +15,9 @@ from imgnorm._engine.batch import Batch, scales_as_text
 from imgnorm._engine.fit import Accumulator
 from imgnorm._engine.transform import Plan
 from imgnorm._sources.array import ArraySource, StoreSource
-from imgnorm._sources.base import NextTerms, Source, is_dask_array, is_xarray
+from imgnorm._sources.base import NextTerms, Source
 from imgnorm._sources.dask import DaskArraySource
+from imgnorm._sources.detect import is_dask_array, is_xarray
 
 _NEW_DIMENSION = "channel"
 _CHANNEL_NAMES = ("band", "bands", "channel", "channels")

@@ -16,9 +16,9 @@ from imgnorm._core.affine import Affine, replace
 from imgnorm._core.arrays import (
     INTEGER_RANGES,
     NARROW_TYPES,
+    cache_put,
     form_of,
     is_tensor,
-    keep,
     to_numpy,
     type_name,
 )
@@ -103,7 +103,7 @@ class ChainWriter:
         key = (form_of(pixels.values), mask_form, form_of(out), steps, affine.per_image)
         launcher = self._launchers.get(key)
         if launcher is None:
-            launcher = keep(self._launchers, key, Launcher(pixels, affine, out, 1, False))
+            launcher = cache_put(self._launchers, key, Launcher(pixels, affine, out, 1, False))
         launcher(pixels, affine, out)
 
     def _look_up_integers(

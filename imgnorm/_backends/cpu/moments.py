@@ -20,7 +20,7 @@ from imgnorm._backends.cpu.intrinsics import STORAGE_TYPES, decode, is_valid, po
 from imgnorm._backends.cpu.moments_kernel import moments_kernel, pool_kernel
 from imgnorm._backends.cpu.scan import lane_count
 from imgnorm._backends.cpu.threads import run_tasks
-from imgnorm._core.arrays import form_of, keep, type_name
+from imgnorm._core.arrays import cache_put, form_of, type_name
 from imgnorm._core.moments import Moments, PixelSums
 from imgnorm._core.pixels import Pixels, Rows, as_rows, split
 
@@ -72,7 +72,7 @@ def _group_moments(
         key = (form_of(values), nodata is None)
         single_call = _single_calls.get(key)
         if single_call is None:
-            single_call = keep(_single_calls, key, _choose_single_call(values, nodata))
+            single_call = cache_put(_single_calls, key, _choose_single_call(values, nodata))
 
     if single_call is None:
         table = _measure(pixels, nodata, n_threads)
