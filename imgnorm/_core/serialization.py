@@ -52,7 +52,7 @@ def statistics_to_plain(statistics: Statistics, *, packed: bool = False) -> dict
         if part is not None
     }
     if statistics.histogram is not None:
-        tables = [_table(table, packed) for table in statistics.histogram.channels]
+        tables = [table_to_plain(table, packed) for table in statistics.histogram.channels]
         parts["histogram"] = {"channels": tables, "divisor": statistics.histogram.divisor}
     return {
         "n_images": statistics.n_images,
@@ -66,7 +66,7 @@ def statistics_to_plain(statistics: Statistics, *, packed: bool = False) -> dict
     }
 
 
-def _table(table: Counts, packed: bool) -> dict[str, object]:
+def table_to_plain(table: Counts, packed: bool = False) -> dict[str, object]:
     """Keys are saved without the low bits that are alike in all, as they are for narrow types."""
     magnitudes = np.where(table.keys < 0, ~table.keys, table.keys)
     used = int(np.bitwise_or.reduce(magnitudes)) or 1
@@ -82,11 +82,11 @@ def statistics_from_plain(plain: dict[str, Any]) -> Statistics:
     """Raises ValueError for what no fit could have produced."""
     n_images = read_count("n_images", plain["n_images"])
     n_channels = read_count("n_channels", plain["n_channels"], least=1)
-    grey, depths, scales = plain["grey"], plain["depths"], plain.get("scales", [])
-    _require(grey is False or (grey is True and n_channels == 1), "grey is true or false")
+    grey, depths, scales = plain["grey"], plain["depths"], plain["scales"]
+    require(grey is False or (grey is True and n_channels == 1), "grey is true or false")
     for name, names in (("depths", depths), ("scales", scales)):
         is_text = isinstance(names, list | tuple) and all(isinstance(each, str) for each in names)
-        _require(is_text, f"{name} is a list of strings")
+        require(is_text, f"{name} is a list of strings")
     readers: dict[str, Callable[[Any, int], Any]] = {
         "pixels": _moments,
         "image_means": _moments,
@@ -107,7 +107,7 @@ def statistics_from_plain(plain: dict[str, Any]) -> Statistics:
         grey=grey,
         depths=dict.fromkeys(depths, NOTHING.source),
         scales=dict.fromkeys(scales, NOTHING.source),
-        input_type=read_input_type(plain.get("input_type")),
+        input_type=read_input_type(plain["input_type"]),
     )
 
 
@@ -162,21 +162,21 @@ def _arrays(name: str, fields: Any, keys: Collection[str]) -> list[np.ndarray]:
 
 def _moments(fields: object, n_channels: int, rows: tuple[int, ...] = ()) -> Moments:
     moments = Moments(*_arrays("a set of moments", fields, _MOMENTS))
-    _require(
+    require(
         all(field.shape == (*rows, n_channels) for field in moments),
         f"moments have a value for each of the {n_channels} channel(s)",
     )
-    _require(np.isfinite(moments[:4]).all(), "moments are finite")
-    _require((moments.weight >= 0).all(), "a number of pixels is never negative")
-    _require((moments.squares >= 0).all(), "a variance is never negative")
+    require(np.isfinite(moments[:4]).all(), "moments are finite")
+    require((moments.weight >= 0).all(), "a number of pixels is never negative")
+    require((moments.squares >= 0).all(), "a variance is never negative")
     ordered = (moments.minimum <= moments.maximum) | (moments.weight == 0)
-    _require(ordered.all(), "a minimum is never above its maximum")
+    require(ordered.all(), "a minimum is never above its maximum")
     return moments
 
 
 def _spreads(fields: object, n_channels: int) -> Moments:
     spreads = _moments(fields, n_channels)
-    _require(not (spreads.average() < 0).any(), "a variance is never negative")
+    require(not (spreads.average() < 0).any(), "a variance is never negative")
     return spreads
 
 
@@ -186,71 +186,71 @@ def _landmarks(fields: object, n_channels: int) -> Moments:
 
 def _covariance(fields: Any, n_channels: int) -> Covariance:
     _, weight, mean, products = _arrays("covariance", fields, _COVARIANCE)
-    _require(
+    require(
         (weight.shape, mean.shape, products.shape) == ((), (n_channels,), (n_channels, n_channels)),
         f"a covariance has a row for each of the {n_channels} channel(s)",
     )
-    _require(np.isfinite(mean).all() and np.isfinite(products).all(), "a covariance is finite")
-    _require(0 <= weight < np.inf, "a number of pixels is never negative")
-    _require((products == products.T).all(), "a covariance is symmetric")
+    require(np.isfinite(mean).all() and np.isfinite(products).all(), "a covariance is finite")
+    require(0 <= weight < np.inf, "a number of pixels is never negative")
+    require((products == products.T).all(), "a covariance is symmetric")
     return Covariance(read_count("n_pixels", fields["n_pixels"]), float(weight), mean, products)
 
 
 def _histogram(fields: Any, n_channels: int) -> Histogram:
     check_keys("histogram", fields, ("channels", "divisor"))
     tables, divisor = fields["channels"], read_numbers("divisor", fields["divisor"])
-    _require(
+    require(
         isinstance(tables, list | tuple) and len(tables) == n_channels,
         "a histogram has a table for each channel",
     )
-    _require(divisor.ndim == 0 and 0 < divisor < np.inf, "a divisor is positive")
+    require(divisor.ndim == 0 and 0 < divisor < np.inf, "a divisor is positive")
     return Histogram(tuple(map(_counts, tables)), float(divisor))
 
 
 def _counts(fields: Any) -> Counts:
-    is_packed = isinstance(fields, dict) and "key_steps" in fields
-    required = ("key_steps" if is_packed else "keys", "weights", "shift")
-    check_keys("a histogram's table", fields, required, ("padding", "first_key"))
-    if is_packed:
-        steps, weights = (_unpack(fields[name], MAX_KEYS) for name in ("key_steps", "weights"))
-        keys = read_numbers("first_key", fields.get("first_key", -(2**31))) + np.cumsum(steps)
+    """Read one channel's table, and give its keys back the low bits that were not saved."""
+    check_keys("a histogram's table", fields, ("shift", "padding"), open_ended=True)
+    shift = read_count("shift", fields["shift"])
+    padding = read_count("padding", fields["padding"])
+    require(shift <= FRACTION_BITS, "a shift is less than a key's length")
+    keys, weights = read_keys_and_weights(fields, MAGNITUDE >> (shift + padding))
+    # The low bits of a negative key are ones.
+    keys = np.where(keys < 0, ~(~keys << padding), keys << padding)
+    return Counts(keys, weights, shift)
+
+
+def read_keys_and_weights(fields: Any, largest_key: int) -> tuple[np.ndarray, np.ndarray]:
+    """Read the two columns of a histogram's table, whether they are packed or not."""
+    name = "a histogram's table"
+    if "key_steps" in fields:
+        check_keys(name, fields, ("first_key", "key_steps", "weights", "shift"), ["padding"])
+        steps = _unpack(fields["key_steps"], MAX_KEYS)
+        keys = read_numbers("first_key", fields["first_key"]) + np.cumsum(steps)
+        weights = _unpack(fields["weights"], MAX_KEYS)
     else:
-        keys, weights = (read_numbers(name, fields[name]) for name in ("keys", "weights"))
-    shift, padding = (read_count(name, fields.get(name, 0)) for name in ("shift", "padding"))
-    is_narrow = "padding" not in fields  # versions 1 and 2 have the keys of float32 bits
-    _require(shift <= (16 if is_narrow else FRACTION_BITS), "a shift is less than a key's length")
-    _require(keys.shape == weights.shape == (keys.size,), "each key has one weight")
-    largest = 2**31 - 1 if is_narrow else MAGNITUDE >> shift + padding
-    _require(
-        ((keys == np.rint(keys)) & (abs(keys) <= largest)).all(), "keys are whole and in range"
-    )
-    _require(keys.size <= MAX_KEYS and (keys[:-1] < keys[1:]).all(), "keys are in order")
-    _require((np.isfinite(weights) & (weights > 0)).all(), "weights are positive")
-    keys = keys.astype(np.int64)
-    if is_narrow:
-        return _widened(keys, weights, shift)
-    return Counts(np.where(keys < 0, ~(~keys << padding), keys << padding), weights, shift)
-
-
-def _widened(keys: np.ndarray, weights: np.ndarray, shift: int) -> Counts:
-    middle = ((keys << shift) + ((1 << shift) >> 1)).astype(np.int32)
-    values = (middle ^ ((middle >> 31) & np.int32(2**31 - 1))).view(np.float32)
-    table, shift = Counts.of_values(values, weights), shift and shift + FRACTION_BITS - 23
-    return Counts.of_sorted_keys(table.keys >> shift, table.weights, shift)
+        check_keys(name, fields, ("keys", "weights", "shift"), ["padding"])
+        keys = read_numbers("keys", fields["keys"])
+        weights = read_numbers("weights", fields["weights"])
+    require(keys.ndim == 1 and keys.shape == weights.shape, "each key has one weight")
+    are_valid = (keys == np.rint(keys)) & (abs(keys) <= largest_key)
+    require(are_valid.all(), "keys are whole and in range")
+    require(keys.size <= MAX_KEYS and (keys[:-1] < keys[1:]).all(), "keys are in order")
+    require((np.isfinite(weights) & (weights > 0)).all(), "weights are positive")
+    return keys.astype(np.int64), weights
 
 
 def _pixel_sums(fields: object, n_channels: int) -> PixelSums:
     sums = PixelSums(*_arrays("pixel_sums", fields, _PIXEL_SUMS))
-    _require(
+    require(
         sums.weight.shape == sums.total.shape and sums.total.shape[:1] == (n_channels,),
         f"pixel sums have the shape of an image of {n_channels} channel(s)",
     )
-    _require(np.isfinite(sums).all(), "pixel sums are finite")
-    _require((sums.weight >= 0).all(), "a number of pixels is never negative")
+    require(np.isfinite(sums).all(), "pixel sums are finite")
+    require((sums.weight >= 0).all(), "a number of pixels is never negative")
     return sums
 
 
-def _require(condition: object, rule: str) -> None:
+def require(condition: object, rule: str) -> None:
     if not condition:
         raise ValueError(f"the statistics break the rule that {rule}. Restore them, or fit again.")
 

@@ -12,7 +12,7 @@ import numpy as np
 from sklearn.utils.metadata_routing import UNUSED
 
 from imgnorm._backends.backend import Backend
-from imgnorm._core import mismatch, parameters
+from imgnorm._core import migrations, mismatch, parameters
 from imgnorm._core.arrays import INVERSE_TYPES, OUTPUT_TYPES, parse_dtype, to_numpy
 from imgnorm._core.formula import Formula
 from imgnorm._core.layout import Names
@@ -252,9 +252,7 @@ class Transformer(Step):
         """The labels are kept in the model's order, and given in that of input in these units."""
         state = vars(self)
         labels = state.get("_channel_labels", ())
-        # Versions 1 and 2 saved no dimensions, and the labels in the input's order.
-        is_in_model_order = labels and "_dimensions" in state
-        if is_in_model_order and units and (order := units.channel_order(len(labels))):
+        if labels and units and (order := units.channel_order(len(labels))):
             labels = [labels[channel] for channel in np.argsort(order)]
         return Names(state.get("_dimensions", {}), labels)
 
@@ -374,6 +372,10 @@ class Normalizer(Transformer):
         """Check the parameters of this class, and say what they and the statistics mean."""
         raise NotImplementedError
 
+    def _units(self) -> Units:
+        """Return how the input's values and channel order relate to the model's."""
+        return self._formula(self._options()).units
+
     def _options(self) -> Options:
         return Options.checked(
             self.layout,
@@ -482,7 +484,12 @@ class Normalizer(Transformer):
         if is_fitted:
             state |= self._restored_state(fitted, internal) | _channel_state(fitted)
         self._replace_fitted(state)._check_usable()
+        self.__dict__ = migrations.upgrade_channel_labels(vars(self), self._units)
         return self
+
+    def __setstate__(self, state: State) -> None:
+        super().__setstate__(state)
+        self.__dict__ = migrations.upgrade_channel_labels(vars(self), self._units)
 
     def _restored_state(self, fitted: State, internal: State) -> State:
         """What a subclass has saved beside the channels."""

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.exceptions import NotFittedError
 
-from imgnorm._core import fit_rules, parameters, serialization
+from imgnorm._core import fit_rules, migrations, parameters, serialization
 from imgnorm._core.arrays import cache_put, form_of
 from imgnorm._core.formula import Formula
 from imgnorm._core.messages import report
@@ -20,6 +20,7 @@ from imgnorm._core.ranges import OVERSHOOT, UNDERSHOOT, Expected
 from imgnorm._core.serialization import check_keys, read_count
 from imgnorm._core.statistics import NOTHING, Statistics
 from imgnorm._core.typing import Images
+from imgnorm._core.units import Units
 from imgnorm._engine.fit import Accumulator
 from imgnorm._engine.measurements import FitSpec
 from imgnorm._estimators import caches
@@ -127,6 +128,9 @@ class Learner(Normalizer):
 
     def _requires_fit(self) -> bool:
         return True
+
+    def _units(self) -> Units:
+        return self._fit_spec().units
 
     def _settings(self) -> caches.Settings:
         options = self._options()
@@ -326,7 +330,7 @@ class Learner(Normalizer):
         check_keys("fitted", fitted, ["n_features_in_", "n_samples_seen_"], open_ended=True)
         self._learned_with = internal["learned_with"]
         self._statistics = serialization.statistics_from_plain(
-            decode(internal)
+            migrations.upgrade_statistics(decode(internal))
             | {
                 "n_images": read_count("n_samples_seen_", fitted["n_samples_seen_"], least=1),
                 "n_channels": read_count("n_features_in_", fitted["n_features_in_"], least=1),
@@ -359,12 +363,9 @@ class Learner(Normalizer):
     def __setstate__(self, state: State) -> None:
         super().__setstate__(state)
         if _SAVED_STATISTICS in state:
-            statistics = serialization.statistics_from_plain(self.__dict__.pop(_SAVED_STATISTICS))
-            if "_learned_with" not in state:  # as in versions 1 and 2
-                self._learned_with = self._meaning_now()
-                if statistics.recipe["order"] in ("RGB", "RGBA"):
-                    statistics = statistics._replace(recipe={**statistics.recipe, "order": None})
-            self._statistics = statistics
+            plain = migrations.upgrade_statistics(self.__dict__.pop(_SAVED_STATISTICS))
+            self._statistics = serialization.statistics_from_plain(plain)
+            self.__dict__ = migrations.upgrade_pickled_learner(vars(self), self._meaning_now)
 
 
 def pixel_attributes(statistics: Statistics) -> State:

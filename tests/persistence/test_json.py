@@ -168,8 +168,8 @@ def test_file_of_the_first_version_still_loads_and_resumes(path):
     save(ZNormalizer(layout="NC").fit([[0.0], [2.0], [4.0], [6.0]]), path)
     written, frozen = json.loads(path.read_text()), json.loads(VERSION_1)
     assert written | {"params": frozen["params"]} == frozen | {
-        "version": 3,
-        "internal": frozen["internal"] | {"scales": []},
+        "version": 4,
+        "internal": frozen["internal"] | {"scales": [], "input_type": None},
     }
 
 
@@ -274,7 +274,7 @@ def test_edited_statistic_takes_effect_and_warns_that_it_will_not_last(path, cas
 @pytest.mark.parametrize(
     ("case", "way", "value", "message"),
     [
-        ("z", "version", 4, "version 4.*Upgrade"),
+        ("z", "version", 99, "version 99.*Upgrade"),
         ("z", "version", "1", "version '1'"),
         ("z", "version", DELETE, "version None"),
         ("z", "format", DELETE, "not a file from imgnorm.save"),

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from imgnorm import FixedNormalizer, JitterNormalizer, ZNormalizer
+from imgnorm._core.serialization import FORMAT_VERSION
 from tests.oracle import assert_close, assert_exact_statistics, standardised
 
 
@@ -47,5 +48,5 @@ def test_a_newer_format_is_refused(X, as_module):
     norm = ZNormalizer().fit(X)
     saved = pickle.dumps(norm.to_torch() if as_module else norm, protocol=0)
     head, key, tail = saved.partition(b"_format_version")
-    with pytest.raises(ValueError, match="version 99.*up to 3.*Upgrade"):
-        pickle.loads(head + key + tail.replace(b"I3\n", b"I99\n", 1))
+    with pytest.raises(ValueError, match=f"version 99.*up to {FORMAT_VERSION}.*Upgrade"):
+        pickle.loads(head + key + tail.replace(b"I%d\n" % FORMAT_VERSION, b"I99\n", 1))
