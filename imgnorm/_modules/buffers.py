@@ -197,7 +197,7 @@ class DevicePlan(Plan):
         affine = super().map_for(pixels, source, target, colour, terms)
         assert isinstance(affine, Affine)
         if READ_TERMS not in affine.prepared:
-            from imgnorm._backends.torch.kernels.apply import bind_terms
+            from imgnorm._backends.torch.kernels.terms import bind_terms
 
             ones = replace(self.formula, mean=np.ones(()), std=np.ones(()), clip=None)
             unit = ones.affine(source, target, x.shape[1])

@@ -17,13 +17,25 @@ from imgnorm._core.affine import Affine
 from imgnorm._core.arrays import type_name
 from imgnorm._core.pixels import Pixels, split
 
-READ_TERMS = "read terms"  # in ``Affine.prepared``: a function that makes them anew for each call
+# A key in ``Affine.prepared``. A module on a device stores a function there that makes the terms
+# from its buffers. They are then made for each call, and never cached.
+READ_TERMS = "read terms"
 
-_BLOCK_SIZE = 1 << 22  # elements: an ordinary batch must make several blocks, or none overlap
+# The elements that are sent, or widened to float64, at a time. On the CPU a block should stay in
+# the cache. On a device it should be worth its launches, and still take little memory.
+_CPU_BLOCK_SIZE = 1 << 19
+_DEVICE_BLOCK_SIZE = 1 << 24
+
+# Blocks that go to a device and back are smaller. Unless an ordinary batch makes several of them,
+# no transfer overlaps with another.
+_ROUND_TRIP_BLOCK_SIZE = 1 << 22
+
+# One block can be on its way there, one be computed, and one be on its way back.
+_N_STREAMS = 3
 
 
 def find_device(name: str | int | None) -> torch.device:
-    """The named device, which must be there. None is CUDA if there is one, and else the CPU."""
+    """Return the named device, which must exist. None means CUDA if possible, and else the CPU."""
     if name is None:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -39,16 +51,18 @@ def find_device(name: str | int | None) -> torch.device:
 
 
 def has_float64(device: torch.device) -> bool:
+    """Return whether the device computes in float64. Apple's GPUs do not."""
     return device.type != "mps"
 
 
 def widest_float(device: torch.device) -> torch.dtype:
+    """Return the most precise type of float that the device has."""
     return torch.float64 if has_float64(device) else torch.float32
 
 
 def block_size(device: torch.device) -> int:
-    """Elements sent, or widened to float64, at a time."""
-    return 1 << 19 if device.type == "cpu" else 1 << 24
+    """Return how many elements to send to the device, or widen to float64, at a time."""
+    return _CPU_BLOCK_SIZE if device.type == "cpu" else _DEVICE_BLOCK_SIZE
 
 
 class Terms(NamedTuple):
@@ -59,81 +73,113 @@ class Terms(NamedTuple):
     mirror: torch.Tensor | None
 
 
+# The terms that CUDA graphs have captured, by their id. They are never freed, because a graph reads
+# them at every replay, and may outlive the normaliser that they came from.
+_captured: dict[int, Terms] = {}
+
+# The copies on devices of each mean image, by the id of its array, for as long as that array lives.
+_sent_images: dict[int, dict[object, torch.Tensor | None]] = {}
+
+
 def make_terms(affine: Affine, source: str, target: str, device: torch.device) -> Terms:
+    """Round the affine's terms for these input and output types, and send them to the device."""
     real = affine.arithmetic_type(source, target) if has_float64(device) else "float32"
-    on_host = isinstance(affine.gain, np.ndarray)
-    table, image = affine.rounded(np.dtype(real) if on_host else getattr(torch, real))
+    if isinstance(affine.gain, np.ndarray):
+        table, image = affine.rounded(np.dtype(real))
+    else:
+        table, image = affine.rounded(getattr(torch, real))
     return Terms(_send(table, device), _send(image, device), _send(affine.mirror, device))
 
 
-# A CUDA graph reads these at every replay, and may outlive the normaliser that they came from.
-_captured: dict[int, Terms] = {}
-
-
 def cached_terms(affine: Affine, source: str, target: str, device: torch.device) -> Terms:
-    """Each stream gets a copy of its own, once, so that none has to wait for another's."""
+    """Return the affine's terms on the device, sending them only once for each stream.
+
+    Each stream has a copy of its own, so that none has to wait for another's transfer.
+    """
     if READ_TERMS in affine.prepared:
         return affine.prepared[READ_TERMS]()
-    copies = affine.prepared.setdefault((device, source, target), {})
-    # As Triton does: torch.cuda.current_stream builds an object, which is slow.
-    stream = torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
-    if stream and is_capturing():  # the default stream, 0, cannot be captured
-        if copies:
-            terms = next(iter(copies.values()))
-            return _captured.setdefault(id(terms), terms)
+    by_stream = affine.prepared.setdefault((device, source, target), {})
+    stream = 0
+    if device.type == "cuda":
+        # Triton does the same, because torch.cuda.current_stream builds an object, which is slow.
+        stream = torch._C._cuda_getCurrentRawStream(device.index)
+
+    if stream != 0 and is_capturing():  # the default stream, 0, cannot be captured
+        if by_stream:
+            terms = next(iter(by_stream.values()))
+            _captured[id(terms)] = terms
+            return terms
         if getattr(affine.gain, "device", None) == device:  # computed within the graph
             return make_terms(affine, source, target, device)
         raise RuntimeError(
             "A CUDA graph cannot send constants from the host. Transform one batch of this "
-            "type before capturing, and to jitter, use to_torch().cuda()."
+            "type before capturing. To capture jitter, use the module from to_torch().cuda()."
         )
-    if stream not in copies:
+
+    if stream not in by_stream:
         with torch.inference_mode(False):  # a later call may have to save them for backward
-            copies[stream] = _terms_sharing_image(affine, source, target, device, stream)
-    return copies[stream]
-
-
-# By the id of each mean image on the host, for as long as it lives.
-_sent_images: dict[int, dict[object, torch.Tensor | None]] = {}
+            by_stream[stream] = _terms_sharing_image(affine, source, target, device, stream)
+    return by_stream[stream]
 
 
 def _terms_sharing_image(
     affine: Affine, source: str, target: str, device: torch.device, stream: int
 ) -> Terms:
-    """Jitter makes a new affine for each call, but all have their formula's one mean image."""
+    """Make the affine's terms, but use the device's copy of the mean image if it has one already.
+
+    Jitter makes a new affine for each call, and all of those have the same mean image.
+    """
     image = affine.image
-    if not isinstance(image, np.ndarray):  # a tensor may be written to
+    if not isinstance(image, np.ndarray):  # a tensor may have been written to since the last call
         return make_terms(affine, source, target, device)
     if id(image) not in _sent_images:
         weakref.finalize(image, _sent_images.pop, id(image), None)
-    terms = make_terms(replace(affine, centre_image=None, bias_image=None), source, target, device)
-    sent, key = _sent_images.setdefault(id(image), {}), (device, stream, terms.table.dtype)
-    if key not in sent:
-        sent[key] = make_terms(affine, source, target, device).image
-    return terms._replace(image=sent[key])
+    copies = _sent_images.setdefault(id(image), {})
+
+    without_image = replace(affine, centre_image=None, bias_image=None)
+    terms = make_terms(without_image, source, target, device)
+    key = (device, stream, terms.table.dtype)
+    if key not in copies:
+        copies[key] = make_terms(affine, source, target, device).image
+    return terms._replace(image=copies[key])
 
 
 def _send(array: Any, device: torch.device) -> Any:
+    """Put an array or a tensor on the device, without waiting for CUDA. None stays None."""
     if array is None:
         return None
-    tensor = torch.tensor(array, device="cpu") if isinstance(array, np.ndarray) else array
-    return tensor.to(device, non_blocking=device.type == "cuda")
+    if isinstance(array, np.ndarray):
+        array = torch.tensor(array, device="cpu")
+    return array.to(device, non_blocking=device.type == "cuda")
+
+
+def _can_travel(name: str, device: torch.device) -> bool:
+    """Return whether pixels of this type go to the device, or come back, without a conversion."""
+    if name == "float64":
+        return has_float64(device)
+    return name in blocks.KERNEL_TYPES
 
 
 def send_block(
     block: Pixels, nodata: float | None, device: torch.device
 ) -> tuple[Pixels, float | None]:
-    """A block of pixels on the device, in its own type if it can be, and the nodata left in it."""
+    """Put a block of pixels on the device, and return it with the nodata that it still holds.
+
+    An array of an unusual type goes as floats, in which NaN has replaced nodata.
+    """
     if not isinstance(block.values, np.ndarray):
         return block.map(lambda tensor: tensor.to(device)), nodata
-    name = type_name(block.values)
-    if name not in blocks.KERNEL_TYPES or (name == "float64" and not has_float64(device)):
+    if not _can_travel(type_name(block.values), device):
         floats = blocks.as_floats(block, nodata)
-        block, nodata = Pixels(floats if has_float64(device) else floats.astype(np.float32)), None
+        if not has_float64(device):
+            floats = floats.astype(np.float32)
+        block = Pixels(floats)
+        nodata = None
     return block.map(lambda array: _send_pinned(array, device)), nodata
 
 
 def _send_pinned(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Send an array to the device through pinned memory, from which CUDA copies unattended."""
     # The staging copy keeps the array's memory order, so that it is a plain copy.
     order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
     ordered = array.transpose(order)
@@ -145,14 +191,20 @@ def _send_pinned(array: np.ndarray, device: torch.device) -> torch.Tensor:
 
 
 def _runtime(device: torch.device) -> Any:
-    """The streams and events of ``torch.cpu`` do nothing, which suits blocking copies."""
+    """Return the module with the device's streams and events.
+
+    Those of ``torch.cpu`` do nothing, which suits any device whose copies block.
+    """
     return torch.cuda if device.type == "cuda" else torch.cpu
 
 
 @cache
 def _streams(device: torch.device) -> list[Any]:
-    """Kept, because torch's allocator holds memory for each stream that it has seen."""
-    return [_runtime(device).Stream(device) for _ in range(3)]
+    """Return the streams on which host arrays travel to this device and back.
+
+    They are made only once, because torch's allocator holds memory for each stream that it sees.
+    """
+    return [_runtime(device).Stream(device) for _ in range(_N_STREAMS)]
 
 
 def apply_to_host_array(
@@ -162,22 +214,29 @@ def apply_to_host_array(
     device: torch.device,
     write: Callable[[Pixels, Affine, torch.Tensor], None],
 ) -> None:
-    """A block is sent, written and fetched on one stream, so streams share no device memory."""
-    target = type_name(out)
-    as_floats = target not in blocks.KERNEL_TYPES or (
-        target == "float64" and not has_float64(device)
-    )
-    dtype = widest_float(device) if as_floats else getattr(torch, target)
-    runtime, streams = _runtime(device), _streams(device)
+    """Transform an array on a device, block by block, with several blocks under way at once.
+
+    Each block is sent, written and fetched on one stream, so streams share no device memory.
+    """
+    # A result that cannot travel in its own type comes back as floats, with NaN where it is
+    # missing. It is then rounded and filled on the host.
+    as_floats = not _can_travel(type_name(out), device)
+    dtype = widest_float(device) if as_floats else getattr(torch, type_name(out))
+    runtime = _runtime(device)
+    streams = _streams(device)
+    # For each block: the event that marks its arrival, its result, and its place in ``out``.
     under_way: deque[tuple[Any, torch.Tensor, np.ndarray]] = deque()
 
     def start(index: tuple[slice, ...]) -> torch.Tensor:
         block, nodata = send_block(pixels.select(index), affine.nodata, device)
-        own = affine.select(index[0])
-        if nodata != affine.nodata or (as_floats and not math.isnan(affine.fill)):
-            own = replace(own, nodata=nodata, fill=math.nan if as_floats else affine.fill)
+        # A replaced affine has to send its terms again, so replace it only where that is needed.
+        block_affine = affine.select(index[0])
+        if nodata != affine.nodata:
+            block_affine = replace(block_affine, nodata=nodata)
+        if as_floats and not math.isnan(affine.fill):
+            block_affine = replace(block_affine, fill=math.nan)
         result = torch.empty_like(block.values, dtype=dtype)
-        write(block, own, result)
+        write(block, block_affine, result)
         return result.to("cpu", non_blocking=device.type == "cuda")  # into pinned memory
 
     def finish_oldest() -> None:
@@ -188,11 +247,14 @@ def apply_to_host_array(
         else:
             place[...] = view_as_array(result)
 
-    pointwise = affine.image is None and affine.mirror is None
-    whole = (1,) if pointwise else range(1, out.ndim)
-    limit = min(block_size(device), _BLOCK_SIZE)
-    for number, index in enumerate(split(out.shape, limit, whole)):
-        stream, arrived = streams[number % len(streams)], runtime.Event()
+    # A block needs all channels in order to reorder them. A mean image or a mirror needs it to
+    # hold whole images.
+    needs_whole_images = affine.image is not None or affine.mirror is not None
+    uncut_axes = range(1, out.ndim) if needs_whole_images else (1,)
+    limit = min(block_size(device), _ROUND_TRIP_BLOCK_SIZE)
+    for number, index in enumerate(split(out.shape, limit, uncut_axes)):
+        stream = streams[number % len(streams)]
+        arrived = runtime.Event()
         with runtime.stream(stream):
             under_way.append((arrived, start(index), out[index]))
         arrived.record(stream)

@@ -27,7 +27,7 @@ from imgnorm import (
     ZNormalizer,
 )
 from imgnorm._backends.torch import fused
-from imgnorm._backends.torch.kernels.apply import bind_terms
+from imgnorm._backends.torch.kernels.terms import bind_terms
 
 
 def forms():

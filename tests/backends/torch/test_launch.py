@@ -1,5 +1,8 @@
 """How the kernels are launched, and what turns them off."""
 
+import errno
+import importlib
+import os
 import subprocess
 import sys
 from functools import cache
@@ -111,10 +114,12 @@ def test_what_is_missing_warns_once_and_falls_back(kernels, monkeypatch, X, erro
     assert ["plain torch operations" in warning for warning in warnings] == [True]
 
 
-@pytest.mark.parametrize("name", ["launch.empty_kernel", "apply.apply_kernel", "pool.pool_kernel"])
+@pytest.mark.parametrize(
+    "name", ["launch.empty_kernel", "apply.apply_kernel", "moments.pool_kernel"]
+)
 def test_any_other_error_is_raised_and_the_next_call_tries_again(kernels, monkeypatch, X, name):
     module, name = name.split(".")
-    kernel = getattr(pytest.importorskip(f"{kernels.__package__}.{module}"), name)
+    kernel = getattr(importlib.import_module(f"{kernels.__package__}.{module}"), name)
     norm, x = ZNormalizer(backend="torch"), torch.from_numpy(X)
     with monkeypatch.context() as patch:
         fail_with(RuntimeError("Triton Error [CUDA]: out of memory"), kernel, patch)
@@ -122,3 +127,32 @@ def test_any_other_error_is_raised_and_the_next_call_tries_again(kernels, monkey
             with pytest.raises(RuntimeError, match="out of memory"):
                 norm.fit_transform(x)
     assert_close(norm.fit_transform(x).numpy(), standardised(X))
+
+
+@pytest.mark.parametrize("exists", [True, False], ids=["read-only", "cannot be made"])
+def test_an_unwritable_cache_warns_once_and_falls_back(kernels, monkeypatch, tmp_path, X, exists):
+    folder = tmp_path / "cache"
+    if exists:
+        folder.mkdir()
+    make_folder = os.mkdir
+
+    def refuse_in_cache(path, *arguments, **options):
+        """Act as a read-only disk does. Permissions would not stop root."""
+        if Path(path).is_relative_to(folder):
+            raise OSError(errno.EROFS, "Read-only file system", path)
+        make_folder(path, *arguments, **options)
+
+    warnings = []
+    monkeypatch.setattr(fused, "warn", warnings.append)
+    monkeypatch.setattr(os, "mkdir", refuse_in_cache)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(folder))
+    # The interpreter uses no cache, so fail as the compiler would.
+    fail_with(
+        OSError(errno.EROFS, "Read-only file system"), type(kernels.empty_kernel), monkeypatch
+    )
+    for _ in range(2):
+        y = ZNormalizer(backend="torch").fit_transform(torch.from_numpy(X))
+        assert_close(y.numpy(), standardised(X))
+    (warning,) = warnings
+    assert str(folder) in warning
+    assert "Set TRITON_CACHE_DIR" in warning

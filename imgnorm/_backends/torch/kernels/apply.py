@@ -1,48 +1,64 @@
 # mypy: disable-error-code="no-untyped-def"
-"""Applying an ``Affine``. A program writes a tile of ``ROWS`` by ``LANES``, in one of two ways.
+"""The Triton kernel that applies an ``Affine``.
 
-If the output is dense, the rows are pieces of one *run*: a plane, or an image with its channels
-last. They lie a multiple of C apart, so a lane keeps its channel and loads its terms once.
-Otherwise, and to turn channels last into planes, rows are channels and lanes are pixels.
+A program writes a tile of ``ROWS`` by ``LANES`` elements, in one of two ways.
+
+If the output is dense, the tile's rows are pieces of one run. They lie a multiple of C apart, so a
+lane stays in one channel and loads its terms once.
+
+Otherwise, and to turn channels last into planes, the tile's rows are channels and its lanes are
+pixels.
 """
 
 import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from imgnorm._backends.torch.devices import Terms
 from imgnorm._backends.torch.kernels.launch import (
     FEW_CHANNELS,
     Launch,
     address,
+    cached_launch,
+    channels_per_run,
     has_channels_last,
     is_huge,
-    keep_launch,
+    kernel_strides,
     position,
-    steps_of,
-    woven_channels,
 )
 from imgnorm._core.affine import Affine
 from imgnorm._core.arrays import INTEGER_RANGES, type_name
 
 _WARPS = 4
+_THREADS = 32 * _WARPS
 
-_BLOCK = 256
+# Each thread stores this many vectors, so that enough loads are on their way at once.
+_VECTORS_PER_THREAD = 4
+
+# The most channels in a tile whose rows are channels. More would leave too few pixels in a row.
+_MAX_TILE_CHANNELS = 32
+
+# The rows of a tile must lie closer than this many elements, or their offsets could overflow.
+_MAX_ROW_DISTANCE = 2**20
+
+# Near this number, float32 values lie exactly 1 apart. So adding it and subtracting it again
+# rounds to a whole number, with ties to even.
+_ROUNDER = tl.constexpr(1.5 * 2**23)
 
 
 @triton.jit
-def _term(terms, strides, which, n, c, C: tl.constexpr, WOVEN: tl.constexpr):
-    own = terms + which * strides[0] + n * strides[1]
-    if WOVEN == 1 or C > FEW_CHANNELS:
-        term = tl.load(own + c % C * strides[2])
-    else:  # a load for each lane would go through shared memory
-        term = tl.load(own)
+def _load_term(terms, strides, which, n, c, C: tl.constexpr, RUN_CHANNELS: tl.constexpr):
+    """Load ``terms[which, n, c]``. The five terms are centre, gain, bias, low and high."""
+    first_channel = terms + which * strides[0] + n * strides[1]
+    if RUN_CHANNELS == 1 or C > FEW_CHANNELS:
+        term = tl.load(first_channel + c % C * strides[2])
+    else:
+        # A load for each lane would go through shared memory, so load each channel and choose.
+        term = tl.load(first_channel)
         for other in tl.static_range(1, C):
-            term = tl.where(c == other, tl.load(own + other * strides[2]), term)
+            term = tl.where(c == other, tl.load(first_channel + other * strides[2]), term)
     return term
 
 
@@ -69,39 +85,49 @@ def apply_kernel(
     ORDER: tl.constexpr,  # four bits for each output channel: the input channel that it comes from
     CLIPS: tl.constexpr,
     IMAGE_IS_CENTRE: tl.constexpr,
-    LIMITS: tl.constexpr,  # of an integer output
+    LIMITS: tl.constexpr,  # the lowest and highest value of an integer output
     MANY_ROWS: tl.constexpr,
     HUGE: tl.constexpr,
-    WOVEN: tl.constexpr,  # channels in a run, or 0 if rows are channels
-    PERIOD: tl.constexpr,  # from row to row, in units of LANES
-    ODD: tl.constexpr,  # runs start or end off a multiple of 16
-    SOURCE: tl.constexpr,  # "alike" the output, dense in "rows", or "anywhere"
+    RUN_CHANNELS: tl.constexpr,  # channels in a run, or 0 if rows are channels
+    PERIOD: tl.constexpr,  # the distance between the rows of a tile, in units of LANES
+    UNALIGNED: tl.constexpr,  # runs start or end off a multiple of 16
+    SOURCE: tl.constexpr,  # x has the "same" strides as out, dense "rows", or is "anywhere"
     VECTOR: tl.constexpr,  # elements that a thread stores at once
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
 ):
-    block, run = tl.program_id(0) % n_blocks, tl.program_id(0) // n_blocks
+    """Write one tile of ``(x - centre) * gain + bias``. ``Affine`` lists the steps in order."""
+    block = tl.program_id(0) % n_blocks
+    run = tl.program_id(0) // n_blocks
     if HUGE:
         block = block.to(tl.int64)
-    if WOVEN:
-        # Flat, because Triton 3.6 would lay threads across the rows to read scattered pixels.
+
+    # Find the image, the channel, the row and the column of each element of the tile.
+    if RUN_CHANNELS:
+        # The tile is kept flat. Given two axes, Triton 3.6 would lay threads across the rows.
         place = tl.arange(0, ROWS * LANES)
-        rows, lanes = place // LANES, place % LANES
-        n, plane = (run // (C // WOVEN)).to(tl.int64), run % (C // WOVEN)
+        rows = place // LANES
+        lanes = place % LANES
+        n = (run // (C // RUN_CHANNELS)).to(tl.int64)
+        plane = run % (C // RUN_CHANNELS)
         start = n * out_strides[0] + plane.to(tl.int64) * out_strides[1]
-        # Tiles start on a multiple of 16, which may be a little before the run does.
-        lead = (start % 16).to(tl.int32) if ODD else 0
+        # Offsets count from a multiple of 16, which may lie ``lead`` elements before the run.
+        lead = (start % 16).to(tl.int32) if UNALIGNED else 0
+        # PERIOD neighbouring programs interlock their rows, and so cover a stretch without gaps.
         first = (block // PERIOD * PERIOD * ROWS + block % PERIOD) * LANES
         offset = first + rows * (PERIOD * LANES) + lanes
-        end = n_pixels * tl.full((), WOVEN, block.dtype) + lead
+        end = n_pixels * tl.full((), RUN_CHANNELS, block.dtype) + lead
         inside = (offset >= lead) & (offset < end)
-        whole = (first >= lead) & (first + (ROWS - 1) * PERIOD * LANES + LANES <= end)
-        if WOVEN == 1:
-            c, pixel = plane, offset - lead
+        all_inside = (first >= lead) & (first + (ROWS - 1) * PERIOD * LANES + LANES <= end)
+        if RUN_CHANNELS == 1:
+            c = plane
+            pixel = offset - lead
         else:
-            ahead = first + lanes - lead + 16 * C  # never negative
-            c, pixel = (ahead % C).to(tl.int32), ahead // C - 16 + rows * (PERIOD * LANES // C)
-        if SOURCE == "rows":  # one division for each vector
+            # Adding 16 whole pixels keeps this positive, so that the division rounds down.
+            element = first + lanes - lead + 16 * C
+            c = (element % C).to(tl.int32)
+            pixel = element // C - 16 + rows * (PERIOD * LANES // C)
+        if SOURCE == "rows":  # no vector crosses the end of a row, so divide once for each
             row, vector = position(first // VECTOR + place // VECTOR, width // VECTOR, MANY_ROWS)
             column = vector * VECTOR + place % VECTOR
         else:
@@ -109,12 +135,14 @@ def apply_kernel(
         target = tl.max_contiguous(out + start // 16 * 16 + offset, VECTOR)
     else:
         n_groups: tl.constexpr = (C + ROWS - 1) // ROWS
-        n, c = (run // n_groups).to(tl.int64), run % n_groups * ROWS + tl.arange(0, ROWS)[:, None]
+        n = (run // n_groups).to(tl.int64)
+        c = run % n_groups * ROWS + tl.arange(0, ROWS)[:, None]
         pixel = block * LANES + tl.arange(0, LANES)[None, :]
         inside = (c < C) & (pixel < n_pixels)
         row, column = position(pixel, width, MANY_ROWS)
         target = address(out, out_strides, n, c.to(tl.int64), row, column)
 
+    # Load the input, which may lie in another channel, and at the other end of the row.
     source_c = c.to(tl.int64)
     if ORDER is not None:
         source_c = (tl.full((), ORDER, tl.int64) >> (source_c % 16 * 4)) & 15
@@ -124,34 +152,36 @@ def apply_kernel(
         if SOURCE == "rows":
             vector = tl.where(flips, width // VECTOR - 1 - vector, vector)
     # Loads are kept as narrow as stores, since wider ones would meet them in shared memory.
-    if SOURCE == "alike":
+    if SOURCE == "same":
         source = tl.max_contiguous(x + start // 16 * 16 + offset, VECTOR)
-    elif SOURCE == "rows":  # a mirrored vector is read forwards, and turned round afterwards
+    elif SOURCE == "rows":  # a mirrored vector is read forwards, and reversed afterwards
         source = address(x, x_strides, n, source_c, row, vector * VECTOR + place % VECTOR)
     else:
         source = address(x, x_strides, n, source_c, row, column)
-    if ODD and whole:  # noqa: SIM108  an odd mask would make every access a scalar one
+    # A mask with unaligned ends makes every access a scalar one, so whole tiles do without it.
+    if UNALIGNED and all_inside:  # noqa: SIM108
         stored = tl.load(source)
     else:
         stored = tl.load(source, inside)
     value = stored.to(tl.float32)
     if mirror is not None and SOURCE == "rows":
-        turned = tl.flip(value.reshape(ROWS * LANES // VECTOR, VECTOR), 1)
-        value = tl.where(flips, turned.reshape(ROWS * LANES), value)
+        flipped = tl.flip(value.reshape(ROWS * LANES // VECTOR, VECTOR), 1)
+        value = tl.where(flips, flipped.reshape(ROWS * LANES), value)
 
-    y = value - _term(terms, term_strides, 0, n, c, C, WOVEN)
+    y = value - _load_term(terms, term_strides, 0, n, c, C, RUN_CHANNELS)
     if image is not None:
-        own = address(image, image_strides, 0, c.to(tl.int64), row, column)
-        upper, lower = tl.load(own, inside), tl.load(own + image_strides[0], inside)
+        under = address(image, image_strides, 0, c.to(tl.int64), row, column)
+        image_rounded = tl.load(under, inside)
+        image_remainder = tl.load(under + image_strides[0], inside)
         if IMAGE_IS_CENTRE:
-            y = (y - upper) - lower
-    y *= _term(terms, term_strides, 1, n, c, C, WOVEN)
-    y += _term(terms, term_strides, 2, n, c, C, WOVEN)
+            y = (y - image_rounded) - image_remainder
+    y *= _load_term(terms, term_strides, 1, n, c, C, RUN_CHANNELS)
+    y += _load_term(terms, term_strides, 2, n, c, C, RUN_CHANNELS)
     if image is not None and not IMAGE_IS_CENTRE:
-        y = (y + lower) + upper
+        y = (y + image_remainder) + image_rounded
     if CLIPS:
-        low = _term(terms, term_strides, 3, n, c, C, WOVEN)
-        high = _term(terms, term_strides, 4, n, c, C, WOVEN)
+        low = _load_term(terms, term_strides, 3, n, c, C, RUN_CHANNELS)
+        high = _load_term(terms, term_strides, 4, n, c, C, RUN_CHANNELS)
         y = tl.where(y < low, low, tl.where(y > high, high, y))
     if fill is not None:
         valid = value == value
@@ -162,11 +192,12 @@ def apply_kernel(
             valid &= flag == 0
         y = tl.where(valid, y, fill)
     if LIMITS is not None:
-        y = tl.minimum(tl.maximum(tl.where(y == y, y, 0.0), LIMITS[0]), LIMITS[1])
-        y = ((y + 12582912.0) - 12582912.0).to(tl.int32)  # 1.5 * 2 ** 23 rounds half to even
+        y = tl.where(y == y, y, 0.0)  # an integer has no NaN
+        y = tl.minimum(tl.maximum(y, LIMITS[0]), LIMITS[1])
+        y = ((y + _ROUNDER) - _ROUNDER).to(tl.int32)
 
     y = y.to(out.dtype.element_ty)
-    if ODD and whole:
+    if UNALIGNED and all_inside:
         tl.store(target, y)
     else:
         tl.store(target, y, inside)
@@ -181,29 +212,37 @@ def bind(
     mirror: torch.Tensor | None,
     affine: Affine,
 ) -> Launch:
-    """The launch for six tensors that lie in memory as these do."""
+    """Return the launch for any six tensors that have the shapes and strides of these."""
     _, n_channels, n_rows, width = out.shape
-    order, limits = affine.order, INTEGER_RANGES.get(type_name(out))
+    packed_order = None
+    if affine.order is not None:
+        packed_order = sum(old << (4 * new) for new, old in enumerate(affine.order))
+    limits = None
+    if type_name(out) in INTEGER_RANGES:
+        low, high = INTEGER_RANGES[type_name(out)]
+        limits = (float(low), float(high))
+    fills = affine.fills or missing is not None
+
     n_programs, tiling = _tiling(x, out, affine)
-    return keep_launch(
+    return cached_launch(
         apply_kernel,
         n_programs,
         _WARPS,
-        x_strides=steps_of(x),
-        missing_strides=steps_of(missing),
-        out_strides=steps_of(out),
-        term_strides=steps_of(table),
-        image_strides=steps_of(image),
+        x_strides=kernel_strides(x),
+        missing_strides=kernel_strides(missing),
+        out_strides=kernel_strides(out),
+        term_strides=kernel_strides(table),
+        image_strides=kernel_strides(image),
         mirror_stride=int(mirror is not None and len(mirror) > 1),
         nodata=None if affine.nodata is None else float(affine.nodata),
-        fill=float(affine.fill) if affine.fills or missing is not None else None,
+        fill=float(affine.fill) if fills else None,
         n_pixels=n_rows * width,
         width=width,
         C=n_channels,
-        ORDER=None if order is None else sum(old << (4 * new) for new, old in enumerate(order)),
+        ORDER=packed_order,
         CLIPS=affine.clip is not None,
         IMAGE_IS_CENTRE=affine.centre_image is not None,
-        LIMITS=None if limits is None else (float(limits[0]), float(limits[1])),
+        LIMITS=limits,
         MANY_ROWS=n_rows > 1,
         HUGE=is_huge(x, missing, out, image),
         **tiling,
@@ -211,107 +250,74 @@ def bind(
 
 
 def _tiling(x: torch.Tensor, out: torch.Tensor, affine: Affine) -> tuple[int, dict[str, Any]]:
-    """How many programs share the output, and how."""
+    """Return the number of programs, and the arguments that say how they share the work."""
+    vector = min(16 // out.itemsize, 8)  # one store takes 16 bytes at most
+    run_channels = channels_per_run(out)
+    if run_channels is None:
+        return _tiling_by_channels(out, vector)
+    changes_layout = has_channels_last(x) != has_channels_last(out)
+    # Following the output's runs would read the input in scattered elements. That is bearable only
+    # for interleaving a few planes.
+    if changes_layout and (run_channels == 1 or out.shape[1] > FEW_CHANNELS.value):
+        return _tiling_by_channels(out, vector)
+    return _tiling_by_runs(x, out, affine, run_channels, vector)
+
+
+def _tiling_by_channels(out: torch.Tensor, vector: int) -> tuple[int, dict[str, Any]]:
+    """Cut the output into tiles whose rows are channels and whose lanes are pixels."""
     n_images, n_channels, n_rows, width = out.shape
-    vector = min(16 // out.itemsize, 8)
-    lanes, rows, period, odd, source = 32 * _WARPS * vector, 4, 1, False, "anywhere"
-    woven = woven_channels(out)
-    turns = has_channels_last(x) != has_channels_last(out)
-    if woven is None or (turns and (woven == 1 or n_channels > FEW_CHANNELS.value)):
-        woven, rows = 0, min(triton.next_power_of_2(n_channels), 32)
-        lanes = 4 * lanes // rows
-        n_runs, n_blocks = math.ceil(n_channels / rows), math.ceil(n_rows * width / lanes)
-    else:
-        n_runs, length = n_channels // woven, n_rows * width * woven
-        odd = any(n % 16 for n in (length, out.stride(0), out.stride(1) * (n_runs > 1)))
-        period = woven // math.gcd(woven, lanes)
-        if period * lanes >= min(length, 2**20):  # more rows would be idle, or overflow
-            rows = period = 1
-        n_groups, rest = divmod(length + 15 * odd, rows * period * lanes)
-        n_blocks = n_groups * period + min(math.ceil(rest / lanes), period)
-        if steps_of(x) == steps_of(out) and affine.order is None and affine.mirror is None:
-            source = "alike"
-        elif woven == 1 and x.stride(3) == 1 and width % 16 == 0 and not odd:
-            source = "rows"
-    return n_images * n_runs * n_blocks, {
+    rows = min(triton.next_power_of_2(n_channels), _MAX_TILE_CHANNELS)
+    lanes = _THREADS * _VECTORS_PER_THREAD * vector // rows
+    n_groups = math.ceil(n_channels / rows)
+    n_blocks = math.ceil(n_rows * width / lanes)
+    return n_images * n_groups * n_blocks, {
         "n_blocks": n_blocks,
-        "WOVEN": woven,
-        "PERIOD": period,
-        "ODD": odd,
-        "SOURCE": source,
+        "RUN_CHANNELS": 0,
+        "PERIOD": 1,
+        "UNALIGNED": False,
+        "SOURCE": "anywhere",
         "VECTOR": vector,
         "ROWS": rows,
         "LANES": lanes,
     }
 
 
-@triton.jit
-def terms_kernel(
-    table,
-    parts,
-    mean,
-    std,
-    low,
-    high,
-    image,
-    steps,  # from channel to channel, in mean, std, low and high
-    n_channels,
-    image_size,
-    DIVISOR: tl.constexpr,  # an argument would be rounded to float32
-    UNIT_GAIN: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
-    """As ``Formula.affine`` and then ``Affine.rounded``."""
-    first = tl.program_id(0).to(tl.int64) * BLOCK
-    index = first + tl.arange(0, BLOCK)
-    if first < n_channels:
-        inside, divisor = index < n_channels, tl.full((), DIVISOR, tl.float64)
-        middle = tl.load(mean + index * steps[0], inside, 0).to(tl.float64)
-        spread = tl.load(std + index * steps[1], inside, 1).to(tl.float64)
-        centre, gain = middle * divisor, tl.full((), UNIT_GAIN, tl.float64) / spread
-        rounded = centre.to(table.dtype.element_ty)
-        tl.store(table + index, rounded, inside)
-        tl.store(table + index + n_channels, gain, inside)
-        tl.store(table + index + 2 * n_channels, (rounded - centre) * gain, inside)
-        if low is not None:
-            lowest = tl.load(low + index * steps[2], inside, 0) - middle
-            highest = tl.load(high + index * steps[3], inside, 0) - middle
-            tl.store(table + index + 3 * n_channels, lowest * divisor * gain, inside)
-            tl.store(table + index + 4 * n_channels, highest * divisor * gain, inside)
-    if image is not None:
-        value = tl.load(image + index, index < image_size, 0).to(tl.float64)
-        upper = value.to(parts.dtype.element_ty)
-        tl.store(parts + index, upper, index < image_size)
-        tl.store(parts + index + image_size, value - upper, index < image_size)
+def _tiling_by_runs(
+    x: torch.Tensor, out: torch.Tensor, affine: Affine, run_channels: int, vector: int
+) -> tuple[int, dict[str, Any]]:
+    """Cut a dense output into tiles whose rows are pieces of one run."""
+    n_images, n_channels, n_rows, width = out.shape
+    n_runs = n_channels // run_channels
+    length = n_rows * width * run_channels
+    run_stride = out.stride(1) if n_runs > 1 else 0
+    unaligned = any(size % 16 for size in (length, out.stride(0), run_stride))
 
+    lanes = _THREADS * vector
+    rows = _VECTORS_PER_THREAD
+    # After this many rows of lanes, the first lane is back in the first channel.
+    period = run_channels // math.gcd(run_channels, lanes)
+    if period * lanes >= min(length, _MAX_ROW_DISTANCE):  # more rows would be idle, or overflow
+        rows = 1
+        period = 1
 
-def bind_terms(
-    buffers: Sequence[torch.Tensor | None], divisor: float, unit_gain: float, real: torch.dtype
-) -> Callable[[], Terms]:
-    """``buffers`` are mean, std, low, high and mean image. ``unit_gain`` is that for a std of 1."""
-    *per_channel, image = buffers
-    sizes = [1 if buffer is None else buffer.numel() for buffer in per_channel]
-    n_channels, image_size = max(sizes), 0 if image is None else image.numel()
-    device = next(buffer.device for buffer in buffers if buffer is not None)
-    launch = keep_launch(
-        terms_kernel,
-        triton.cdiv(max(n_channels, image_size), _BLOCK),
-        4,
-        steps=tuple([0 if b is None or b.numel() == 1 else b.stride(0) for b in per_channel]),
-        n_channels=n_channels,
-        image_size=image_size,
-        DIVISOR=divisor,
-        UNIT_GAIN=unit_gain,
-        BLOCK=_BLOCK,
-    )
+    longest_lead = 15 if unaligned else 0
+    n_periods, left_over = divmod(length + longest_lead, rows * period * lanes)
+    n_blocks = n_periods * period + min(math.ceil(left_over / lanes), period)
 
-    def read() -> Terms:
-        table = torch.empty((5, 1, n_channels), dtype=real, device=device)
-        if image is None:
-            launch(table, None, *per_channel, None)
-            return Terms(table, None, None)
-        parts = table.new_empty((2, *image.shape))
-        launch(table, parts, *per_channel, image.contiguous())
-        return Terms(table, parts, None)
-
-    return read
+    keeps_places = affine.order is None and affine.mirror is None
+    if keeps_places and kernel_strides(x) == kernel_strides(out):
+        source = "same"
+    elif run_channels == 1 and x.stride(3) == 1 and width % 16 == 0 and not unaligned:
+        source = "rows"
+    else:
+        source = "anywhere"
+    return n_images * n_runs * n_blocks, {
+        "n_blocks": n_blocks,
+        "RUN_CHANNELS": run_channels,
+        "PERIOD": period,
+        "UNALIGNED": unaligned,
+        "SOURCE": source,
+        "VECTOR": vector,
+        "ROWS": rows,
+        "LANES": lanes,
+    }
