@@ -1,4 +1,4 @@
-"""What is kept between calls serves only input of the same form, and stays small."""
+"""What is cached between calls serves only input that it fits, and stays small."""
 
 import tracemalloc
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from imgnorm import FixedNormalizer
-from imgnorm._engine import outputs
+from imgnorm._engine import recycling
 from tests import processes
 
 SHAPE = (8, 4, 512, 512)  # 32 MB of float32
@@ -21,7 +21,7 @@ def result(value, shape=SHAPE):
 
 @pytest.fixture(autouse=True)
 def nothing_idle():
-    outputs._idle.clear()
+    recycling._idle.clear()
 
 
 def test_the_memory_of_a_dead_result_is_used_again():
@@ -63,19 +63,19 @@ def test_a_large_result_keeps_the_memory_order_and_acts_as_any_array():
 def test_idle_memory_is_bounded(monkeypatch):
     results = [result(n) for n in range(6)]
     del results
-    assert len(outputs._idle) == 4
-    monkeypatch.setattr(outputs, "_MAX_IDLE_BYTES", 70 << 20)
+    assert len(recycling._idle) == 4
+    monkeypatch.setattr(recycling, "_MAX_IDLE_BYTES", 70 << 20)
     result(0)
-    assert len(outputs._idle) == 2
+    assert len(recycling._idle) == 2
     held = result(0, (12, *SHAPE[1:]))
-    assert len(outputs._idle) == 1
+    assert len(recycling._idle) == 1
     assert held.shape[0] == 12
 
 
 def test_reuse_can_be_turned_off(monkeypatch):
     monkeypatch.setenv("IMGNORM_REUSE_MEMORY", "0")
     assert (result(1) == 1).all()
-    assert not outputs._idle
+    assert not recycling._idle
 
 
 def test_threads_never_share_a_result():
@@ -92,7 +92,7 @@ def test_a_forked_child_starts_with_nothing_idle_and_cannot_reach_its_parent():
         import os
         import numpy as np
         from imgnorm import FixedNormalizer
-        from imgnorm._engine import outputs
+        from imgnorm._engine import recycling
 
         def result(value):
             return FixedNormalizer(0, 1).transform(np.full((8, 4, 512, 512), value, "uint8"))
@@ -100,7 +100,7 @@ def test_a_forked_child_starts_with_nothing_idle_and_cannot_reach_its_parent():
         held = result(1)
         result(2)
         if os.fork() == 0:
-            print(len(outputs._idle), held.max(), end=" ")
+            print(len(recycling._idle), held.max(), end=" ")
             del held
             print(result(7).min(), end=" ", flush=True)
             os._exit(0)
