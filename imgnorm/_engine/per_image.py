@@ -144,7 +144,7 @@ def _find_mismatch(pixels: Pixels, measured: PerImageScaling, name: str) -> str 
         # Only an image without any spread can have an empty mask, so the others are not read.
         for image in np.flatnonzero(to_numpy((measured.std == 0).all(1))):
             if not pixels.valid[image].any():
-                return _empty_mask(image, name)
+                return _empty_mask(int(image), name)
     low = to_numpy(measured.low).min()
     high = to_numpy(measured.high).max()
     return mismatch.unmarked_nodata(low, high, name)
