@@ -106,7 +106,16 @@ def cpu_seconds(function: Callable[[], object]) -> float:
     return statistics.median(durations)
 
 
+def with_limit(value: float, limit: float) -> str:
+    """Format a figure, and point out the limit if it is over that."""
+    if value > limit:
+        return f"{value:.2f} **(target {limit})**"
+    return f"{value:.2f}"
+
+
 def survey_seconds(files: ImageFiles) -> float:
+    """Return the CPU time of the survey alone."""
+
     def survey() -> None:
         files._findings.clear()  # It would otherwise be remembered.
         check_files(files, "raise")
@@ -123,7 +132,7 @@ def small_folder_row(n_classes: int) -> list[object]:
             write_jpegs(folder / f"class{number}", 32, 32, 2000 // n_classes)
         fit = cpu_seconds(partial(ZNormalizer().fit, folder))
         survey = survey_seconds(ImageFiles(folder))
-    percent = at_most(100 * survey / fit, MAX_SURVEY_PERCENT)
+    percent = with_limit(100 * survey / fit, MAX_SURVEY_PERCENT)
     return [f"2,000 of 32×32, in {n_classes} folder(s)", f"{survey:.4f}", percent]
 
 
@@ -138,7 +147,7 @@ def many_names_row(naming: str) -> list[object]:
                 archive.writestr(NAMINGS[naming](number), content)
         with ImageFiles(folder / "all.zip") as files:
             survey = survey_seconds(files)
-    return [f"{N_NAMES:,} names: {naming}", at_most(survey, MAX_SURVEY_SECONDS), ""]
+    return [f"{N_NAMES:,} names: {naming}", with_limit(survey, MAX_SURVEY_SECONDS), ""]
 
 
 def survey_rows() -> Iterator[list[object]]:

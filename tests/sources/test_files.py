@@ -1,4 +1,4 @@
-"""Fitting and transforming folders of files. Decoding has its own tests, under formats/."""
+"""Fitting and transforming folders of files. Decoding has its own tests, under io/."""
 
 import numpy as np
 import pytest

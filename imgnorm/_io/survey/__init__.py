@@ -103,17 +103,21 @@ class _Survey:
             self._stack(band_files, names)
 
     def _stack(self, band_files: BandFiles, names: list[str]) -> None:
-        """Do as ``bands`` would: keep the files of those bands, and know an image by its first."""
+        """Go on as if the caller had passed these ``bands``, to see what that cure leaves.
+
+        Each whole image then goes by the file of its first band, and all other files drop out.
+        """
         bands = band_files.bands
         path_of = self._catalogue.path_of
-        self._remaining = defaultdict(list)
+        first_bands = defaultdict(list)
         for image in images_of_bands(names, bands).values():
             for band, name in image.items():
                 self._category_of[path_of[name]] = band
             if len(image) == len(bands):
-                self._remaining[template_of(image[bands[0]])].append(image[bands[0]])
+                first_bands[template_of(image[bands[0]])].append(image[bands[0]])
             else:
                 self._incomplete += image.values()
+        self._remaining = first_bands
         unused = [name for name in names if path_of[name] not in self._category_of]
         self._about_bands = messages.about_bands(
             self._evidence, band_files, unused, self._incomplete

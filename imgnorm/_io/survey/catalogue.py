@@ -15,7 +15,7 @@ import re
 import string
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import TypeVar
 
@@ -24,6 +24,7 @@ from imgnorm._io.pairing import UUID, Listing
 from imgnorm._io.roles import image_extension
 
 Item = TypeVar("Item")
+ByTemplate = Mapping[str, Sequence[str]]  # The names of the files that have each template.
 
 
 def _words(anywhere: str, alone: str) -> re.Pattern[str]:
@@ -55,6 +56,8 @@ _WORD_IN_CONTEXT = re.compile(r"(?=(^|[\W\d_])([^\W\d_]+)(.))")
 _GOLDEN_RATIO = 0.6180339887
 # A folder with more files than this is a class or a split, and not one case.
 _MAX_FILES_OF_A_CASE = 8
+# Each of a thousand classes may have a file of one number, and a few of them are enough.
+_MAX_COUNTERPARTS = 24
 
 
 def evenly_spread(items: Sequence[Item], n: int) -> list[Item]:
@@ -68,9 +71,10 @@ def evenly_spread(items: Sequence[Item], n: int) -> list[Item]:
     return [items[index] for index in dict.fromkeys(indices)]
 
 
-def hints_in(name: str) -> set[str]:
+@lru_cache(maxsize=1024)
+def hints_in(name: str) -> frozenset[str]:
     """Return the words in a name that may mean that the file is no image, such as ``mask``."""
-    return set(HINT_WORDS.findall(name.lower()))
+    return frozenset(HINT_WORDS.findall(name.lower()))
 
 
 class Catalogue:
@@ -89,10 +93,7 @@ class Catalogue:
         self.names = list(self.path_of)
 
         self._file_names = [name[name.rfind("/") + 1 :] for name in self.names]
-        zeroed = "\0".join(self._file_names).translate(_DIGITS_TO_ZERO).split("\0")
-        self.by_template: dict[str, list[str]] = defaultdict(list)
-        for name, ending in zip(self.names, zeroed, strict=True):
-            self.by_template[name[: -len(ending)] + ending].append(name)
+        self.by_template = _group_by_template(self.names, self._file_names)
 
     def counterparts(self, name: str) -> list[str]:
         """Return some of the other files that have the same serial number.
@@ -100,6 +101,16 @@ class Catalogue:
         One of two counterparts may have a further number, as in ``r_7`` and ``r_7_depth_0001``.
         """
         file_name = name.rpartition("/")[2]
+        unique_id = _lone_hash_in(without_extension(file_name))
+        if unique_id is not None:
+            # One search is much quicker than making the index, for names as long as these.
+            sharing = [
+                other
+                for other, other_file_name in zip(self.names, self._file_names, strict=True)
+                if unique_id in other_file_name and other != name
+            ]
+            return evenly_spread(sharing, _MAX_COUNTERPARTS)
+
         serial = _serials([file_name])[0]
         found = self._with_serial(serial, serial + "\uffff")
         shorter = serial.rstrip().rpartition(" ")[0]
@@ -114,8 +125,8 @@ class Catalogue:
         serials, order = self._serial_index
         first = bisect_left(order, start, key=serials.__getitem__)
         last = bisect_left(order, stop, key=serials.__getitem__)
-        # Each of a thousand classes may have a file of this number.
-        return [self.names[order[place]] for place in evenly_spread(range(first, last), 24)]
+        places = evenly_spread(range(first, last), _MAX_COUNTERPARTS)
+        return [self.names[order[place]] for place in places]
 
     @cached_property
     def _serial_index(self) -> tuple[list[str], list[int]]:
@@ -136,6 +147,32 @@ class Catalogue:
     @cached_property
     def _sorted_names(self) -> list[str]:
         return sorted(self.names)
+
+
+def _group_by_template(names: list[str], file_names: list[str]) -> ByTemplate:
+    """Return the names that have each template. ``file_names`` are the last parts of the names."""
+    zeroed = "\0".join(file_names).translate(_DIGITS_TO_ZERO).split("\0")
+    templates = [name[: -len(ending)] + ending for name, ending in zip(names, zeroed, strict=True)]
+
+    # Hashes give each file a template of its own. So many lists would keep the garbage collector
+    # busy for a third of the survey, whereas it soon stops tracking a tuple of strings.
+    one_each = dict(zip(templates, zip(names), strict=True))
+    if len(one_each) == len(names):
+        return one_each
+
+    groups = defaultdict(list)
+    for template, name in zip(templates, names, strict=True):
+        groups[template].append(name)
+    return groups
+
+
+def _lone_hash_in(stem: str) -> str | None:
+    """Return the UUID or the hash in a name, if the name has no other number."""
+    match = UUID.search(stem) or _HASH.search(stem)
+    if match is None or match[0].isdigit():
+        return None
+    rest = stem.replace(match[0], "")
+    return None if re.search(r"\d", rest) else match[0]
 
 
 def _serials(file_names: list[str]) -> list[str]:

@@ -7,7 +7,13 @@ from typing import NamedTuple
 
 from imgnorm._io.exclusion import excluder
 from imgnorm._io.roles import image_extension
-from imgnorm._io.survey.catalogue import evenly_spread, hints_in, patterns_matching, template_of
+from imgnorm._io.survey.catalogue import (
+    ByTemplate,
+    evenly_spread,
+    hints_in,
+    patterns_matching,
+    template_of,
+)
 from imgnorm._io.survey.rules import RULES, Evidence, Pair, Rule
 
 # These bound the work on a sound folder, which should be a small part of its fit.
@@ -36,9 +42,7 @@ class OddSet(NamedTuple):
 class SetSearch:
     """A search among the files that remain, which are given by their templates."""
 
-    def __init__(
-        self, evidence: Evidence, remaining: dict[str, list[str]], *, is_thorough: bool
-    ) -> None:
+    def __init__(self, evidence: Evidence, remaining: ByTemplate, *, is_thorough: bool) -> None:
         self._evidence = evidence
         self._remaining = remaining
         self._n_files = sum(map(len, remaining.values()))
@@ -156,7 +160,11 @@ class SetSearch:
     def _pairs(
         self, name: str, is_member: Callable[[str], bool], is_suspect: bool
     ) -> Iterator[Pair]:
-        """Pair a file with its likeliest images. A suspect needs no counterpart for that."""
+        """Pair a file with those images outside its set that it is likeliest to be a map of.
+
+        They are its counterparts with the nearest names. If a word or a rare format makes the set
+        a suspect, and no counterpart is of use, a typical image stands in.
+        """
         words = _words_of(name)
 
         def distance(other: str) -> tuple[int, int]:
@@ -190,7 +198,7 @@ class SetSearch:
         return min(templates, key=unusualness)
 
 
-def _some_templates(by_template: dict[str, list[str]], n: int) -> list[str]:
+def _some_templates(by_template: ByTemplate, n: int) -> list[str]:
     """Choose about ``n`` templates: the largest, others from all over, and one of each format."""
     templates = list(by_template)
     if len(templates) <= n:

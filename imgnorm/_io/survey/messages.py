@@ -141,7 +141,11 @@ def mask_cure(evidence: Evidence, odd_sets: list[OddSet], images: list[str]) -> 
 
 
 def _holds_masks(odd_set: OddSet, n_odd_sets: int) -> bool:
-    """Tell masks, which say which pixels count, from labels of vessels or depth, which do not."""
+    """Tell whether a set can serve as ``mask``, unlike labels of vessels or maps of depth.
+
+    Its files need their images' size. They must be named as masks, or else be black and white,
+    have no other telling word, and be the only set that is not images.
+    """
     pairs = odd_set.pairs
     if any(pair.file.size != pair.reference.size for pair in pairs):
         return False

@@ -55,7 +55,7 @@ class Pair:
         self.are_decoded = bool(self.file.n_channels and self.reference.n_channels)
 
     @cached_property
-    def hints(self) -> set[str]:
+    def hints(self) -> frozenset[str]:
         """The words such as ``mask`` that the file's name has, and the reference's lacks."""
         return hints_in(self.name) - hints_in(self.reference_name)
 
