@@ -2,13 +2,24 @@
 
 import argparse
 
-from benchmarks import accuracy, chart, contests, folders, groups, percentiles, small_calls, startup
+from benchmarks import (
+    accuracy,
+    chart,
+    contests,
+    curves,
+    folders,
+    groups,
+    percentiles,
+    small_calls,
+    startup,
+)
 from benchmarks.timing import describe_machine
 
 PARTS = {
     "headline": contests.headline,
     "gain": contests.sources_of_the_gain,
     "percentiles": percentiles.percentiles,
+    "curves": curves.curves,
     "cliffs": contests.cliffs,
     "features": contests.features,
     "small": small_calls.small_calls,

@@ -1,6 +1,7 @@
-"""``make bench-data``: files, archives, stores and Dask. It needs Linux and 12 GB of disk."""
+"""``make bench-data``: files, archives, stores and Dask. It needs Linux and 3 GB of disk."""
 
 import argparse
+import math
 import os
 import subprocess
 import sys
@@ -38,6 +39,11 @@ from benchmarks.timing import (
 from imgnorm import ImageFiles, ZNormalizer
 
 rng = np.random.default_rng(0)
+
+# These contests take seconds a turn, so a few rounds say enough.
+N_ROUNDS = 3
+# The second size of each source is this many times the first, to show that memory stays flat.
+GROWTH = 5
 
 # The peak is read from /proc, because getrusage would include the parent's.
 FIT = """
@@ -99,7 +105,8 @@ def jpeg_speeds(folder: Path, paths: list[Path]) -> None:
             "Decoding alone: OpenCV": decoding(lambda path: cv2.imread(str(path))),
             "Decoding alone: Pillow": decoding(lambda path: np.asarray(Image.open(path))),
             "`ImageFolder`, `ToTensor` and `DataLoader`": recipe,
-        }
+        },
+        N_ROUNDS,
     )
     ours = timings["imgnorm's `fit`"].median
     rows = [
@@ -131,13 +138,13 @@ def write_archive(path: Path, files: list[Path]) -> Path:
     return path
 
 
-def archive_speeds(root: Path, paths: list[Path], rounds: int = 9) -> None:
+def archive_speeds(root: Path, paths: list[Path]) -> None:
     names = ("stored.zip", "deflated.zip", "gnu.tar", "pax.tar", "all.tar.gz")
     sources = {"A folder": root / "jpegs"} | {n: write_archive(root / n, paths) for n in names}
     sources["quarter.tar.gz"] = write_archive(root / "quarter.tar.gz", paths[:500])
 
     contenders = {name: partial(ZNormalizer().fit, source) for name, source in sources.items()}
-    seconds = {k: t.median for k, t in race(contenders, rounds).items()}
+    seconds = {k: t.median for k, t in race(contenders, N_ROUNDS).items()}
     rows = [
         [name, at_least(seconds["A folder"] / seconds[name], None if "gz" in name else 0.85)]
         for name in names
@@ -150,20 +157,20 @@ def archive_speeds(root: Path, paths: list[Path], rounds: int = 9) -> None:
         sources[name].unlink()
 
 
-def sample_speed(folder: Path, rounds: int = 3) -> None:
+def sample_speed(folder: Path) -> None:
     """Listing the folder counts on both sides."""
     contenders = {
-        "sample": lambda: ZNormalizer().fit(ImageFiles(folder).sample(1000, 0)),
+        "sample": lambda: ZNormalizer().fit(ImageFiles(folder).sample(500, 0)),
         "all": lambda: ZNormalizer().fit(folder),
     }
-    sample, whole = race(contenders, rounds).values()
+    sample, whole = race(contenders, N_ROUNDS).values()
     row = [sample, whole, at_most(sample.median / whole.median, 0.1)]
-    print_table("A sample of 1,000 from 20,000", ["Sample, ms", "All, ms", "Ratio"], [row])
+    print_table("A sample of 500 from 10,000", ["Sample, ms", "All, ms", "Ratio"], [row])
 
 
 def file_rows(root: Path, paths: list[Path]) -> Iterator[list[object]]:
-    """It leaves the folder with ten times as many files."""
-    for n_copies in (0, 9):
+    """Fit a folder and its archives, and again after adding links to its files, which stay."""
+    for n_copies in (0, GROWTH - 1):
         for copy in range(n_copies):
             for path in paths:
                 os.link(path, path.with_stem(f"{path.stem}-{copy}"))
@@ -175,36 +182,48 @@ def file_rows(root: Path, paths: list[Path]) -> Iterator[list[object]]:
             archive.unlink()
 
 
-def memory_rows(root: Path, paths: list[Path]) -> Iterator[list[object]]:
+def memory_rows(root: Path, paths: list[Path], gigabytes: float) -> Iterator[list[object]]:
     yield from file_rows(root, paths)
 
-    tile, path = rng.integers(0, 4096, (512, 512, 3), "uint16"), root / "scene.tif"
-    options = {"photometric": "rgb", "tile": (512, 512), "bigtiff": True}
-    tifffile.imwrite(
-        path, (tile for _ in range(50 * 50)), shape=(25600, 25600, 3), dtype="uint16", **options
-    )
-    yield fit_in_a_new_process("A tiled TIFF of 3.9 GB", "path", path)
+    path = write_scene(root / "scene.tif", gigabytes)
+    yield fit_in_a_new_process(f"A tiled TIFF of {gigabytes:g} GB", "path", path)
     path.unlink()
 
-    yield from volume_rows(root)
+    yield from volume_rows(root, gigabytes)
 
     block = rng.integers(0, 256, (64, 3, 224, 224), "uint8")
     for kind in ("Memory map", "HDF5", "zarr"):
-        for gigabytes in (1, 10):
+        for size in (gigabytes / GROWTH, gigabytes):
             with tempfile.TemporaryDirectory(dir=root) as folder:
                 path = Path(folder) / "store"
-                source = write_store(kind, path, block, round(gigabytes * 1e9 / block.nbytes))
-                yield fit_in_a_new_process(f"{kind}, {gigabytes} GB", source, path)
+                source = write_store(kind, path, block, math.ceil(size * 1e9 / block.nbytes))
+                yield fit_in_a_new_process(f"{kind}, {size:g} GB", source, path)
 
 
-def volume_rows(root: Path) -> Iterator[list[object]]:
+def write_scene(path: Path, gigabytes: float) -> Path:
+    tile = rng.integers(0, 4096, (512, 512, 3), "uint16")
+    n_across = round(math.sqrt(gigabytes * 1e9 / tile.nbytes))
+    tifffile.imwrite(
+        path,
+        (tile for _ in range(n_across**2)),
+        shape=(512 * n_across, 512 * n_across, 3),
+        dtype="uint16",
+        photometric="rgb",
+        tile=(512, 512),
+        bigtiff=True,
+    )
+    return path
+
+
+def volume_rows(root: Path, gigabytes: float) -> Iterator[list[object]]:
     options = "layout='NCDHW', clip_percentiles=(0.5, 99.5)"
-    for n_cases in (20, 200):
+    for n_cases in (20, 20 * GROWTH):
         path = volumes.write_cases(root / f"{n_cases} cases", n_cases)
         source = "path + '/imagesTr', mask=path + '/labelsTr'"
         yield fit_in_a_new_process(f"{n_cases} CTs with masks", source, path, options)
-    path = volumes.write_stack(root / "stack.ome.tif")
-    yield fit_in_a_new_process("A stack of pages of 3 GB", "path", path, "layout='NCDHW'")
+    path = volumes.write_stack(root / "stack.ome.tif", gigabytes)
+    name = f"A stack of pages of {gigabytes:g} GB"
+    yield fit_in_a_new_process(name, "path", path, "layout='NCDHW'")
     path.unlink()
 
 
@@ -224,7 +243,6 @@ def write_store(kind: str, path: Path, block: np.ndarray, n_blocks: int) -> str:
         store[start : start + len(block)] = block
     if kind == "HDF5":
         store.file.close()
-    os.sync()
     return source
 
 
@@ -243,8 +261,10 @@ def dask_row(dtype: str) -> list[object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", help="where to put the temporary files")
+    parser.add_argument("--gigabytes", type=float, default=2, help="the size of the largest files")
+    arguments = parser.parse_args()
     print(describe_machine("imagecodecs", "pillow", "tifffile", "nibabel", "h5py", "zarr", "dask"))
-    with tempfile.TemporaryDirectory(dir=parser.parse_args().folder) as folder:
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         root = Path(folder)
         paths = write_jpegs(root / "jpegs")
         jpeg_speeds(root / "jpegs", paths)
@@ -252,7 +272,7 @@ def main() -> None:
         volumes.nifti_speed(volumes.write_cases(root / "cases", 20))
         header = ["Source", "Seconds", "Seconds again", "Images a second, again"]
         header += ["Peak MB above the imports", "Peak MB"]
-        print_table("`fit` in a new process", header, memory_rows(root, paths))
+        print_table("`fit` in a new process", header, memory_rows(root, paths, arguments.gigabytes))
         sample_speed(root / "jpegs")
     header = ["2,048 images", "`fit`, ms", "`x.mean` and `x.std`, ms", "Speed"]
     print_table("A Dask array in memory", header, map(dask_row, ("uint8", "float32")))

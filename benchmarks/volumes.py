@@ -30,9 +30,9 @@ def write_cases(root: Path, n_cases: int) -> Path:
     return root
 
 
-def write_stack(path: Path) -> Path:
+def write_stack(path: Path, gigabytes: float) -> Path:
     page = rng.integers(0, 4096, (1024, 1024), "uint16")
-    shape = (1432, *page.shape)
+    shape = (round(gigabytes * 1e9 / page.nbytes), *page.shape)
     options = {"shape": shape, "dtype": "uint16", "ome": True, "metadata": {"axes": "ZYX"}}
     tifffile.imwrite(path, (page for _ in range(shape[0])), bigtiff=True, **options)
     return path
@@ -53,7 +53,7 @@ def nifti_speed(root: Path) -> None:
 
     ct, organ = map(load, cases[0])
     np.testing.assert_allclose(fit().mean_, ct[organ > 0].mean())
-    ours, theirs = race({1: fit, 2: load_all}).values()
+    ours, theirs = race({1: fit, 2: load_all}, rounds=3).values()
     print_table(
         f"{len(cases)} gzipped CTs of {'×'.join(map(str, _SHAPE))}, with their labels",
         ["`fit` with a mask and percentiles, ms", "Loading alone, with nibabel, ms", "Time"],
