@@ -10,8 +10,11 @@ from functools import reduce
 import numpy as np
 
 from imgnorm._backends.backend import Backend
-from imgnorm._core.chain import stretching
+from imgnorm._backends.cpu import levels
+from imgnorm._core.arrays import INTEGER_RANGES
+from imgnorm._core.chain import Chain, stretching
 from imgnorm._core.distributions import on_standard_scale
+from imgnorm._core.histogram import Counts, Histogram
 from imgnorm._core.moments import Moments
 from imgnorm._core.pixels import Pixels, split
 from imgnorm._core.statistics import merged_parts
@@ -75,6 +78,9 @@ def _with_stretched_tables(
     _check_domains(measured, stretches, divisor, names)
     chain = stretching(stretches, divisor, nodata)
 
+    if _can_count(pixels, measured, spec, backend):
+        return _with_counted_levels(measured, pixels, nodata, spec, backend, chain)
+
     def measure_tile(index: tuple[slice, ...]) -> Measurement:
         tile = backend.stretched(pixels.select(index), chain)
         moments = Moments.concatenate(list(backend.moments(tile, None, kind.each_image)))
@@ -95,6 +101,44 @@ def _with_stretched_tables(
             covariance=merged_parts(measured.covariance, of_images.covariance),
         )
     return measured._replace(stretched=Moments.concatenate(rows))
+
+
+def _can_count(pixels: Pixels, measured: Measurement, spec: FitSpec, backend: Backend) -> bool:
+    """Tell whether the counts of the pixels' integer levels say all that the fit needs to know."""
+    values = pixels.values
+    if not isinstance(values, np.ndarray) or backend.name == "torch":
+        return False
+    if measured.kind.each_image or spec.covariance or not levels.is_small_integer(values):
+        return False
+    has_one_mask = pixels.missing is None or pixels.valid is None
+    # With fewer pixels than levels, it is quicker to stretch the pixels.
+    return has_one_mask and values.size >= values.shape[1] * 256**values.itemsize
+
+
+def _with_counted_levels(
+    measured: Measurement,
+    pixels: Pixels,
+    nodata: float | None,
+    spec: FitSpec,
+    backend: Backend,
+    chain: Chain,
+) -> Measurement:
+    """Count the levels, and stretch only those. That is twice as fast as stretching the pixels."""
+    lowest, highest = INTEGER_RANGES[measured.kind.source]
+    all_levels = np.arange(lowest, highest + 1, dtype=measured.kind.source)
+    (counts,) = levels.count_levels(pixels, nodata, lowest, len(all_levels), each_image=False)
+
+    is_seen = counts.any(axis=0)
+    weights = counts[:, is_seen].astype(np.float64)
+    seen = np.tile(all_levels[is_seen], (1, len(counts), 1))
+    (values,) = backend.stretched(Pixels(seen), chain).values
+
+    moments = Moments.of_values(values.T, weights.T).pool()
+    measured = measured._replace(stretched=Moments(*[field[None] for field in moments]))
+    if not spec.histogram:
+        return measured
+    tables = [Counts.of_values(v[w > 0], w[w > 0]) for v, w in zip(values, weights, strict=True)]
+    return measured._replace(histogram=Histogram(tuple(tables)))
 
 
 def _check_domains(

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from imgnorm._backends.cpu import blocks, curves, levels
+from imgnorm._backends.cpu import blocks, curves, levels, mixing
 from imgnorm._backends.cpu.apply import Launcher
 from imgnorm._backends.cpu.threads import run_tasks
 from imgnorm._core.affine import Affine, replace
@@ -64,7 +64,14 @@ class ChainWriter:
             self._look_up_integers(pixels, chain, out, n_threads)
         else:
             real = _arithmetic_type(chain, type_name(pixels.values), type_name(out))
-            self._write_tiles(pixels, chain, out, real, n_threads)
+            if (
+                _only_mixes(chain, pixels)
+                and mixing.can_mix(pixels.values, out)
+                and not self._in_place
+            ):
+                _mix_directly(pixels.values, chain, out, real, n_threads)
+            else:
+                self._write_tiles(pixels, chain, out, real, n_threads)
 
     def _write_tiles(
         self, pixels: Pixels, chain: Chain, out: np.ndarray, real: str, n_threads: int
@@ -165,6 +172,28 @@ class ChainWriter:
             fill = np.empty((1, out.shape[1], 1), out.dtype)
             self._write_affine(Pixels(np.full(fill.shape, np.nan)), chain.last, fill)
             np.copyto(out, fill[0, 0, 0], where=block.in_order(order).missing)
+
+
+def _only_mixes(chain: Chain, pixels: Pixels) -> bool:
+    """Tell whether a chain does no more to these pixels than to reorder, centre and mix them."""
+    if chain.mixing is None or chain.stretches is not None or chain.is_inverse:
+        return False
+    if pixels.missing is not None or chain.first.fills or chain.last.fills:
+        return False
+    gains = (to_numpy(chain.first.gain), to_numpy(chain.last.gain))
+    return chain.treats_pixels_alike and all((gain == 1).all() for gain in gains)
+
+
+def _mix_directly(
+    values: np.ndarray, chain: Chain, out: np.ndarray, real: str, n_threads: int
+) -> None:
+    assert chain.mixing is not None
+    # Reordering the constants has the effect of reordering the pixels.
+    columns = np.argsort(chain.first.order or range(out.shape[1]))
+    centre = chain.mixing.centre[columns].astype(real)
+    matrix = chain.mixing.matrix[:, columns].astype(real, order="C")
+    indices = split(out.shape, blocks.task_size(out.size, n_threads))
+    run_tasks(lambda at: mixing.mix(values[at], centre, matrix, out[at]), indices, n_threads)
 
 
 def _table_size(pixels: Pixels) -> int:

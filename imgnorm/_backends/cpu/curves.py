@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from imgnorm._backends.cpu.blocks import as_floats
+from imgnorm._backends.cpu.logarithm import log_in_place
 from imgnorm._core.chain import Chain, Mixing
 from imgnorm._core.distributions import (
     LANDMARK_TOLERANCE,
@@ -64,7 +65,13 @@ def _stretch(x: np.ndarray, stretch: Stretch) -> None:
         np.maximum(x, stretch.floor, out=x)
     if stretch.scale != 1:
         x /= stretch.scale
-    _CURVES[stretch.name](x, out=x)
+    if x.dtype == np.float32 and stretch.name in ("log", "log1p", "db"):
+        if stretch.name == "log1p":
+            x += 1  # float32 is chosen only where rounding at the size of 1 cannot show
+        for part in [x] if x.flags.c_contiguous else x:  # one channel is contiguous in each image
+            log_in_place(part)
+    else:
+        _CURVES[stretch.name](x, out=x)
     if stretch.name == "db":
         x *= DECIBELS
 

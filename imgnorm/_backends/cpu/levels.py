@@ -14,10 +14,14 @@ from imgnorm._core.arrays import INTEGER_RANGES, type_name
 from imgnorm._core.pixels import Pixels, as_rows
 
 
+def is_small_integer(values: np.ndarray) -> bool:
+    """Tell whether the kernels here can read these values."""
+    return type_name(values) in INTEGER_RANGES and is_direct(values)
+
+
 def can_look_up(values: np.ndarray, out: np.ndarray) -> bool:
     """Tell whether these values can index a table whose entries are then copied to ``out``."""
-    is_small_integer = type_name(values) in INTEGER_RANGES and is_direct(values)
-    return is_small_integer and is_kernel_safe(out) and out.itemsize <= 8
+    return is_small_integer(values) and is_kernel_safe(out) and out.itemsize <= 8
 
 
 def look_up(
@@ -67,12 +71,15 @@ def _look_up_kernel(source: str, bits: str, is_contiguous: bool) -> Callable[...
     return compile_kernel(look_up_rows, (source, bits, is_contiguous), signature)
 
 
-def count_levels(pixels: Pixels, nodata: float | None, lowest: int, n_levels: int) -> np.ndarray:
-    """Count each image's valid pixels at each level from ``lowest`` on, as ``(N, C, n_levels)``.
+def count_levels(
+    pixels: Pixels, nodata: float | None, lowest: int, n_levels: int, *, each_image: bool = True
+) -> np.ndarray:
+    """Count the valid pixels at each level from ``lowest`` on, as ``(N or 1, C, n_levels)``.
 
     No value may be outside those levels, and the pixels may have one mask at most.
     """
-    counts = np.zeros((*pixels.values.shape[:2], n_levels), np.int64)
+    n_images, n_channels = pixels.values.shape[:2]
+    counts = np.zeros((n_images if each_image else 1, n_channels, n_levels), np.int64)
     for plane in as_rows(pixels):
         variant, arguments = kernel_call(Pixels(*plane), nodata)
         _count_kernel(variant)(*arguments, lowest, counts)
@@ -88,9 +95,9 @@ def _count_kernel(variant: FitVariant) -> Callable[..., None]:
         n_images, n_channels, n_rows, width = x.shape
         step = source_step or x.strides[3] // x.itemsize
         mask_step = masks.strides[3] if has_mask else 0
-        for n in range(n_images):
-            for c in range(n_channels):
-                tally = pointer(counts, (n, c, -lowest))
+        for c in range(n_channels):
+            for n in range(n_images):
+                tally = pointer(counts, (min(n, len(counts) - 1), c, -lowest))
                 for row in range(n_rows):
                     pixels = pointer(x, (n, c, row, 0))
                     mask = pointer(masks, (n, c, row, 0))
