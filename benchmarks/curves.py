@@ -169,9 +169,9 @@ def whitening_rows() -> Iterator[Row]:
     rival = Rival("`PCA`", partial(pca.fit(table).transform, table), as_images)
     yield row("`WhiteningNormalizer.transform` on uint8", partial(norm.transform, X), [rival], 15)
 
-    cube = rng.integers(0, 4096, (1, 200, 256, 256), np.uint16)
+    cube = rng.integers(0, 4096, (1, 200, 512, 512), np.uint16)
     rival = Rival("`np.cov`", partial(np.cov, cube.reshape(200, -1), ddof=0))
-    name = "`WhiteningNormalizer.fit` on 200 bands of 256×256"
+    name = "`WhiteningNormalizer.fit` on 200 bands of 512×512"
     yield row(name, lambda: norm.fit(cube).covariance_, [rival], 1)
 
 

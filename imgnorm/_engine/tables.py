@@ -133,12 +133,23 @@ def _with_counted_levels(
     seen = np.tile(all_levels[is_seen], (1, len(counts), 1))
     (values,) = backend.stretched(Pixels(seen), chain).values
 
-    moments = Moments.of_values(values.T, weights.T).pool()
-    measured = measured._replace(stretched=Moments(*[field[None] for field in moments]))
+    measured = measured._replace(stretched=_moments_of_levels(values, weights))
     if not spec.histogram:
         return measured
     tables = [Counts.of_values(v[w > 0], w[w > 0]) for v, w in zip(values, weights, strict=True)]
     return measured._replace(histogram=Histogram(tuple(tables)))
+
+
+def _moments_of_levels(values: np.ndarray, weights: np.ndarray) -> Moments:
+    """Return ``(1, C)`` moments, given each channel's levels and their counts as ``(C, L)``."""
+    is_seen = weights > 0
+    values = np.where(is_seen, values, 0)  # an unseen level may be outside the curve's domain
+    weight = weights.sum(axis=1)
+    mean = (weights * values).sum(axis=1) / np.maximum(weight, 1)
+    squares = (weights * (values - mean[:, None]) ** 2).sum(axis=1)
+    minimum = values.min(axis=1, where=is_seen, initial=np.inf)
+    maximum = values.max(axis=1, where=is_seen, initial=-np.inf)
+    return Moments(*np.array([weight, mean, 0 * mean, squares, minimum, maximum])[:, None])
 
 
 def _check_domains(

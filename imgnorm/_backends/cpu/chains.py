@@ -12,7 +12,7 @@ import numpy as np
 from imgnorm._backends.cpu import blocks, curves, levels, mixing
 from imgnorm._backends.cpu.apply import Launcher
 from imgnorm._backends.cpu.threads import run_tasks
-from imgnorm._core.affine import Affine, replace
+from imgnorm._core.affine import replace
 from imgnorm._core.arrays import (
     INTEGER_RANGES,
     NARROW_TYPES,
@@ -79,20 +79,22 @@ class ChainWriter:
         """Take the pixels through the chain's steps in floats of the type ``real``."""
         tolerance = FLOAT64_TOLERANCE if type_name(pixels.values) == "float64" else 0.0
 
+        is_constant = chain.treats_pixels_alike
+
         def write_tile(index: Index) -> None:
-            part = chain.select(index[0])
+            part = chain if is_constant else chain.select(index[0])
             if part.valid is not None:
                 part = replace(part, valid=np.ascontiguousarray(part.valid))
             target = out[index]
             floats = np.empty(target.shape, real)
-            self._write_affine(pixels.select(index), part.first, floats)
+            self._write_end("first", pixels.select(index), part, floats)
             tile = floats.reshape(*floats.shape[:2], -1)
             with np.errstate(all="ignore"):  # a table also has levels outside a curve's domain
                 if chain.is_inverse:
                     tile = curves.undo_steps(tile, part)
                 else:
                     tile = curves.apply_steps(tile, part, tolerance)
-            self._write_affine(Pixels(tile.reshape(target.shape)), part.last, target)
+            self._write_end("last", Pixels(tile.reshape(target.shape)), part, target)
 
         uncut_axes = [1]
         if chain.matches_each_image:
@@ -103,11 +105,11 @@ class ChainWriter:
             n_threads = 1
         run_tasks(write_tile, split(out.shape, _TILE_SIZE, uncut_axes), n_threads)
 
-    def _write_affine(self, pixels: Pixels, affine: Affine, out: np.ndarray) -> None:
-        """Run the affine kernel on a tile. Most tiles are alike, and so share a launcher."""
+    def _write_end(self, end: str, pixels: Pixels, chain: Chain, out: np.ndarray) -> None:
+        """Apply the chain's "first" or "last" affine to a tile. Like tiles share a launcher."""
+        affine = getattr(chain, end)
         mask_form = None if pixels.missing is None else form_of(pixels.missing)
-        steps = (affine.nodata is None, affine.fills, affine.clip is None, affine.mirror is None)
-        key = (form_of(pixels.values), mask_form, form_of(out), steps, affine.per_image)
+        key = (end, form_of(pixels.values), mask_form, form_of(out))
         launcher = self._launchers.get(key)
         if launcher is None:
             launcher = cache_put(self._launchers, key, Launcher(pixels, affine, out, 1, False))
@@ -151,7 +153,7 @@ class ChainWriter:
             if nodata is not None:
                 matched[:, :, own_levels == nodata] = np.nan
             tables = np.empty(matched.shape, out.dtype)
-            self._write_affine(Pixels(matched), chain.last, tables)
+            self._write_end("last", Pixels(matched), chain, tables)
             self._look_up(block, tables, lowest, chain, out[index])
 
         # A task's images should still be in the cache when they are read again, as should their
@@ -170,7 +172,7 @@ class ChainWriter:
         if block.missing is not None:
             # The kernel rounds the fill value to the result's type, which NumPy may lack.
             fill = np.empty((1, out.shape[1], 1), out.dtype)
-            self._write_affine(Pixels(np.full(fill.shape, np.nan)), chain.last, fill)
+            self._write_end("last", Pixels(np.full(fill.shape, np.nan)), chain, fill)
             np.copyto(out, fill[0, 0, 0], where=block.in_order(order).missing)
 
 
