@@ -67,7 +67,8 @@ for command in ("fit photos -o n.json", "apply n.json photos -o out", "show n.js
     assert main(command.split()) == 0
 assert not {"torch", "matplotlib", "distributed"} & set(sys.modules)
 """
-    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+    environment = os.environ | {"PYTHONPATH": str(Path(imgnorm.__file__).parents[1])}
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, env=environment)
 
 
 @posix_only
