@@ -1,7 +1,10 @@
-"""The normalisers' base: a subclass says which ``Formula`` it means, and this does the rest."""
+"""The two base classes of the normalisers.
+
+``Transformer`` has the methods that follow from a ``Plan``, which the wrappers share too.
+``Normalizer`` adds the shared parameters, and makes the plan from a subclass's ``Formula``.
+"""
 
 import copy
-import re
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
@@ -25,6 +28,7 @@ from imgnorm._core.typing import Batched, Device, DType, Images, Keys
 from imgnorm._core.units import Units
 from imgnorm._engine.transform import Plan
 from imgnorm._estimators.caches import cached_plan, history_of
+from imgnorm._estimators.docstrings import with_shared_parameters
 from imgnorm._estimators.step import State, Step, is_frame, no_data
 from imgnorm._export import Constants, mean_std, to_display
 from imgnorm._sources import open_source
@@ -41,71 +45,42 @@ AnyTransformer = TypeVar("AnyTransformer", bound="Transformer")
 # Every normaliser, by its name in saved files. A class joins by giving ``saved_as``.
 NORMALIZERS: dict[str, Any] = {}
 
+# The fitted attributes that name the axes and the channels.
 NAMES = ("feature_names_in_", "_channel_labels", "_dimensions")
+# The public ones that describe the channels, which a wrapper shows as its own.
 CHANNELS = ("n_features_in_", "feature_names_in_")
 
 # These say how to compute and where to look, so normalisers that differ in them can still merge.
 _EXECUTION_PARAMETERS = ("copy", "backend", "device", "n_threads", "verbose", "key", "on_mismatch")
 
-_SHARED_PARAMETERS = """\
-stretch : str, Stretch or a list with one or None for each channel, default=None
-    A curve to apply first: ``"log"``, ``"log1p"``, ``"db"``, ``"sqrt"`` or ``"asinh"``. The
-    statistics, and any bounds to clip to, are then of the stretched values.
-layout : str, default="NCHW"
-    The input's axes, one letter each, such as ``"NHWC"``, ``"NHW"``, ``"CHW"`` or ``"NCDHW"``.
-    N counts images. Without C there is one channel.
-output_layout : str, default=None
-    The same letters in another order, to which C may be added. The result is contiguous in it.
-input_order : str, default=None
-    ``"BGR"`` for OpenCV's arrays. The statistics and the result are then RGB, as for files.
-dtype : str, NumPy dtype or torch dtype, default=None
-    The result's type. By default floats keep theirs, and integers give float32. ``"uint8"``
-    and ``"uint16"`` give an image: 0..1 becomes the type's full range, rounded and clipped.
-nodata : float or list of float, default=None
-    The input values that mark a missing pixel, as NaN always does. The inverse writes the first.
-fill_value : float, default=None
-    What missing pixels become, in the output's units. By default, NaN.
-copy : bool, default=True
-    If False, write into the input where its type, layout and flags allow it.
-backend : {"auto", "numpy", "torch"}, default="auto"
-    Compute where the data is, on the CPU kernels, or with torch on ``device``.
-device : str or torch.device, default=None
-    Where torch computes. Naming one implies ``backend="torch"``.
-n_threads : int, default=None
-    By default the usable cores, at most ``OMP_NUM_THREADS``, and one inside a DataLoader
-    worker or a Dask block.
-key : str, int or list of them, default=None
-    Where a record's images are. With it, X may also be a mapping, an ``.npz`` or a data frame.
-on_mismatch : {"raise", "warn", "ignore"}, default="raise"
-    What to do about input that is all but certainly not as described, such as 0..255 for 0..1.
-verbose : bool, default=False
-    Whether to show a progress bar while fitting.
-"""
-
 
 class Transformer(Step):
-    """The methods that follow from a ``Plan``."""
+    """The base of all normalisers and wrappers, with the methods that follow from a ``Plan``."""
 
     __metadata_request__transform: ClassVar = {"out": UNUSED}
     __metadata_request__inverse_transform: ClassVar = {"dtype": UNUSED}
     _can_jitter: ClassVar = False  # whether it has the mean and std that JitterNormalizer needs
-    # Private state beside the statistics, with its type. JSON holds it without the underscore.
+    # Private fitted attributes of plain types. JSON holds them without the leading underscore.
     _notes: ClassVar[dict[str, type]] = {"_channel_labels": list, "_dimensions": dict}
     _private_state = tuple(_notes)
     _statistics = NOTHING  # until a normaliser that learns has been fitted
 
     def __init_subclass__(cls, saved_as: str | None = None, **kwargs: Any) -> None:
+        """Register a class that gives the name which saved files know it by."""
         super().__init_subclass__(**kwargs)
         if saved_as is not None:
             NORMALIZERS[saved_as] = cls
 
     def _build_plan(self) -> Plan:
+        """Check the parameters, and make the plan of ``transform``."""
         raise NotImplementedError
 
     def _plan(self) -> Plan:
+        """Return the plan of ``transform``, which is kept until the estimator changes."""
         return cached_plan(self, None, self._build_plan_with_history)
 
     def _build_plan_with_history(self) -> Plan:
+        """Make the plan, with the memory of the ranges that earlier plans were given."""
         plan = self._build_plan()
         return replace(plan, history=history_of(self, plan.formula.units.max_value))
 
@@ -130,8 +105,10 @@ class Transformer(Step):
             The same kind of thing as X, on the same device.
         """
         plan = self._plan()
-        if out is None and (result := plan.repeat(X)) is not None:
-            return result
+        if out is None:
+            result = plan.repeat(X)
+            if result is not None:
+                return result
         return self._open(X, plan).apply(plan, out)
 
     @overload
@@ -158,6 +135,7 @@ class Transformer(Step):
         return self._open(Y, plan).apply(plan)
 
     def _inverse_plan(self, dtype: DType) -> Plan:
+        """Return the plan of ``inverse_transform`` to the type ``dtype``."""
         name = parse_dtype(dtype, INVERSE_TYPES)
 
         def build() -> Plan:
@@ -194,10 +172,13 @@ class Transformer(Step):
         return self._module(parameters.check_flag("plain", plain))
 
     def _module(self, plain: bool) -> "Normalize | PlainNormalize":
+        """Make the torch module. Its classes are imported here, since arrays need no torch."""
         from imgnorm._modules.normalize import module_from
         from imgnorm._modules.plain import PlainNormalize
 
-        return PlainNormalize([self._plan().formula]) if plain else module_from(self._plan())
+        if plain:
+            return PlainNormalize([self._plan().formula])
+        return module_from(self._plan())
 
     def mean_std(self, max_value: float | None = 1) -> Constants:
         """Give the constants for torchvision, timm, albumentations, Hugging Face and the like.
@@ -234,55 +215,75 @@ class Transformer(Step):
         return to_display(self._plan(), self._fitted_statistics(), Y)
 
     def _fitted_statistics(self) -> Statistics:
+        """Return what has been learned, which for a wrapper is what its normaliser has."""
         return self._statistics
 
     def _open(self, X: Images, plan: Plan) -> Source:
-        """X as a source, with any named axes and channels in the fitted order."""
+        """Open X as a source, with any named axes and channels in the fitted order."""
         if not plan.inverse:
             self._check_columns(X)
         align = self._aligner(plan)
         return open_source(align(X), plan.source_layout, key=plan.key, align=align)
 
     def _aligner(self, plan: Plan) -> Callable[[Any], Any]:
-        names = self._names(None if plan.inverse else plan.formula.units)
-        layout, on_mismatch = plan.source_layout, plan.formula.options.on_mismatch
-        return partial(aligned, layout=layout, names=names, on_mismatch=on_mismatch)
+        """Make the function that puts a ``DataArray``'s axes and channels in the fitted order."""
+        # The input of an inverse is a result, and so has the model's channel order already.
+        units = None if plan.inverse else plan.formula.units
+        return partial(
+            aligned,
+            layout=plan.source_layout,
+            names=self._names(units),
+            on_mismatch=plan.formula.options.on_mismatch,
+        )
 
     def _names(self, units: Units | None) -> Names:
-        """The labels are kept in the model's order, and given in that of input in these units."""
+        """Return what ``fit`` found the axes and the channels to be called.
+
+        The channels are in the order of input in these ``units``, or else in the model's order.
+        """
         state = vars(self)
         labels = state.get("_channel_labels", ())
-        if labels and units and (order := units.channel_order(len(labels))):
-            labels = [labels[channel] for channel in np.argsort(order)]
+        if labels and units is not None:
+            order = units.channel_order(len(labels))
+            if order is not None:
+                labels = [labels[channel] for channel in np.argsort(order)]
         return Names(state.get("_dimensions", {}), labels)
 
     def _names_after(self, X: Images, names: Names, units: Units, resume: bool) -> State:
-        """What the axes and channels are called, if a data frame or a ``DataArray`` has said."""
+        """Return the fitted attributes that name the axes and channels, once X has been seen.
+
+        A data frame or a ``DataArray`` gives names. With ``resume``, any earlier names stay.
+        """
         if resume:
             self._check_columns(X)
-            if kept := self._picked(NAMES):
-                return kept
+            earlier = self._picked(NAMES)
+            if earlier:
+                return earlier
         elif is_frame(X) and getattr(self, "key", None) is None:
             return self._columns_of(X)
-        state: State = {"_dimensions": dict(names.dimensions)} if any(names) else {}
+
+        state: State = {}
+        if names.dimensions or names.labels:
+            state["_dimensions"] = dict(names.dimensions)
         if names.labels:
             order = units.channel_order(len(names.labels)) or range(len(names.labels))
             state["_channel_labels"] = [names.labels[channel] for channel in order]
         return state
 
     def _saved_params(self) -> State:
-        """Those that JSON holds in another form than they were given in."""
+        """Return the parameters that JSON holds in another form than they were given in."""
         return {}
 
     def _saved_state(self) -> tuple[State, State]:
-        """The ``"fitted"`` and ``"internal"`` sections of its JSON."""
+        """Return the ``"fitted"`` and ``"internal"`` sections of the JSON."""
         raise NotImplementedError
 
     def _restore(self: AnyTransformer, fitted: State, internal: State) -> AnyTransformer:
-        """Take those sections back, checking them and the parameters."""
+        """Become fitted as the two sections of the JSON say, checking them and the parameters."""
         raise NotImplementedError
 
     def _check_alike(self, others: Sequence["Transformer"]) -> None:
+        """Check that the others have this class, and parameters that allow a merge."""
         ours = self._meaning()
         for other in others:
             if type(other) is not type(self):
@@ -291,7 +292,7 @@ class Transformer(Step):
                     "Pass normalisers of one class, as separate arguments."
                 )
             for name, theirs in other._meaning().items():
-                if not _same(ours.get(name), theirs):
+                if not _are_equal(ours.get(name), theirs):
                     raise ValueError(
                         f"Cannot merge normalisers with different parameters: {name} is "
                         f"{ours.get(name)!r} in one and {theirs!r} in another. Make them the same."
@@ -301,18 +302,18 @@ class Transformer(Step):
         """Return the parameters that must agree in a merge, each in one spelling."""
         meaning = {}
         for name, value in self.get_params().items():
-            own_name = name.split("__")[-1]
-            if own_name == "dtype":
+            inner_name = name.split("__")[-1]  # a wrapper lists "normalizer__dtype"
+            if inner_name == "dtype":
                 meaning[name] = parse_dtype(value, OUTPUT_TYPES)
-            elif own_name == "stretch":
+            elif inner_name == "stretch":
                 meaning[name] = stretch_to_plain(check_stretch(value))
-            elif own_name not in _EXECUTION_PARAMETERS and not isinstance(value, Step):
+            elif inner_name not in _EXECUTION_PARAMETERS and not isinstance(value, Step):
                 meaning[name] = value
         return meaning
 
 
 def plan_of(normalizer: object) -> Plan:
-    """For code outside the estimators that transforms as one of them does."""
+    """Return a normaliser's plan, for other code that transforms as it does."""
     if not isinstance(normalizer, Transformer):
         raise TypeError(f"normalizer must be one of imgnorm's normalisers; got {normalizer!r:.80}.")
     return normalizer._plan()
@@ -324,22 +325,26 @@ def check_result_type(plan: Plan) -> None:
     report(formula.options.on_mismatch, mismatch.wrong_result_type(formula), RangeWarning)
 
 
-def merge_in_order(own: AnyTransformer, parts: list[AnyTransformer]) -> AnyTransformer:
-    """The parts' merge, which is the same whoever makes it, with the parameters of ``own``."""
-    for rank, part in enumerate(parts[1:], 1):
+def merge_in_order(local: AnyTransformer, parts: list[AnyTransformer]) -> AnyTransformer:
+    """Merge the normalisers of all ranks, and give the result the parameters of ``local``.
+
+    Every rank merges them in the same order, and so gets exactly the same statistics.
+    """
+    first, *others = parts
+    for rank, part in enumerate(others, 1):
         try:
-            parts[0]._check_alike((part,))
+            first._check_alike((part,))
         except (TypeError, ValueError) as error:
             raise type(error)(f"Ranks 0 and {rank} differ. {error}") from None
     try:
-        return own._with_state_of(parts[0].merge(*parts[1:]))
+        return local._with_state_of(first.merge(*others))
     except ValueError as error:
         raise type(error)(f"The data of the ranks cannot be merged. {error}") from None
 
 
 @dataclass(eq=False, repr=False)
 class Normalizer(Transformer):
-    """The shared parameters, and fitting for the normalisers that learn nothing."""
+    """A normaliser with the shared parameters. Its ``fit`` records the channels, and no more."""
 
     _: KW_ONLY
     layout: str = "NCHW"
@@ -357,16 +362,7 @@ class Normalizer(Transformer):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        before, marker, after = (cls.__doc__ or "").partition("{shared parameters}")
-        if marker:
-            indent = before[before.rfind("\n") :]
-            entries = {each.split()[0]: each for each in re.split(r"\n(?=\w)", _SHARED_PARAMETERS)}
-            new = [
-                entry
-                for name, entry in entries.items()
-                if hasattr(cls, name) and f" {name} : " not in before
-            ]
-            cls.__doc__ = before + indent.join("\n".join(new).splitlines()) + after
+        cls.__doc__ = with_shared_parameters(cls)
 
     def _formula(self, options: Options) -> Formula:
         """Check the parameters of this class, and say what they and the statistics mean."""
@@ -377,6 +373,7 @@ class Normalizer(Transformer):
         return self._formula(self._options()).units
 
     def _options(self) -> Options:
+        """Check and return the parameters that say how images come in and go out."""
         return Options.checked(
             self.layout,
             self.output_layout,
@@ -388,18 +385,20 @@ class Normalizer(Transformer):
         )
 
     def _backend(self) -> Backend:
+        """Check and return the parameters that say where to compute."""
         parameters.check_flag("copy", self.copy)
         return Backend.checked(self.backend, self.device, self.n_threads)
 
     def _build_plan(self) -> Plan:
+        """Make the plan from the subclass's formula, adding what the checks and messages need."""
         formula = self._formula(self._options())
-        n_channels = formula.n_channels or getattr(self, "n_features_in_", None)
-        expected = formula.expected._replace(has_max_value=hasattr(self, "max_value"))
+        # If each image is mapped by its own pixels, its file may declare any scale and offset.
+        scales = () if formula.measures_each_image else tuple(self._statistics.scales)
         formula = replace(
             formula,
-            n_channels=n_channels,
-            expected=expected,
-            scales=() if formula.measures_each_image else tuple(self._statistics.scales),
+            n_channels=formula.n_channels or getattr(self, "n_features_in_", None),
+            expected=formula.expected._replace(has_max_value=hasattr(self, "max_value")),
+            scales=scales,
             owner=type(self).__name__,
         )
         return Plan(formula, self._backend(), copy=bool(self.copy))
@@ -421,16 +420,21 @@ class Normalizer(Transformer):
         return self._replace_fitted(self._recorded(X, resume=False))
 
     def partial_fit(self: Self, X: Images, y: object = None) -> Self:
-        """As ``fit``, but X must have the channels that earlier calls had."""
-        return self._replace_fitted(self._recorded(X, resume=hasattr(self, "n_features_in_")))
+        """Do as ``fit`` does, but X must have the channels that earlier calls had."""
+        resume = hasattr(self, "n_features_in_")
+        return self._replace_fitted(self._recorded(X, resume))
 
     def _recorded(self, X: Images, resume: bool) -> State:
+        """Return the fitted attributes that describe X. With ``resume``, X must suit the last."""
         known = self if resume else self._unfitted()
         plan = known._build_plan()
         plan.backend.check_device()
         n_channels = _count_channels(known._open(X, plan), plan, may_be_empty=resume)
-        recorded = {} if n_channels is None else {"n_features_in_": n_channels}
-        return recorded | self._names_after(X, names_of(X, self.layout), plan.formula.units, resume)
+
+        state: State = {}
+        if n_channels is not None:
+            state["n_features_in_"] = n_channels
+        return state | self._names_after(X, names_of(X, self.layout), plan.formula.units, resume)
 
     def merge(self: Self, *others: Self) -> Self:
         """Make a new normaliser, as if fitted on all the data that these have seen.
@@ -447,19 +451,30 @@ class Normalizer(Transformer):
             None of the originals is changed.
         """
         self._check_alike(others)
-        fitted = [each for each in (self, *others) if hasattr(each, "n_features_in_")]
+        return self._merge_of([each for each in (self, *others) if each._has_seen_data()])
+
+    def _has_seen_data(self) -> bool:
+        """Tell whether a fit has left anything for a merge."""
+        return hasattr(self, "n_features_in_")
+
+    def _merge_of(self: Self, fitted: Sequence[Self]) -> Self:
+        """Merge normalisers that are known to have seen data, and to have these parameters."""
         self._check_names(fitted)
         return copy.copy(self)._replace_fitted(self._merged_state(fitted))
 
     def _check_names(self, fitted: Sequence["Normalizer"]) -> None:
+        """Check that the normalisers which have names for their channels have the same."""
         _check_same("feature_names_in_", fitted)
-        labels = [own for each in fitted if (own := each._names(None).labels)]
-        for theirs in labels[1:]:
-            report(self.on_mismatch, other_labels(labels[0], theirs))
+        labels = [each._names(None).labels for each in fitted]
+        given = [each for each in labels if each]
+        for theirs in given[1:]:
+            report(self.on_mismatch, other_labels(given[0], theirs))
 
     def _merged_state(self: Self, fitted: Sequence[Self]) -> State:
+        """Return the fitted attributes of a merge, each from the first normaliser that has it."""
         _check_same("n_features_in_", fitted)
-        return copy.deepcopy(dict(ChainMap(*[each._fitted_state() for each in fitted])))
+        states = [each._fitted_state() for each in fitted]
+        return copy.deepcopy(dict(ChainMap(*states)))
 
     def _saved_params(self) -> State:
         params = {"dtype": parse_dtype(self.dtype, OUTPUT_TYPES)}
@@ -468,20 +483,24 @@ class Normalizer(Transformer):
         return params
 
     def _plain_stretch(self) -> Any:
+        """Return ``stretch`` as strings, numbers, lists and dicts."""
         return stretch_to_plain(check_stretch(self.stretch))
 
     def _saved_state(self) -> tuple[State, State]:
-        notes = {name[1:]: value for name, value in self._picked(self._notes).items()}
+        notes = {name.removeprefix("_"): value for name, value in self._picked(self._notes).items()}
         return self._picked(CHANNELS), notes
 
     def _restore(self: Self, fitted: State, internal: State) -> Self:
-        state, is_fitted, internal = {}, bool(fitted or internal), dict(internal)
+        internal = dict(internal)
+        state = {}
         for name, kind in self._notes.items():
-            if (key := name[1:]) in internal:
+            key = name.removeprefix("_")
+            if key in internal:
                 state[name] = internal.pop(key)
                 if not isinstance(state[name], kind):
                     raise ValueError(f"{key} must be a {kind.__name__}. Delete it, or fit again.")
-        if is_fitted:
+        # One that learns nothing has only notes after a fit on files, which it does not read.
+        if fitted or internal:
             state |= self._restored_state(fitted, internal) | _channel_state(fitted)
         self._replace_fitted(state)._check_usable()
         self.__dict__ = migrations.upgrade_channel_labels(vars(self), self._units)
@@ -492,16 +511,18 @@ class Normalizer(Transformer):
         self.__dict__ = migrations.upgrade_channel_labels(vars(self), self._units)
 
     def _restored_state(self, fitted: State, internal: State) -> State:
-        """What a subclass has saved beside the channels."""
+        """Check the saved sections, and return a subclass's attributes beside the channels."""
         check_keys("fitted", fitted, ["n_features_in_"], CHANNELS)
         check_keys("internal", internal)
         return {}
 
     def _check_usable(self) -> None:
-        """Find now what ``transform`` would, unless that takes more data or another file."""
+        """Raise now what ``transform`` would, unless more data or another file could mend it."""
         self._backend()
-        n_channels = self._formula(self._options()._replace(on_mismatch="ignore")).n_channels
-        if n_channels not in (None, n_fitted := getattr(self, "n_features_in_", n_channels)):
+        options = self._options()._replace(on_mismatch="ignore")
+        n_channels = self._formula(options).n_channels
+        n_fitted = getattr(self, "n_features_in_", n_channels)
+        if n_channels is not None and n_channels != n_fitted:
             raise ValueError(
                 f"n_features_in_ is {n_fitted}, but the parameters are for {n_channels} channels. "
                 "Make them agree."
@@ -509,6 +530,7 @@ class Normalizer(Transformer):
 
 
 def _channel_state(fitted: State) -> State:
+    """Check the saved number and names of the channels, and return them as attributes."""
     n_channels = read_count("n_features_in_", fitted["n_features_in_"], least=1)
     if "feature_names_in_" not in fitted:
         return {"n_features_in_": n_channels}
@@ -519,30 +541,38 @@ def _channel_state(fitted: State) -> State:
 
 
 def _count_channels(source: Source, plan: Plan, may_be_empty: bool) -> int | None:
-    """Those of the first batch. Streams and files stay unread."""
-    layout, expected = plan.source_layout, plan.formula.n_channels
+    """Return the number of channels in X's first image, and check it against the formula's.
+
+    Streams and files are not read. For them it is the formula's number, which may be None.
+    """
+    formula = plan.formula
     for batch in source.peek():
         if batch is None or batch.colour is not None:  # a grey picture may count as RGB
-            return expected
-        batch.check_channels(layout, expected, plan.formula.owner)
-        if expected is None and (method := plan.formula.per_image):
-            batch.check_shape(plan.formula.options, per_image=method.per_channel)
-        if batch.length("N") or batch.name != "X" or may_be_empty:
+            return formula.n_channels
+        batch.check_channels(plan.source_layout, formula.n_channels, formula.owner)
+        if formula.n_channels is None and formula.per_image is not None:
+            batch.check_shape(formula.options, per_image=formula.per_image.per_channel)
+        is_all_of_x = batch.name == "X"
+        if batch.length("N") > 0 or not is_all_of_x or may_be_empty:
             return batch.length("C")
     if not may_be_empty:
         raise no_data()
-    return expected
+    return formula.n_channels
 
 
 def _check_same(name: str, normalizers: Sequence[Normalizer]) -> None:
+    """Check that an attribute is equal in all the normalisers that have it."""
     values = [getattr(each, name) for each in normalizers if hasattr(each, name)]
-    if not all(_same(values[0], value) for value in values):
+    if not all(_are_equal(values[0], value) for value in values):
         raise ValueError(
             f"Cannot merge normalisers fitted on different channels: {name} is {values}."
         )
 
 
-def _same(a: object, b: object) -> bool:
-    a, b = to_numpy(a), to_numpy(b)
-    numbers = a.dtype.kind in "biuf" and b.dtype.kind in "biuf"
-    return np.array_equal(a, b, equal_nan=True) if numbers else a.tolist() == b.tolist()
+def _are_equal(a: object, b: object) -> bool:
+    """Tell whether two values are equal, be they lists, arrays or tensors. NaN equals NaN."""
+    ours = to_numpy(a)
+    theirs = to_numpy(b)
+    if ours.dtype.kind in "biuf" and theirs.dtype.kind in "biuf":
+        return np.array_equal(ours, theirs, equal_nan=True)
+    return ours.tolist() == theirs.tolist()

@@ -1,4 +1,7 @@
-"""What is kept for an estimator between calls. It is outside the estimator, which must pickle."""
+"""What is kept for an estimator between calls: plans, locks and checked settings.
+
+It is held outside the estimator, by weak references, so that pickles and copies have none of it.
+"""
 
 import os
 import threading
@@ -26,32 +29,44 @@ from imgnorm._estimators.step import State, Step
 Settings = tuple[FitSpec, Options, Backend]
 
 _IMMUTABLE_TYPES = frozenset([type(None), bool, int, float, str])
-# No plan reads these.
+# No plan reads these attributes, so an edit inside them need not be noticed.
 _REPORTS = ("var_", "std_", "data_min_", "data_max_", "n_pixels_seen_", "_learned_with")
+# FAT, the coarsest file system in use, records the time of a change to this many seconds.
+_FILE_CLOCK_TICK = 2
 
 
 class _Snapshot:
-    """An estimator's attributes, with copies of those that can change in place."""
+    """An estimator's attributes at one moment, and the plans that were built from them.
+
+    It holds copies of the attributes that can change in place, so that even an edit such as
+    ``norm.mean_[0] = 0`` is noticed.
+    """
 
     def __init__(self, estimator: Step) -> None:
         self.plans: dict[Hashable, Plan] = {}
         attributes = vars(estimator).copy()  # another thread may be deriving more
         self.values = list(attributes.values())
-        self._arrays, self._steps, self._others = [], [], []
+
+        self._arrays = []
+        self._steps = []
+        self._others = []
         for name, value in attributes.items():
             if name in _REPORTS:
                 continue
-            if type(value) is np.ndarray and value.dtype.kind in "fiu" and value.flags.c_contiguous:
+            if _is_contiguous_numbers(value):
                 self._arrays.append((value, value.shape, bytearray(value.data)))
             elif isinstance(value, Step):
                 self._steps.append((value, _Snapshot(value)))
             elif not is_immutable(value):
-                self._others.append((value, _by_value(value)))
-        self._file = getattr(estimator, "_file_to_read", lambda: None)()
-        self._file_stamp = self._file and _stamp_of(self._file)
+                self._others.append((value, _comparable_copy(value)))
+
+        self._file = None
+        if hasattr(estimator, "_file_to_read"):
+            self._file = estimator._file_to_read()
+        self._file_stamp = _stamp_of(self._file) if self._file else None
 
     def matches(self, estimator: Step) -> bool:
-        """Even ``norm.mean_[0] = 0`` is noticed."""
+        """Tell whether the estimator is as it was. This runs in every call of transform."""
         values = estimator.__dict__.values()
         if len(values) != len(self.values) or not all(map(is_, values, self.values)):
             return False
@@ -61,19 +76,21 @@ class _Snapshot:
         for step, snapshot in self._steps:
             if not snapshot.matches(step):
                 return False
-        if self._file and self._file_stamp != _stamp_of(self._file):
-            return False
-        return not self._others or all(_by_value(value) == copy for value, copy in self._others)
+        for value, earlier in self._others:
+            if _comparable_copy(value) != earlier:
+                return False
+        return not self._file or self._file_stamp == _stamp_of(self._file)
 
 
 @dataclass
 class Run:
-    """Calls to ``partial_fit``, between which nothing else has changed the estimator."""
+    """A series of calls to ``partial_fit``, between which nothing else changed the estimator."""
 
     params: tuple[object, ...]
     statistics: Statistics = NOTHING
+    # The fitted attributes that are the same after every call, such as the number of channels.
     state: State = field(default_factory=dict)
-    # By the form of X: a function that adds it to the statistics, if there is one.
+    # For each shape, strides and type of X: a fast function that adds it, if there is one.
     functions: dict[Hashable, Callable[..., Statistics] | None] = field(default_factory=dict)
 
 
@@ -88,18 +105,20 @@ if hasattr(os, "register_at_fork"):
 
 
 def lock_of(estimator: Step) -> "threading.RLock":
-    """Held through ``partial_fit``."""
+    """Return the lock that makes threads take turns in this estimator's ``partial_fit``."""
     return _locks.get(estimator) or _locks.setdefault(estimator, threading.RLock())
 
 
 def cached_plan(estimator: Step, key: Hashable, build: Callable[[], Plan]) -> Plan:
-    """It is kept for as long as nothing in the estimator changes."""
+    """Return the plan under ``key``. It is built again once anything in the estimator changes."""
     snapshot = _snapshots.get(estimator)
     if snapshot is None or not snapshot.matches(estimator):
-        snapshot = _snapshots[estimator] = _Snapshot(estimator)
+        snapshot = _Snapshot(estimator)
+        _snapshots[estimator] = snapshot
     plan = snapshot.plans.get(key)
     if plan is None:
-        plan = snapshot.plans[key] = build()
+        plan = build()
+        snapshot.plans[key] = plan
     return plan
 
 
@@ -111,66 +130,101 @@ def history_of(estimator: Step, max_value: object) -> History:
 
 
 def keep_plans(estimator: Step) -> None:
-    """After a change that no plan depends on, made right after a plan was asked for."""
-    if snapshot := _snapshots.get(estimator):
+    """Keep the plans through a change of an attribute that none of them depends on.
+
+    Call it only right after asking for a plan, or it would also hide an earlier change.
+    """
+    snapshot = _snapshots.get(estimator)
+    if snapshot is not None:
         snapshot.values = list(vars(estimator).values())
 
 
 def current_run(estimator: Step, statistics: Statistics) -> Run:
-    """The one that left these statistics under the present parameters, or else a new one."""
+    """Return the run that left these statistics under the present parameters, or start one."""
     kind: type = type(estimator)
-    run, params = _runs.get(estimator), _parameter_getter(kind)(estimator)
+    params = _parameter_getter(kind)(estimator)
+    run = _runs.get(estimator)
     if run is None or run.statistics is not statistics or not all(map(is_, params, run.params)):
-        run = _runs[estimator] = Run(params)
+        run = Run(params)
+        _runs[estimator] = run
     return run
 
 
 def cached_settings(estimator: Step, key: Hashable, check: Callable[[], Settings]) -> Settings:
-    """Checking parameters takes as long as measuring an image, so plain ones are checked once."""
+    """Return the result of ``check``, which is called only once for immutable parameters.
+
+    Checking the parameters takes as long as measuring a small image.
+    """
     kind: type = type(estimator)
     params = _parameter_getter(kind)(estimator)
+    # The types are part of the key because 1 equals True, and only one of them may be valid.
     key = (kind, key, params, tuple(map(type, params)))
     try:
         return _settings[key]
     except (KeyError, TypeError):  # a list or an array has no hash
         pass
-    return cache_put(_settings, key, check()) if is_immutable(params) else check()
+    if not is_immutable(params):
+        return check()
+    return cache_put(_settings, key, check())
 
 
 def have_same_params(a: Step, b: Step) -> bool:
-    """Of one class. Two lists or arrays count as different."""
+    """Tell whether two estimators of one class are sure to have the same parameters.
+
+    Lists and arrays are not compared, so two of them count as different.
+    """
     kind: type = type(a)
-    pairs = zip(*map(_parameter_getter(kind), (a, b)), strict=True)
-    return all(x is y or (is_immutable((x, y)) and x == y) for x, y in pairs)
+    get_params = _parameter_getter(kind)
+    for ours, theirs in zip(get_params(a), get_params(b), strict=True):
+        if ours is theirs:
+            continue
+        if not is_immutable((ours, theirs)) or ours != theirs:
+            return False
+    return True
 
 
 @lru_cache(maxsize=64)
 def _parameter_getter(kind: type) -> Callable[[object], tuple[object, ...]]:
+    """Make a function that reads a class's parameters, far faster than ``get_params``."""
     return attrgetter(*[each.name for each in fields(kind)])
 
 
 def _stamp_of(path: str) -> object:
-    """A file that is newer than the coarsest clock's tick could change again unseen."""
+    """Return a value that differs once the file has changed."""
     try:
         status = Path(path).stat()
     except OSError:
         return None
-    is_fresh = abs(time.time() - status.st_mtime) < 2
-    return object() if is_fresh else (status.st_ino, status.st_size, status.st_mtime_ns)
+    if abs(time.time() - status.st_mtime) < _FILE_CLOCK_TICK:
+        # It could change again and keep its time, so this stamp equals no other.
+        return object()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def is_immutable(value: object) -> bool:
+    """Tell whether a value is known never to change in place."""
     if type(value) is tuple:
         return all(map(is_immutable, value))
     return type(value) in _IMMUTABLE_TYPES or isinstance(value, Statistics | Stretch)
 
 
-def _by_value(value: Any) -> object:
+def _is_contiguous_numbers(value: object) -> bool:
+    """Tell whether a value is an array whose memory can be compared as it lies."""
+    return type(value) is np.ndarray and value.dtype.kind in "fiu" and value.flags.c_contiguous
+
+
+def _comparable_copy(value: Any) -> object:
+    """Return something that is equal to a later result only if the value has not changed."""
     if isinstance(value, list | tuple):
-        return [item if type(item) in _IMMUTABLE_TYPES else _by_value(item) for item in value]
-    if is_tensor(value):  # reading one on a device would wait for it
-        return value.tolist() if value.is_cpu or value.is_inference() else value._version
+        return [
+            item if type(item) in _IMMUTABLE_TYPES else _comparable_copy(item) for item in value
+        ]
+    if is_tensor(value):
+        if value.is_cpu or value.is_inference():
+            return value.tolist()
+        # Reading it would wait for the device, so go by torch's count of writes to it.
+        return value._version
     if hasattr(value, "__array__"):
         array = np.asarray(value)
         return array.shape, array.dtype, array.tobytes()
-    return id(value)  # which the snapshot holds on to
+    return id(value)  # The snapshot keeps the value alive, so no other can get its id.

@@ -25,10 +25,13 @@ class ConstantNormalizer(Normalizer):
     """The base of the normalisers whose mean and std are given. Fitting only describes X."""
 
     _can_jitter = True
-    _notes: ClassVar = {**Normalizer._notes, "_input_type": str}
+    _notes: ClassVar = {**Normalizer._notes, "_input_type": str, "_takes_any_channels": bool}
     _private_state = tuple(_notes)
 
-    _input_type: str | None = None
+    _input_type: str | None = None  # the integer type that ``fit`` saw, under max_value="auto"
+    # Set in the place of ``n_features_in_``, if neither the constants nor the fitted data say how
+    # many channels there are. Files and streams do not, since ``fit`` leaves them unread.
+    _takes_any_channels = False
 
     @property
     def mean_(self) -> np.ndarray:
@@ -40,21 +43,33 @@ class ConstantNormalizer(Normalizer):
         """The standard deviation of each channel, in the model's units and order."""
         return self._for_each_channel(self._fitted_formula().std)
 
+    def _has_seen_data(self) -> bool:
+        return super()._has_seen_data() or self._takes_any_channels
+
     def _fitted_formula(self) -> Formula:
-        if not hasattr(self, "n_features_in_"):
+        """Return the formula, or refuse before ``fit``, as scikit-learn expects of ``mean_``."""
+        if not self._has_seen_data():
             raise NotFittedError(f"This {type(self).__name__} has mean_ and std_ only after fit.")
         return self._plan().formula
 
     def _for_each_channel(self, values: np.ndarray) -> np.ndarray:
         # A read-only view, since an edit to it would not reach transform.
-        return np.broadcast_to(values, self.n_features_in_)
+        """Repeat a single constant for each channel, or give it once if their number is unknown."""
+        n_channels = self._plan().formula.n_channels or 1
+        # A read-only view, since an edit to it would not reach transform.
+        return np.broadcast_to(values, n_channels)
 
     def _fitted_type(self) -> str | None:
         return read_input_type(self._input_type)
 
     def _recorded(self, X: Images, resume: bool) -> State:
+        """Record the channels, and the integer type of X if all its images have the same."""
         state = super()._recorded(X, resume)
-        plan = (self if resume else self._unfitted())._build_plan()
+        if "n_features_in_" not in state:
+            state["_takes_any_channels"] = True
+
+        known = self if resume else self._unfitted()
+        plan = known._build_plan()
         types = {self._input_type} if resume else set()
         for batch in self._unfitted()._open(X, plan).peek():
             if batch is None:  # a file or a stream, which is not read
@@ -63,6 +78,7 @@ class ConstantNormalizer(Normalizer):
         return state | _common_input_type(types)
 
     def _merged_state(self, fitted: Sequence["ConstantNormalizer"]) -> State:
+        """Merge the records, keeping the input's type only if all have seen the same."""
         state = super()._merged_state(fitted)
         state.pop("_input_type", None)
         return state | _common_input_type({each._input_type for each in fitted})
@@ -103,7 +119,8 @@ class FixedNormalizer(ConstantNormalizer, saved_as="FixedNormalizer"):
     Attributes
     ----------
     mean_, std_ : ndarray of shape (n_channels,)
-        The constants, in the model's units and order, after ``fit``.
+        The constants, in the model's units and order, after ``fit``. If they are single numbers
+        and ``fit`` was given files or a stream, which it does not read, the shape is ``(1,)``.
     n_features_in_ : int
         The number of channels that ``fit`` saw.
 
@@ -142,7 +159,8 @@ class FixedNormalizer(ConstantNormalizer, saved_as="FixedNormalizer"):
         FixedNormalizer
             With ``max_value="auto"``.
         """
-        return cls(**PRESETS[parameters.check_choice("The preset", name, [*PRESETS])] | overrides)
+        parameters.check_choice("The preset", name, list(PRESETS))
+        return cls(**(PRESETS[name] | overrides))
 
     @classmethod
     def from_config(cls, source: object, **overrides: Any) -> "FixedNormalizer":
@@ -161,7 +179,8 @@ class FixedNormalizer(ConstantNormalizer, saved_as="FixedNormalizer"):
         -------
         FixedNormalizer
         """
-        return cls(**read_model_config(source, overrides.get("on_mismatch", "raise")) | overrides)
+        params = read_model_config(source, overrides.get("on_mismatch", "raise"))
+        return cls(**(params | overrides))
 
     def _formula(self, options: Options) -> Formula:
         return fixed_formula(
@@ -260,5 +279,6 @@ class VGG16MeanSubtractor(ConstantNormalizer, saved_as="VGG16MeanSubtractor"):
 def _preset_formula(
     preset: str, options: Options, max_value: object, input_order: str | None
 ) -> Formula:
+    """Make the formula of a model whose constants are known to centre its input."""
     constants = PRESETS[preset] | {"max_value": max_value, "input_order": input_order}
     return replace(fixed_formula(options, **constants), is_centred=True)

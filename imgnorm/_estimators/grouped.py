@@ -1,8 +1,11 @@
-"""A normaliser for each site, plate, camera or scan."""
+"""``GroupedNormalizer``: a normaliser for each site, plate, camera or scan.
+
+A *member* is the fitted copy of ``normalizer`` that serves one group.
+"""
 
 import copy
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, overload
 
 import numpy as np
@@ -82,6 +85,10 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
     by: str | int | None = None
     unknown: str = "raise"
 
+    if TYPE_CHECKING:
+        groups_: list[Label] = field(init=False)
+        normalizers_: dict[Label, Learner] = field(init=False)
+
     __metadata_request__fit: ClassVar = {"groups": True}
     __metadata_request__partial_fit: ClassVar = {"groups": True}
     __metadata_request__transform: ClassVar = {"groups": True}
@@ -115,7 +122,7 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
             raise no_data()
         for label, member in members.items():
             member._check_enough_pixels(member._statistics, f"Group {label!r}")
-        return self._holding(members)
+        return self._set_members(members)
 
     def partial_fit(
         self,
@@ -128,7 +135,8 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
     ) -> "GroupedNormalizer":
         """Learn from more data, which may bring new groups. The arguments are those of ``fit``."""
         with lock_of(self):
-            return self._holding(self._members | self._learn(X, sample_weight, mask, groups))
+            learned = self._learn(X, sample_weight, mask, groups)
+            return self._set_members(self._members | learned)
 
     @overload
     def transform(
@@ -153,7 +161,8 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
     ) -> Any:
         """Find the input of type ``dtype`` that would give Y. ``groups`` is as for ``fit``."""
         # All the groups give one type, so that it does not depend on which of them are in Y.
-        if dtype is None and len({each._fitted_type() for each in self._members.values()}) > 1:
+        types = {member._fitted_type() for member in self._members.values()}
+        if dtype is None and len(types) > 1:
             return self._apply(Y, groups, lambda member: replace(member._plan(), inverse=True))
         return self._apply(Y, groups, lambda member: member._inverse_plan(dtype))
 
@@ -210,9 +219,10 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
                 parts.setdefault(label, []).append(each._member(label))
         if not parts:
             raise NotFittedError("None of these normalisers has seen any data. Fit one first.")
-        merged = {label: self._learner()._unfitted().merge(*own) for label, own in parts.items()}
-        self._learner()._check_names(list(merged.values()))
-        return self._detached()._holding(merged)
+        blank = self._learner()._unfitted()
+        merged = {label: blank.merge(*members) for label, members in parts.items()}
+        blank._check_names(list(merged.values()))
+        return self._detached()._set_members(merged)
 
     @property
     def pooled_(self) -> Learner:
@@ -239,9 +249,11 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
 
     @property
     def _members(self) -> dict[Label, Learner]:
+        """Each group's fitted normaliser, in the order of ``groups_``. It is empty before a fit."""
         return vars(self).get("normalizers_", {})
 
     def _fitted_labels(self) -> list[Label]:
+        """Return the groups' labels, or refuse before a fit."""
         if not self._members:
             raise NotFittedError("This GroupedNormalizer has no groups yet. Call fit first.")
         return list(self._members)
@@ -250,7 +262,7 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
         return True
 
     def _learner(self) -> Learner:
-        """Asking for it checks the parameters."""
+        """Check this wrapper's parameters, and return ``normalizer``."""
         if not (isinstance(self.normalizer, Learner) and self.normalizer._requires_fit()):
             raise TypeError(
                 "normalizer must be one that learns, such as ZNormalizer() or RobustNormalizer(); "
@@ -267,49 +279,60 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
         return self.normalizer
 
     def _member(self, label: Label) -> Learner:
-        """What a group has learned, with the parameters that ``normalizer`` has now."""
-        member, learner = self._members[label], self.normalizer
-        if type(member) is not type(learner):
+        """Return a group's normaliser, with the parameters that ``normalizer`` has now."""
+        member = self._members[label]
+        if type(member) is not type(self.normalizer):
             raise NotFittedError("normalizer has been replaced by another kind. Fit again.")
-        return member if have_same_params(member, learner) else learner._with_state_of(member)
+        if have_same_params(member, self.normalizer):
+            return member
+        return self.normalizer._with_state_of(member)
 
     def _learn(
         self, X: Images, sample_weight: object, mask: object, groups: object
     ) -> dict[Label, Learner]:
-        """The groups that X has, as they are after it. Nothing is changed here."""
-        blank, members = self._learner()._unfitted(), self._members
+        """Return the members of X's groups as they are after X, without changing this wrapper."""
+        blank = self._learner()._unfitted()
         if groups is not None and self.by is not None and not is_array_like(X):
             raise ValueError(
                 f"Both by={self.by!r} and groups say what the groups are. Leave one out. If groups "
                 "is meant for a splitter, call set_fit_request(groups=False) and "
                 "set_transform_request(groups=False)."
             )
-        known = self._member(next(iter(members))) if members else blank
 
         def earlier(label: Label) -> Statistics:
-            return self._member(label)._current_statistics() if label in members else NOTHING
+            if label not in self._members:
+                return NOTHING
+            return self._member(label)._current_statistics()
 
-        like = known._accumulator(known._current_statistics())
+        # The groups share their channels and their names, so any one of them can check X.
+        was_fitted = bool(self._members)
+        reference = self._member(self.groups_[0]) if was_fitted else blank
+        like = reference._accumulator(reference._current_statistics())
         accumulator = GroupedAccumulator(like, earlier, sample_weight)
         X, accumulator.labels = find_groups(X, groups, self.by, accumulator.options)
-        names = known._measure(X, accumulator, mask, resume=bool(members))
+        names = reference._measure(X, accumulator, mask, resume=was_fitted)
+
         learned: dict[Label, Learner] = {}
         for label, statistics in accumulator.finish_groups().items():
             # Deriving the first group's attributes shows whether the parameters suit the data.
-            state = known._state_for(statistics, lazily=bool(learned))
+            # The others can wait, which saves a fit of many small groups much of its time.
+            is_first = not learned
+            state = reference._state_for(statistics, lazily=not is_first)
             learned[label] = copy.copy(blank)._replace_fitted(state | names)
         return learned
 
-    def _holding(self, members: dict[Label, Learner]) -> "GroupedNormalizer":
+    def _set_members(self, members: dict[Label, Learner]) -> "GroupedNormalizer":
+        """Become fitted with these members, if they agree in their channels. Return the wrapper."""
         if not members:
             return self
         labels = sorted_labels(members)
         if any(member._statistics.n_channels == 3 for member in members.values()):
             members = {label: member._in_colour() for label, member in members.items()}
-        counts = {member._statistics.n_channels: label for label, member in members.items()}
-        if len(counts) > 1:
-            found = " and ".join(f"group {label!r} has {n}" for n, label in counts.items())
-            raise ValueError(f"Channel counts differ: {found}. Fit them separately.")
+        label_by_count = {member._statistics.n_channels: label for label, member in members.items()}
+        if len(label_by_count) > 1:
+            found = [f"group {label!r} has {count}" for count, label in label_by_count.items()]
+            raise ValueError(f"Channel counts differ: {' and '.join(found)}. Fit them separately.")
+
         state = {"groups_": labels, "normalizers_": {label: members[label] for label in labels}}
         return self._replace_fitted(state | members[labels[0]]._picked(CHANNELS))
 
@@ -338,8 +361,9 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
         positions = {label: position for position, label in enumerate(distinct)}
 
         def next_terms(n_images: int) -> GroupFormulas:
-            own = [positions.get(label, 0) for label in labels.take(n_images)]  # 0 for no image
-            return GroupFormulas(formulas, np.array(own, int))
+            # An absent image has no label, and any position will do for it.
+            taken = [positions.get(label, 0) for label in labels.take(n_images)]
+            return GroupFormulas(formulas, np.array(taken, int))
 
         return source.apply(plan, out, next_terms)
 
@@ -369,30 +393,47 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
         )
 
     def _with_state_of(self, other: "GroupedNormalizer") -> "GroupedNormalizer":
-        members = {k: self.normalizer._with_state_of(v) for k, v in other._members.items()}
-        return self._detached()._holding(members)
+        """Return a copy with these parameters, and with what ``other``'s groups have learned."""
+        members = {
+            label: self.normalizer._with_state_of(member)
+            for label, member in other._members.items()
+        }
+        return self._detached()._set_members(members)
 
     def _saved_params(self) -> State:
+        """Save ``normalizer`` without anything that it has learned, which the groups never use."""
         return {"normalizer": self._learner()._unfitted()}
 
     def _saved_state(self) -> tuple[State, State]:
-        """Lists, since JSON's keys could not be integers."""
-        labels = list(self._members)
-        states = [self._member(label)._saved_state() for label in labels]
-        if not states:
+        """Save the members in lists beside the labels, since JSON's keys cannot be integers."""
+        if not self._members:
             return {}, {}
-        fitted, internal = map(list, zip(*states, strict=True))
-        return {"groups_": labels, "normalizers_": fitted}, {"normalizers": internal}
+        fitted: State = {"groups_": list(self._members), "normalizers_": []}
+        internal: State = {"normalizers": []}
+        for label in self._members:
+            member_fitted, member_internal = self._member(label)._saved_state()
+            fitted["normalizers_"].append(member_fitted)
+            internal["normalizers"].append(member_internal)
+        return fitted, internal
 
     def _restore(self, fitted: State, internal: State) -> "GroupedNormalizer":
+        """Make each group's member from its entries in the saved lists."""
         learner = self._learner()
         if not (fitted or internal):
             return self
         check_keys("fitted", fitted, ["groups_", "normalizers_"])
         check_keys("internal", internal, ["normalizers"])
         labels = as_labels(fitted["groups_"])
-        states = fitted["normalizers_"], internal["normalizers"]
-        if not isinstance(labels, list) or {len(set(labels)), *map(len, states)} != {len(labels)}:
+        lengths = {len(fitted["normalizers_"]), len(internal["normalizers"])}
+        if (
+            not isinstance(labels, list)
+            or len(set(labels)) < len(labels)
+            or lengths != {len(labels)}
+        ):
             raise ValueError("groups_ must be a list with a different label for each normaliser.")
-        members = [copy.copy(learner)._restore(*state) for state in zip(*states, strict=True)]
-        return self._holding(dict(zip(labels, members, strict=True)))
+
+        members = {}
+        entries = zip(labels, fitted["normalizers_"], internal["normalizers"], strict=True)
+        for label, member_fitted, member_internal in entries:
+            members[label] = copy.copy(learner)._restore(member_fitted, member_internal)
+        return self._set_members(members)

@@ -2,9 +2,9 @@
 
 import copy
 import threading
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,8 +25,14 @@ from imgnorm._estimators.caches import keep_plans, lock_of
 from imgnorm._estimators.learner import Learner
 from imgnorm._estimators.step import State
 
+# The wrapper's parameters that, if they are set, overrule those of its normaliser.
 _PASSED_ON = ("key", "input_order", "on_mismatch")
-_counting = threading.Lock()
+
+# Each image draws a contrast, an illumination and a mirror.
+_DRAWS_PER_IMAGE = 3
+
+# Gives each call of ``augment`` a number of its own, whichever thread makes it.
+_counter_lock = threading.Lock()
 
 
 @dataclass(eq=False, repr=False)
@@ -83,8 +89,11 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
     input_order: str | None = None
     on_mismatch: str | None = None
 
+    if TYPE_CHECKING:
+        normalizer_: Normalizer = field(init=False)
+
     _private_state = ("_n_draws",)
-    _n_draws = 0
+    _n_draws = 0  # the calls of ``augment`` so far, which seed the next with ``random_state``
 
     def fit(
         self,
@@ -93,10 +102,10 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
         sample_weight: ArrayLike | None = None,
         mask: Images | None = None,
     ) -> "JitterNormalizer":
-        """Fit a fresh copy of ``normalizer``. One that learns nothing ignores the last two."""
+        """Fit a fresh copy of ``normalizer``. Only one that learns uses weights and masks."""
         self._jitter()
-        inner = self._keyed(clone(self.normalizer))
-        return self._holding(inner.fit(X, y, **_metadata(inner, sample_weight, mask)))
+        inner = self._with_overrides(clone(self.normalizer))
+        return self._set_inner(inner.fit(X, y, **_fit_arguments(inner, sample_weight, mask)))
 
     def partial_fit(
         self,
@@ -109,13 +118,14 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
         self._jitter()
         with lock_of(self):
             inner = copy.copy(self._inner())
-            inner.partial_fit(X, y, **_metadata(inner, sample_weight, mask))
-            return self._holding(inner, self._n_draws)
+            inner.partial_fit(X, y, **_fit_arguments(inner, sample_weight, mask))
+            return self._set_inner(inner, self._n_draws)
 
     def merge(self, *others: "JitterNormalizer") -> "JitterNormalizer":
-        """As ``normalizer``'s ``merge``. The others may have another ``random_state``."""
+        """Merge as ``normalizer`` does. The others may have another ``random_state``."""
         self._check_alike(others)
-        return self._detached()._holding(self._inner().merge(*[each._inner() for each in others]))
+        merged = self._inner().merge(*[each._inner() for each in others])
+        return self._detached()._set_inner(merged)
 
     def augment(self, X: Images, return_params: bool = False) -> Any:
         """Normalise images, each with a contrast, an illumination and a mirror of its own.
@@ -135,21 +145,25 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
             ``"contrast"``, ``"illumination"`` and ``"mirror"``, with a value for each image, and
             for each None in a list. Only with ``return_params``.
         """
-        plan, jitter = self._plan(), self._jitter()
-        with _counting:
-            call = self._n_draws = self._n_draws + 1
+        plan = self._plan()
+        jitter = self._jitter()
+        with _counter_lock:
+            self._n_draws += 1
+            call = self._n_draws
             keep_plans(self)
         generator = generator_for_call(self._seed(), call)
-        drawn = [np.empty((3, 0))]
+        drawn = [np.empty((_DRAWS_PER_IMAGE, 0))]
 
         def draw(n_images: int) -> JitterDraws:
-            drawn.append(generator.random((n_images, 3)).T)
-            return jitter.from_uniform(drawn[-1])
+            # Image by image, so that the draws do not depend on how X is cut into batches.
+            uniform = generator.random((n_images, _DRAWS_PER_IMAGE)).T
+            drawn.append(uniform)
+            return jitter.from_uniform(uniform)
 
         try:
             Y = self._open(X, plan).apply(plan, next_terms=draw)
         except BaseException:
-            with _counting:  # a call that fails uses up no draws
+            with _counter_lock:  # a call that fails uses up no draws
                 if self._n_draws == call:  # no later call has started
                     self._n_draws -= 1
             raise
@@ -161,21 +175,24 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
         return Y, params
 
     def _module(self, plain: bool) -> Any:
+        """Make the torch module, which jitters in training mode unless it is plain."""
         from imgnorm._modules.normalize import module_from
 
-        plan, jitter = self._plan(), self._jitter()
+        plan = self._plan()
+        jitter = self._jitter()
         if not plain:
-            return module_from(plan, jitter, None if self.random_state is None else self._seed())
+            seed = None if self.random_state is None else self._seed()
+            return module_from(plan, jitter, seed)
         if jitter.max_contrast or jitter.max_illumination or jitter.mirror == "random":
             raise ValueError("A plain module cannot jitter. Use to_torch() without plain.")
         return super()._module(plain)
 
     def _inner(self) -> Normalizer:
-        """The parameters that ``normalizer`` has now, with what its copy has learned."""
+        """Return a normaliser with the parameters of ``normalizer``, and its copy's statistics."""
         fitted = getattr(self, "normalizer_", None)
         if fitted is None or type(fitted) is not type(self.normalizer):
-            return self._keyed(self.normalizer)
-        return self._keyed(self.normalizer._with_state_of(fitted))
+            return self._with_overrides(self.normalizer)
+        return self._with_overrides(self.normalizer._with_state_of(fitted))
 
     def _check_columns(self, X: Images) -> None:
         if hasattr(X, "columns"):
@@ -184,24 +201,30 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
     def _names(self, units: Units | None) -> Names:
         return vars(self).get("normalizer_", self.normalizer)._names(units)
 
-    def _keyed(self, inner: Normalizer) -> Normalizer:
-        given = {name: value for name in _PASSED_ON if (value := getattr(self, name)) is not None}
-        return copy.copy(inner).set_params(**given) if given else inner
+    def _with_overrides(self, inner: Normalizer) -> Normalizer:
+        """Return the normaliser, or a copy with the parameters that this wrapper overrules."""
+        values = {name: getattr(self, name) for name in _PASSED_ON}
+        given = {name: value for name, value in values.items() if value is not None}
+        if not given:
+            return inner
+        return copy.copy(inner).set_params(**given)
 
     def _saved_params(self) -> State:
-        """Only the one that is in use, so that there is no second copy to edit by mistake."""
+        """Save only the normaliser that is in use, so that there is no other to edit by mistake."""
         return {"normalizer": self._inner()}
 
     def _saved_state(self) -> tuple[State, State]:
         return {}, {"n_draws": self._n_draws}
 
     def _restore(self, fitted: State, internal: State) -> "JitterNormalizer":
+        """Restore the count of draws, and ``normalizer_`` if the saved normaliser was fitted."""
         self._jitter()
         check_keys("the fitted state of a JitterNormalizer", fitted)
         check_keys("internal", internal, optional=["n_draws"])
-        n_draws, inner = read_count("n_draws", internal.get("n_draws", 0)), self.normalizer
-        if hasattr(inner, "n_features_in_"):
-            return self.set_params(normalizer=clone(inner))._holding(inner, n_draws)
+        n_draws = read_count("n_draws", internal.get("n_draws", 0))
+        inner = self.normalizer
+        if inner._has_seen_data():
+            return self.set_params(normalizer=clone(inner))._set_inner(inner, n_draws)
         return self._replace_fitted({"_n_draws": n_draws} if n_draws else {})
 
     def _fitted_type(self) -> str | None:
@@ -210,14 +233,16 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
     def _fitted_statistics(self) -> Statistics:
         return self._inner()._statistics
 
-    def _holding(self, inner: Normalizer, n_draws: int = 0) -> "JitterNormalizer":
+    def _set_inner(self, inner: Normalizer, n_draws: int = 0) -> "JitterNormalizer":
+        """Become fitted with ``inner`` as ``normalizer_``, and return this wrapper."""
         state = {"normalizer_": inner, "_n_draws": n_draws}
         return self._replace_fitted(state | inner._picked(CHANNELS))
 
     def _with_state_of(self, other: "JitterNormalizer") -> "JitterNormalizer":
-        return self._detached()._holding(self._inner()._with_state_of(other._inner()))
+        return self._detached()._set_inner(self._inner()._with_state_of(other._inner()))
 
     def _seed(self) -> int:
+        """Return ``random_state`` if it is a number, and else draw a seed from it."""
         state = self.random_state
         if isinstance(state, Integral):
             return int(state)
@@ -226,9 +251,11 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
         return int(check_random_state(state).randint(2**63, dtype=np.int64))
 
     def _wraps_a_normalizer(self) -> bool:
+        """Tell whether ``normalizer`` is of a class that has a mean and a std to jitter."""
         return isinstance(self.normalizer, Transformer) and self.normalizer._can_jitter
 
     def _jitter(self) -> Jitter:
+        """Check this wrapper's parameters, and return those that say how to draw."""
         if not self._wraps_a_normalizer():
             names = [name for name, cls in NORMALIZERS.items() if cls._can_jitter]
             raise TypeError(
@@ -245,13 +272,14 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
             raise ValueError(f"mirror must be True, False or 'random'; got {self.mirror!r}.")
         if self.mirror and "W" not in str(self.normalizer.layout):
             raise ValueError(f"mirror needs a layout with W; got {self.normalizer.layout!r}.")
-        return Jitter(
-            contrast,
-            parameters.check_positive("max_illumination", self.max_illumination, or_zero=True),
-            "random" if self.mirror == "random" else bool(self.mirror),
+        illumination = parameters.check_positive(
+            "max_illumination", self.max_illumination, or_zero=True
         )
+        mirror = "random" if self.mirror == "random" else bool(self.mirror)
+        return Jitter(contrast, illumination, mirror)
 
     def _build_plan(self) -> Plan:
+        """Make the plan of ``transform``: the normaliser's, scaled and perhaps mirrored."""
         mirror = self._jitter().mirror is True
         plan = self._inner()._plan()
         owner = type(self).__name__
@@ -269,6 +297,7 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
 
 
 def _check_random_state(state: object) -> None:
+    """Check that a value can seed the draws."""
     is_seed = isinstance(state, Integral) and not isinstance(state, bool) and int(state) >= 0
     if not (is_seed or isinstance(state, np.random.RandomState | np.random.Generator | None)):
         raise ValueError(
@@ -277,5 +306,8 @@ def _check_random_state(state: object) -> None:
         )
 
 
-def _metadata(inner: Normalizer, sample_weight: object, mask: object) -> State:
-    return {"sample_weight": sample_weight, "mask": mask} if isinstance(inner, Learner) else {}
+def _fit_arguments(inner: Normalizer, sample_weight: object, mask: object) -> State:
+    """Return the weights and the mask as keywords, unless the normaliser learns nothing."""
+    if not isinstance(inner, Learner):
+        return {}
+    return {"sample_weight": sample_weight, "mask": mask}

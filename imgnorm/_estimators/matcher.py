@@ -1,6 +1,6 @@
 """``HistogramMatcher``, which gives every image the distribution of a reference."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, overload
 
 import numpy as np
@@ -75,6 +75,9 @@ class HistogramMatcher(Learner, saved_as="HistogramMatcher"):
     """
 
     method: str = "exact"
+
+    if TYPE_CHECKING:
+        landmarks_: np.ndarray = field(init=False)
 
     # Unrequested, so that a Pipeline can still give a mask to another step.
     __metadata_request__transform: ClassVar = {"mask": False}

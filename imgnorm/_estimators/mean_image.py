@@ -6,7 +6,8 @@ keeps a copy of it.
 
 import os
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -76,6 +77,9 @@ class MeanImageSubtractor(Learner, saved_as="MeanImageSubtractor"):
     std: ArrayLike = 1.0
     crop: bool = False
     model_order: str | None = None
+
+    if TYPE_CHECKING:
+        mean_image_: np.ndarray = field(init=False)
 
     _can_jitter = True
     _private_state = (*Learner._private_state, "_order_unknown", "_copied_from")

@@ -1,7 +1,12 @@
-"""Images of different sizes in one batch."""
+"""Padding images of different sizes into one batch, and taking them out again.
 
-from dataclasses import KW_ONLY, dataclass, replace
-from typing import TYPE_CHECKING, Any
+Each image lies in the top left of its *slot*, which is its place along the batch's N axis.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -73,51 +78,85 @@ def pad_images(
         raise TypeError(
             "Expected a list of images, but got a Padded. unpad_images gives its images as a list."
         )
-    plan = None if normalizer is None else _plan_of(normalizer, layout)
-    layout = layout if plan is None else plan.source_layout
+    plan = None
+    result_layout = layout
+    if normalizer is not None:
+        plan = _plan_of(normalizer, layout)
+        layout = plan.source_layout
+        result_layout = plan.target_layout
+
     entries = _read_entries(images, layout, plan, normalizer)
-    axes, shape, dtype, like = _common_slot(entries, plan)
-    pad_value = check_pad_value(pad_value, dtype)
+    common = _common_slot(entries, plan)
+    pad_value = check_pad_value(pad_value, common.dtype)
     sizes = _sizes_of(entries)
     height, width = batch_size(sizes, size, snap_size_to, entries)
 
-    target = layout if plan is None else plan.target_layout
-    letters = batch_axes(axes, target)
-    lengths = dict(zip(axes, shape, strict=True)) | {"N": len(entries), "H": height, "W": width}
-    batch = outputs.allocate(on_host_as_array(like), dtype, tuple(lengths[a] for a in letters))
-
-    def fill(n: int, batch: Array, plan: Plan | None) -> None:
-        entry, (h, w) = entries[n], sizes[n].tolist()
-        if entry is not None and plan is not None:
-            plan.write_into(entry, batch, slot(letters, n, h, w))
-        elif entry is not None:
-            batch[slot(letters, n, h, w)] = entry.values
-        for margin in margins(letters, n, h, w):
-            batch[margin] = pad_value
+    axes = batch_axes(common.axes, result_layout)
+    lengths = dict(zip(common.axes, common.shape, strict=True))
+    lengths |= {"N": len(entries), "H": height, "W": width}
+    shape = tuple(lengths[letter] for letter in axes)
+    batch = outputs.allocate(on_host_as_array(common.example), common.dtype, shape)
 
     tensors = [entry.values for entry in entries if entry and is_tensor(entry.values)]
     if plan is not None and _runs_on_kernels(plan, batch, tensors):
-        # A thread for each image: threads that shared one would wait on the same page faults.
-        entries = [e and e._replace(values=on_host_as_array(e.values)) for e in entries]
-        n_threads = thread_count(plan.backend.n_threads, batch.size)
-        share = max(n_threads // len(entries), 1)
-        backend = plan.backend._replace(n_threads=share)
-        each = plan if n_threads == 1 else replace(plan, backend=backend)
-        run_tasks(lambda n: fill(n, batch, each), range(len(entries)), n_threads // share)
-        batch = view_as_tensor(batch) if tensors else batch
+        _fill_on_threads(batch, axes, entries, plan, pad_value)
     else:
-        batch = view_as_tensor(batch) if tensors and not is_tensor(batch) else batch
-        for n in range(len(entries)):
-            fill(n, batch, plan)
-    return Padded(batch, view_as_tensor(sizes) if is_tensor(batch) else sizes)
+        if tensors and not is_tensor(batch):
+            batch = view_as_tensor(batch)  # so that gradients can flow into it
+        for position, entry in enumerate(entries):
+            _fill_slot(batch, axes, position, entry, plan, pad_value)
+
+    if not tensors:
+        return Padded(batch, sizes)
+    if not is_tensor(batch):
+        batch = view_as_tensor(batch)
+    return Padded(batch, view_as_tensor(sizes))
+
+
+def _fill_slot(
+    batch: Array, axes: str, position: int, entry: Batch | None, plan: Plan | None, pad_value: float
+) -> None:
+    """Write one image into its slot, normalised by any plan, and pad the rest of the slot."""
+    height, width = _size_of(entry)
+    if entry is not None:
+        index = slot(axes, position, height, width)
+        if plan is None:
+            batch[index] = entry.values
+        else:
+            plan.write_into(entry, batch, index)
+    for margin in margins(axes, position, height, width):
+        batch[margin] = pad_value
+
+
+def _fill_on_threads(
+    batch: np.ndarray, axes: str, entries: list[Batch | None], plan: Plan, pad_value: float
+) -> None:
+    """Fill all the slots, giving each thread whole images where there are enough.
+
+    Threads that shared an image would wait on the same page faults.
+    """
+    n_threads = thread_count(plan.backend.n_threads, batch.size)
+    threads_per_image = max(n_threads // len(entries), 1)
+    if n_threads > 1:
+        plan = replace(plan, backend=plan.backend._replace(n_threads=threads_per_image))
+
+    def fill(position: int) -> None:
+        entry = entries[position]
+        if entry is not None:
+            entry = entry._replace(values=on_host_as_array(entry.values))
+        _fill_slot(batch, axes, position, entry, plan, pad_value)
+
+    run_tasks(fill, range(len(entries)), n_threads // threads_per_image)
 
 
 def _runs_on_kernels(plan: Plan, batch: Array, tensors: list[Array]) -> bool:
-    on_host = isinstance(batch, np.ndarray) and type_name(batch) != "bfloat16"
-    return on_host and plan.backend.name != "torch" and not any(map(is_tracked, tensors))
+    """Tell whether the CPU kernels will write the batch, and torch need not follow it."""
+    is_on_host = isinstance(batch, np.ndarray) and type_name(batch) != "bfloat16"
+    return is_on_host and plan.backend.name != "torch" and not any(map(is_tracked, tensors))
 
 
 def _plan_of(normalizer: Any, layout: str) -> Plan:
+    """Return the plan of an estimator or a module, whose layout must agree with any given."""
     if is_instance(normalizer, "imgnorm._modules.normalize", "Normalize"):
         from imgnorm._modules.normalize import plan_of_module
 
@@ -184,9 +223,13 @@ def valid_mask(sizes: Any, shape: tuple[int, int]) -> Array:
             [False, False, False]]])
     """
     mask = np.zeros((len(sizes), *_check_size("shape", shape)), bool)
-    for index in filter(None, slots(Padded(mask, sizes), "NHW")[1]):
-        mask[index] = True
-    return view_as_tensor(mask).to(sizes.device) if is_tensor(sizes) else mask
+    _, indices = slots(Padded(mask, sizes), "NHW")
+    for index in indices:
+        if index is not None:
+            mask[index] = True
+    if is_tensor(sizes):
+        return view_as_tensor(mask).to(sizes.device)
+    return mask
 
 
 @dataclass(eq=False, repr=False)
@@ -223,29 +266,36 @@ class ImagePadder(Step):
     size: tuple[int, int] | None = None
     layout: str = "NCHW"
 
+    if TYPE_CHECKING:
+        size_: tuple[int, int] = field(init=False)
+
     def fit(self, X: Images, y: object = None) -> "ImagePadder":
         """Find the size to pad to. X is anything that ``pad_images`` takes, or a ``Padded``."""
         return self._replace_fitted({"size_": self._size_for(X, (0, 0))})
 
     def partial_fit(self, X: Images, y: object = None) -> "ImagePadder":
-        """As ``fit``, but the size never shrinks."""
+        """Do as ``fit`` does, but never let the size shrink."""
         with lock_of(self):
             size = self._size_for(X, getattr(self, "size_", (0, 0)))
             return self._replace_fitted({"size_": size})
 
     def transform(self, X: Images) -> Array:
         """Pad the images into one array or tensor. One that is too large is an error."""
-        size = getattr(self, "size_", None) if self.size is None else self.size
+        size = self.size
         if size is None:
-            raise NotFittedError("This ImagePadder has no size yet. Call fit, or pass size.")
-        images = unpad_images(X.images, X.sizes, layout=self.layout) if isinstance(X, Padded) else X
-        batch = pad_images(images, self.pad_value, self.snap_size_to, size=size, layout=self.layout)
-        return batch.images
+            if not hasattr(self, "size_"):
+                raise NotFittedError("This ImagePadder has no size yet. Call fit, or pass size.")
+            size = self.size_
+        if isinstance(X, Padded):
+            X = unpad_images(X.images, X.sizes, layout=self.layout)
+        return pad_images(
+            X, self.pad_value, self.snap_size_to, size=size, layout=self.layout
+        ).images
 
     def _size_for(self, X: Images, least: tuple[int, int]) -> tuple[int, int]:
+        """Return the size that holds X's images, and is no smaller than ``least`` unless fixed."""
         entries = _read_entries(X, self.layout, None)
-        _, _, dtype, _ = _common_slot(entries, None)
-        check_pad_value(self.pad_value, dtype)
+        check_pad_value(self.pad_value, _common_slot(entries, None).dtype)
         height, width = batch_size(_sizes_of(entries), self.size, self.snap_size_to, entries)
         if self.size is not None:
             return height, width
@@ -261,32 +311,43 @@ class ImagePadder(Step):
 def _read_entries(
     images: Any, layout: str, plan: Plan | None, normalizer: object = None
 ) -> list[Batch | None]:
+    """Read the images, each as a ``Batch`` without N, and with None for an absent one."""
     check_layouts(layout)
     if "H" not in layout or "W" not in layout:
         raise ValueError(f"Padding needs a layout with H and W; got {layout!r}.")
-    align = normalizer._aligner(plan) if plan and isinstance(normalizer, Transformer) else unchanged
+
+    align: Callable[[Any], Any] = unchanged
+    if plan is not None and isinstance(normalizer, Transformer):
+        align = normalizer._aligner(plan)
     images = align(images)
     is_array = is_array_like(images) and not is_column_of_files(images)
     if is_array or is_numbers(images):
+        # A batch is taken apart along its first axis, which must therefore be N.
         if "N" in layout[1:] and not isinstance(images, list | tuple):
             raise ValueError(f"Pass a list of images: a batch in layout={layout!r} is not one.")
         images = iter(images)
+
     key = None if plan is None else plan.key
-    found = open_source(images, layout, "images", key=key, align=align).images(plan)
-    entries = [
-        None if each is None else _as_one_image(each, layout, plan is None) for each in found
-    ]
+    source = open_source(images, layout, "images", key=key, align=align)
+    entries: list[Batch | None] = []
+    for image in source.images(plan):
+        if image is None:
+            entries.append(None)
+        else:
+            entries.append(_as_one_image(image, layout, may_lack_channels=plan is None))
     present = [entry for entry in entries if entry is not None]
     if not present:
         raise ValueError("There is no image to take the type and channels from: pass at least one.")
-    colour = any(entry.length("C") == 3 for entry in present)
-    if colour or (plan is not None and plan.formula.n_channels == 3):
+
+    # Grey pictures become RGB beside colour ones, and for a normaliser of three channels.
+    has_colour = any(entry.length("C") == 3 for entry in present)
+    if has_colour or (plan is not None and plan.formula.n_channels == 3):
         return [None if entry is None else entry.in_colour() for entry in entries]
     return entries
 
 
 def _as_one_image(image: ArraySource, layout: str, may_lack_channels: bool) -> Batch:
-    """Label maps are padded too."""
+    """Read one image. An array that is one axis short may be a label map, which has no C."""
     image.layout = layout.replace("N", "")
     is_plain = may_lack_channels and type(image) is ArraySource
     if is_plain and np.ndim(image.X) == len(image.layout) - 1:
@@ -294,38 +355,60 @@ def _as_one_image(image: ArraySource, layout: str, may_lack_channels: bool) -> B
     return image.batch()
 
 
-def _common_slot(
-    entries: list[Batch | None], plan: Plan | None
-) -> tuple[str, tuple[int, ...], str, Array]:
-    """The axes, shape and type that every entry has in its slot, and one of their arrays."""
-    first = None
-    for entry in filter(None, entries):
-        x = entry.values
-        if plan is None and entry.missing is not None:
-            raise ValueError(
-                f"{entry.name} is masked, and a batch is not. Fill it, or normalise it."
-            )
-        axes, shape, dtype = plan.describe(entry) if plan else (entry.axes, x.shape, type_name(x))
-        traits = {
-            "rank": len(axes),
-            "channel count": entry.length("C"),
-            "size beside H and W": [n for a, n in zip(axes, shape, strict=True) if a not in "HW"],
-            "type": dtype,
-            "device": f"{x.device}" if is_tensor(x) else "none, as a NumPy array",
-        }
-        first = first or (entry, traits, (axes, tuple(shape), dtype, x))
-        for trait, value in traits.items():
-            if value != first[1][trait]:
+class _Slot(NamedTuple):
+    """What an image is like in the batch, after any normalising and before padding."""
+
+    axes: str
+    shape: tuple[int, ...]
+    dtype: str
+    example: Array  # the image as it was given, for its kind and its device
+
+
+def _common_slot(entries: list[Batch | None], plan: Plan | None) -> _Slot:
+    """Describe the first image's slot, after checking that the others differ only in size."""
+    first, *others = [entry for entry in entries if entry is not None]
+    common = _slot_of(first, plan)
+    expected = _traits_of(first, common)
+    for entry in others:
+        for trait, value in _traits_of(entry, _slot_of(entry, plan)).items():
+            if value != expected[trait]:
                 raise ValueError(
-                    f"The {trait} of {entry.name} is {value}, but that of {first[0].name} is "
-                    f"{first[1][trait]}. All the images in a batch need the same."
+                    f"The {trait} of {entry.name} is {value}, but that of {first.name} is "
+                    f"{expected[trait]}. All the images in a batch need the same."
                 )
-    assert first is not None
-    return first[2]
+    return common
+
+
+def _slot_of(entry: Batch, plan: Plan | None) -> _Slot:
+    """Describe an image as it will be written: as it is, or as the plan's result."""
+    x = entry.values
+    if plan is not None:
+        result = plan.describe(entry)
+        return _Slot(result.axes, result.shape, result.dtype, x)
+    if entry.missing is not None:
+        raise ValueError(
+            f"{entry.name} is masked, and a batch is not. Fill its masked pixels, "
+            "or pass a normalizer, which does that."
+        )
+    return _Slot(entry.axes, tuple(x.shape), type_name(x), x)
+
+
+def _traits_of(entry: Batch, described: _Slot) -> dict[str, object]:
+    """Return what must be the same in all images, under the names that an error uses."""
+    x = entry.values
+    lengths = zip(described.axes, described.shape, strict=True)
+    return {
+        "rank": len(described.axes),
+        "channel count": entry.length("C"),
+        "size beside H and W": [length for axis, length in lengths if axis not in "HW"],
+        "type": described.dtype,
+        "device": str(x.device) if is_tensor(x) else "none, as a NumPy array",
+    }
 
 
 def check_pad_value(pad_value: object, dtype: str = "float64", name: str = "pad_value") -> float:
-    """The value as the batch holds it. True and False count, since masks are padded too."""
+    """Return the value as a batch of type ``dtype`` holds it, or refuse one that it cannot."""
+    # True and False count as numbers here, since masks are padded too.
     number = int(pad_value) if isinstance(pad_value, bool | np.bool_) else pad_value
     held = as_held_by(dtype, parameters.check_number(name, number))
     if held is None:
@@ -336,27 +419,41 @@ def check_pad_value(pad_value: object, dtype: str = "float64", name: str = "pad_
     return held
 
 
+def _size_of(entry: Batch | None) -> tuple[int, int]:
+    """Return an image's height and width, which are 0 for an absent one."""
+    if entry is None:
+        return 0, 0
+    return entry.length("H"), entry.length("W")
+
+
 def _sizes_of(entries: list[Batch | None]) -> np.ndarray:
-    pairs = [(0, 0) if e is None else (e.length("H"), e.length("W")) for e in entries]
-    return np.array(pairs, dtype=np.int64)
+    """Return the images' heights and widths, as ``(N, 2)``."""
+    return np.array([_size_of(entry) for entry in entries], dtype=np.int64)
 
 
 def batch_size(
     sizes: np.ndarray, size: object, snap_size_to: object, entries: list[Batch | None]
 ) -> tuple[int, int]:
-    step = 1 if snap_size_to is None else parameters.check_count("snap_size_to", snap_size_to)
-    snapped = -(-sizes.max(0) // step) * step
-    height, width = snapped.tolist() if size is None else _check_size("size", size)
-    for entry, (h, w) in zip(entries, sizes.tolist(), strict=True):
-        if entry is not None and (h > height or w > width):
+    """Return the batch's height and width: ``size`` if all images fit in it, or their largest."""
+    step = 1
+    if snap_size_to is not None:
+        step = parameters.check_count("snap_size_to", snap_size_to)
+    if size is None:
+        height, width = sizes.max(axis=0).tolist()
+        return math.ceil(height / step) * step, math.ceil(width / step) * step
+
+    height, width = _check_size("size", size)
+    for entry, (image_height, image_width) in zip(entries, sizes.tolist(), strict=True):
+        if entry is not None and (image_height > height or image_width > width):
             raise ValueError(
-                f"{entry.name} is {(h, w)}, which does not fit in size={(height, width)}. "
-                "Pass a larger size, or crop the image."
+                f"{entry.name} is {(image_height, image_width)}, which does not fit in "
+                f"size={(height, width)}. Pass a larger size, or crop the image."
             )
     return height, width
 
 
 def _check_size(name: str, size: Any) -> tuple[int, int]:
+    """Check that a parameter is a height and a width, and return them as integers."""
     if np.shape(size) != (2,):
         raise ValueError(f"{name} must be (height, width); got {size!r}.")
     height, width = (parameters.check_count(name, n) for n in to_numpy(size).tolist())

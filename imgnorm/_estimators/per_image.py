@@ -90,8 +90,10 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
         self, X: Images, y: object = None, *, mask: Images | None = None
     ) -> "PerImageNormalizer":
         """Record the number of channels, and whether ``transform`` is to expect a mask."""
-        note = {} if mask is None else {"_fitted_with_mask": True}
-        return self._replace_fitted(self._recorded(X, resume=False) | note)
+        state = self._recorded(X, resume=False)
+        if mask is not None:
+            state["_fitted_with_mask"] = True
+        return self._replace_fitted(state)
 
     @overload
     def transform(self, X: Batched, *, out: None = None, mask: Images | None = None) -> Batched: ...
@@ -136,8 +138,10 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
         if mask is None:
             check_no_mask_is_due(self, "statistics")
         plan, _, measured = self._measure(X, mask)
-        own = PerImageScaling(*map(to_numpy, measured)).applied_to(plan.formula)
-        return ImageStatistics(own.mean - own.offset * own.std, own.std)
+        on_host = PerImageScaling(*map(to_numpy, measured))
+        formula = on_host.applied_to(plan.formula)
+        # A formula keeps what rounding took from the mean apart, in the result's units.
+        return ImageStatistics(formula.mean - formula.offset * formula.std, formula.std)
 
     def restore(self, Y: Images, statistics: Iterable[ArrayLike], *, dtype: DType = None) -> Any:
         """Undo ``transform``, but for any clipping.
@@ -155,19 +159,17 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
         -------
         images
         """
-        pair = parameters.check_numbers("statistics", [to_numpy(each) for each in statistics])
-        is_pair = pair.ndim == 3 and len(pair) == 2
-        if not (is_pair and np.isfinite(pair).all() and (pair[1] > 0).all()):
-            raise ValueError(
-                "statistics must be a finite offset and a positive scale, each of shape (N, C), "
-                f"as statistics(X) gives; got shape {pair.shape}."
-            )
-        (offset, scale), plan = pair, self._plan()
-        plain = PerImageMethod("z", (0, 100), True, False)
-        formula = replace(plan.formula, per_image=plain, n_channels=offset.shape[1])
+        offset, scale = _checked_statistics(statistics)
+        forward = self._plan()
+        # Whatever the method was, its offset and scale are undone as a mean and a std are.
+        z_score = PerImageMethod("z", (0, 100), per_channel=True, clip=False)
+        formula = replace(forward.formula, per_image=z_score, n_channels=offset.shape[1])
         input_type = parse_dtype(dtype, INVERSE_TYPES)
-        plan = Plan(formula, plan.backend, inverse=True, inverse_type=input_type)
-        measured = PerImageScaling(offset, np.zeros_like(offset), scale, offset, offset)
+        plan = Plan(formula, forward.backend, inverse=True, inverse_type=input_type)
+
+        measured = PerImageScaling(
+            mean=offset, residual=np.zeros_like(offset), std=scale, low=offset, high=offset
+        )
         cursor, next_terms = _terms_by_row(measured)
         restored = self._open(Y, plan).apply(plan, None, next_terms)
         cursor.check_count()
@@ -178,23 +180,28 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
         return super()._module(plain)
 
     def _recorded(self, X: Images, resume: bool) -> State:
-        return (self._fitted_state() if resume else {}) | super()._recorded(X, resume)
+        """Record the channels. With ``resume``, remember too whether ``fit`` had a mask."""
+        earlier = self._fitted_state() if resume else {}
+        return earlier | super()._recorded(X, resume)
 
     def _measure(self, X: Images, mask: Images | None) -> tuple[Plan, Source, PerImageScaling]:
+        """Return the plan, the opened X, and each image's statistics under the mask."""
         plan = self._plan()
-        source, collector = self._open(X, plan), PerImageCollector(plan)
+        source = self._open(X, plan)
+        collector = PerImageCollector(plan)
         source.measure(collector, labelled_mask(mask, X, self.layout, self._names(None)))
         return plan, source, collector.collected()
 
     def _formula(self, options: Options) -> Formula:
-        own = PerImageMethod(
+        """Check the parameters, and make a formula whose constants each image will supply."""
+        method = PerImageMethod(
             parameters.check_choice("method", self.method, PER_IMAGE_METHODS),
             parameters.check_percentiles("percentiles", self.percentiles),
             parameters.check_flag("per_channel", self.per_channel),
             parameters.check_flag("clip", self.clip),
         )
-        n_channels = parameters.count_pairs("percentiles", own.percentiles, None)
-        if n_channels is not None and not own.per_channel:
+        n_channels = parameters.count_pairs("percentiles", method.percentiles, None)
+        if n_channels is not None and not method.per_channel:
             raise ValueError("With per_channel=False the channels share one pair of percentiles.")
         stretch = check_stretch(self.stretch)
         return Formula(
@@ -204,9 +211,21 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
             Units.for_rgb(self.input_order),
             count_stretches(stretch, n_channels),
             stretch=stretch,
-            per_image=own,
-            is_centred=own.method != "minmax",
+            per_image=method,
+            is_centred=method.method != "minmax",
         )
+
+
+def _checked_statistics(statistics: Iterable[ArrayLike]) -> np.ndarray:
+    """Check the offset and the scale that ``restore`` was given, and return them as one array."""
+    pair = parameters.check_numbers("statistics", [to_numpy(each) for each in statistics])
+    is_pair = pair.ndim == 3 and len(pair) == 2
+    if not (is_pair and np.isfinite(pair).all() and (pair[1] > 0).all()):
+        raise ValueError(
+            "statistics must be a finite offset and a positive scale, each of shape (N, C), "
+            f"as statistics(X) gives; got shape {pair.shape}."
+        )
+    return pair
 
 
 def check_no_mask_is_due(normalizer: Normalizer, user: str) -> None:

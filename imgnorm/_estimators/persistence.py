@@ -21,6 +21,12 @@ from imgnorm._formats.json_text import MAX_BYTES, decode, encode, read_json, to_
 
 # A whitening matrix is unedited if it whitens the same covariance to within this.
 _WHITENING_TOLERANCE = 1e-5
+# Other numbers are unedited within this share of their value, as some programs write 15 digits.
+_TOLERANCE = 1e-12
+# Versions 1 and 2 kept percentiles only to the precision of float32.
+_PERCENTILE_TOLERANCE = 2**-22
+# An edited ``var_`` or ``std_`` agrees with an edited ``scale_`` if typed to three digits.
+_TYPED_TOLERANCE = 1e-3
 
 
 def save(normalizer: Transformer, path: str | os.PathLike[str]) -> None:
@@ -94,6 +100,7 @@ def load(path: str | os.PathLike[str]) -> Transformer:
 
 
 def describe(normalizer: Transformer) -> State:
+    """Return a normaliser as the dicts, lists, strings and numbers of its JSON."""
     if type(normalizer) not in NORMALIZERS.values():
         raise TypeError(
             f"save takes one of {', '.join(NORMALIZERS)}; got {type(normalizer).__name__}. "
@@ -104,59 +111,75 @@ def describe(normalizer: Transformer) -> State:
     if "normalizer" in params:
         params["normalizer"] = describe(params["normalizer"])
     fitted, internal = normalizer._saved_state()
-    sections = {name: part for name, part in (("fitted", fitted), ("internal", internal)) if part}
-    return encode({"class": type(normalizer).__name__, "params": params, **sections}, "normalizer")
+
+    document = {"class": type(normalizer).__name__, "params": params}
+    if fitted:
+        document["fitted"] = fitted
+    if internal:
+        document["internal"] = internal
+    return encode(document, "normalizer")
 
 
 def build(document: Any) -> Transformer:
+    """Make the normaliser that ``describe`` described, checking everything on the way."""
     check_keys("the normaliser", document, ("class", "params"), ("fitted", "internal"))
-    name, params = document["class"], document["params"]
-    if not isinstance(name, str) or name not in NORMALIZERS:
-        raise ValueError(f"class must be one of {', '.join(NORMALIZERS)}; got {name!r:.80}.")
-    names = _parameter_names(NORMALIZERS[name])
-    check_keys("params", params, {"normalizer"}.intersection(names), names)
-    normalizer = NORMALIZERS[name](**{key: _parameter(key, value) for key, value in params.items()})
-    sections = {section: document.get(section, {}) for section in ("fitted", "internal")}
-    for section, content in sections.items():
-        check_keys(section, content, open_ended=True)
-    return normalizer._restore(**sections)
+    class_name = document["class"]
+    if not isinstance(class_name, str) or class_name not in NORMALIZERS:
+        raise ValueError(f"class must be one of {', '.join(NORMALIZERS)}; got {class_name!r:.80}.")
+    cls = NORMALIZERS[class_name]
+
+    names = _parameter_names(cls)
+    required = ["normalizer"] if "normalizer" in names else []  # the others have defaults
+    check_keys("params", document["params"], required, names)
+    params = {name: _read_parameter(name, value) for name, value in document["params"].items()}
+
+    fitted = document.get("fitted", {})
+    internal = document.get("internal", {})
+    check_keys("fitted", fitted, open_ended=True)
+    check_keys("internal", internal, open_ended=True)
+    return cls(**params)._restore(fitted, internal)
 
 
 def _parameter_names(cls: type) -> list[str]:
-    """A class's own first, since they say the most about it."""
+    """List a class's parameters, with the shared ones last, since they say least about it."""
     shared = [*inspect.signature(Normalizer).parameters, "verbose"]
     return sorted(inspect.signature(cls).parameters, key=lambda name: name in shared)
 
 
-def _parameter(name: str, value: object) -> object:
+def _read_parameter(name: str, value: object) -> object:
+    """Turn a parameter's saved form back into what its class takes."""
     if name == "normalizer":
         return build(value)
     if name == "stretch":
         return stretch_from_plain(value)
     if name in ("key", "by"):  # text, even if it is "NaN"
         return value
-    if not isinstance(value, list):
-        return decode(value)
-    array = read_numbers(name, decode(value))
-    return array if name == "mean_image" else decode(value)
+    decoded = decode(value)
+    if isinstance(value, list):
+        array = read_numbers(name, decoded)  # any other list must hold numbers
+        if name == "mean_image":
+            return array
+    return decoded
 
 
 def read_attributes(fitted: State, derived: State, editable: tuple[str, ...]) -> State:
-    """Refuse an edit that would do nothing, and warn of one that more fitting would undo."""
-    written = {name: _attribute(name, fitted[name], like) for name, like in derived.items()}
+    """Return the attributes in ``fitted``, given the ones that the statistics lead to.
+
+    Where the two differ, someone has edited the file. An edit that would do nothing is refused,
+    and any other gets a warning, because more fitting would undo it.
+    """
+    # Most files are exactly as they were written. Seeing that first halves the time to load.
+    if all(_is_as_written(fitted[name], array) for name, array in derived.items()):
+        return derived
+
+    written = {name: _read_attribute(name, fitted[name], derived[name]) for name in derived}
     if "low_" in written and (written["low_"] > written["high_"]).any():
         raise ValueError("low_ cannot be above high_.")
     changed = {name: _differs(name, written[name], derived[name]) for name in derived}
     edited = [name for name in derived if changed[name].any()]
     for name in edited:
         if name in ("var_", "std_"):
-            std = np.sqrt(written[name]) if name == "var_" else written[name]
-            follows = changed["scale_"] & np.isclose(std, written["scale_"], rtol=1e-3, atol=0)
-            if (changed[name] & ~follows).any():
-                raise ValueError(
-                    f"{name} does not follow from the statistics, and transform divides by "
-                    "scale_. Change scale_ to match, or fit again if a parameter was changed."
-                )
+            _check_follows_scale(name, written, changed)
         elif name not in editable:
             raise ValueError(
                 f"{name} only reports on the data, which gave {derived[name].tolist()}. "
@@ -166,24 +189,43 @@ def read_attributes(fitted: State, derived: State, editable: tuple[str, ...]) ->
         warn(
             f"The values of {', '.join(edited)} are not those that the data gives under these "
             "parameters. transform uses them as they are, but partial_fit and merge will discard "
-            "them. If that is not what you meant, fit again."
+            "them. If this is not intended, fit again."
         )
     if "n_pixels_seen_" in written:  # a count keeps its type
         written["n_pixels_seen_"] = derived["n_pixels_seen_"]
     return written
 
 
+def _is_as_written(value: object, derived: np.ndarray) -> bool:
+    """Tell whether a saved value is exactly the short list that ``save`` writes for an array."""
+    # As text, since True equals 1.0 but is no number in JSON. Longer arrays would be slow so.
+    return derived.ndim == 1 and repr(value) == repr(derived.tolist())
+
+
+def _check_follows_scale(name: str, written: State, changed: State) -> None:
+    """Check that ``var_`` or ``std_`` was edited only to agree with an edit of ``scale_``."""
+    std = np.sqrt(written[name]) if name == "var_" else written[name]
+    agrees = np.isclose(std, written["scale_"], rtol=_TYPED_TOLERANCE, atol=0)
+    follows = changed["scale_"] & agrees
+    if (changed[name] & ~follows).any():
+        raise ValueError(
+            f"{name} does not follow from the statistics, and transform divides by "
+            "scale_. Change scale_ to match, or fit again if a parameter was changed."
+        )
+
+
 def _differs(name: str, written: np.ndarray, derived: np.ndarray) -> np.ndarray:
-    """Some programs write 15 digits, and versions 1 and 2 kept percentiles to float32's."""
+    """Mark the values of a saved attribute that differ by more than rounding explains."""
     if name == "whitening_":
         # Another machine may round it otherwise, or turn axes that have equal variance.
         rotation = np.linalg.solve(derived.T, written.T)
         return abs(rotation @ rotation.T - np.eye(len(derived))) > _WHITENING_TOLERANCE
-    tolerance = 2**-22 if name in ("low_", "high_") else 1e-12
+    tolerance = _PERCENTILE_TOLERANCE if name in ("low_", "high_") else _TOLERANCE
     return ~np.isclose(written, derived, rtol=tolerance, atol=0, equal_nan=True)
 
 
-def _attribute(name: str, value: object, derived: np.ndarray) -> np.ndarray:
+def _read_attribute(name: str, value: object, derived: np.ndarray) -> np.ndarray:
+    """Read a saved attribute as an array, and refuse values that it can never have."""
     array = read_numbers(name, decode(value))
     if array.shape != derived.shape:
         raise ValueError(f"{name} must have shape {derived.shape}; got {array.shape}.")

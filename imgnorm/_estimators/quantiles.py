@@ -1,6 +1,7 @@
 """``QuantileNormalizer``, which gives each channel a uniform or a normal distribution."""
 
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -55,6 +56,10 @@ class QuantileNormalizer(Learner, saved_as="QuantileNormalizer"):
     output_distribution: str = "uniform"
     _: KW_ONLY
     n_quantiles: int = 1000
+
+    if TYPE_CHECKING:
+        quantiles_: np.ndarray = field(init=False)
+        references_: np.ndarray = field(init=False)
 
     _decide_what_is_learned = ("n_quantiles",)
     _read_by_transform = ("quantiles_",)

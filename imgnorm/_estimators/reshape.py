@@ -1,9 +1,9 @@
 """Pipeline steps between images and rows of features."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from sklearn.base import TransformerMixin
@@ -36,6 +36,9 @@ class Flatten(Step, gives_rows=True):
     (5, 48)
     """
 
+    if TYPE_CHECKING:
+        image_shape_: tuple[int, ...] = field(init=False)
+
     def fit(self, X: Images, y: object = None) -> "Flatten":
         """Record the shape of one image."""
         shape = tuple(_as_batch(X, fitting=True).shape[1:])
@@ -49,8 +52,8 @@ class Flatten(Step, gives_rows=True):
         batch = _as_batch(X)
         shape = tuple(batch.shape[1:])
         expected = tuple(getattr(self, "image_shape_", shape))
-        if len(shape) == len(expected) == 1:
-            validate_data(self, X if is_frame(X) else batch, reset=False, skip_check_array=True)
+        if len(shape) == 1 and len(expected) == 1:
+            _check_features(self, X, batch)
         if shape != expected:
             raise ValueError(
                 f"X has images of shape {shape}, but Flatten was fitted on {expected}, so the "
@@ -62,8 +65,10 @@ class Flatten(Step, gives_rows=True):
         """Give each row the shape that ``fit`` saw."""
         if not hasattr(self, "image_shape_"):
             raise NotFittedError("Flatten needs fit to know the shape. Or use Unflatten(shape).")
-        if is_frame(X) and set(X.columns) == set(names := self.get_feature_names_out().tolist()):
-            X = X[names]
+        if is_frame(X):
+            names = self.get_feature_names_out().tolist()
+            if set(X.columns) == set(names):  # they may have been reordered
+                X = X[names]
         return _unflattened(_as_batch(X), self.image_shape_, self)
 
     def get_feature_names_out(self, input_features: object = None) -> np.ndarray:
@@ -109,7 +114,7 @@ class Unflatten(Step):
     def transform(self, X: Images) -> Array:
         """Make an image of each row."""
         rows = _as_batch(X)
-        validate_data(self, X if is_frame(X) else rows, reset=False, skip_check_array=True)
+        _check_features(self, X, rows)
         return _unflattened(rows, self.shape, self)
 
     def inverse_transform(self, X: Images) -> Array:
@@ -118,32 +123,64 @@ class Unflatten(Step):
 
 
 def _as_batch(X: Any, fitting: bool = False) -> Array:
-    first = X[0] if isinstance(X, list) and X else None
-    has_gap = isinstance(first, list) and first and first[0] is None  # as scikit-learn's rows may
-    X = np.array(X, dtype=np.float64) if has_gap else open_source(X, "NCHW").stacked()
-    as_it_is = is_tensor(X) or is_dask_array(X) or np.ma.isMA(X)
-    if not as_it_is:
-        least = int(fitting)
-        X = check_array(X, allow_nd=True, ensure_all_finite=False, ensure_min_samples=least)
-    if X.ndim < 2:
-        raise ValueError(f"Expected a batch, (N, ...), but got shape {tuple(X.shape)}.")
-    return X
+    """Return X as one array or tensor with a row for each image. A fit needs at least one."""
+    if _starts_with_gap(X):
+        batch = np.array(X, dtype=np.float64)  # None becomes NaN
+    else:
+        batch = open_source(X, "NCHW").stacked()
+
+    # check_array would make a plain NumPy array of these.
+    keeps_its_kind = is_tensor(batch) or is_dask_array(batch) or np.ma.isMA(batch)
+    if not keeps_its_kind:
+        batch = check_array(
+            batch, allow_nd=True, ensure_all_finite=False, ensure_min_samples=int(fitting)
+        )
+    if batch.ndim < 2:
+        raise ValueError(f"Expected a batch, (N, ...), but got shape {tuple(batch.shape)}.")
+    return batch
+
+
+def _starts_with_gap(X: object) -> bool:
+    """Tell whether X is a list of rows whose first value is None, as scikit-learn allows.
+
+    ``open_source`` would take that None for an absent image.
+    """
+    if not isinstance(X, list) or not X:
+        return False
+    first_row = X[0]
+    return isinstance(first_row, list) and len(first_row) > 0 and first_row[0] is None
+
+
+def _check_features(step: Step, X: Images, rows: Array) -> None:
+    """Check the number of columns against the fitted one, and a data frame's names too."""
+    table = X if is_frame(X) else rows
+    validate_data(step, table, reset=False, skip_check_array=True)
 
 
 def _flattened(X: Array) -> Array:
+    """Make a row of each image. The length is spelled out, as -1 fails on an empty batch."""
     return X.reshape(X.shape[0], math.prod(X.shape[1:]))
 
 
 def _unflattened(X: Array, shape: tuple[int, ...], step: Step) -> Array:
+    """Give each row this shape."""
+    return X.reshape(X.shape[0], *_image_shape(tuple(X.shape), shape, step))
+
+
+def _image_shape(rows_shape: tuple[Any, ...], shape: tuple[int, ...], step: Step) -> list[int]:
+    """Return ``shape`` with any -1 worked out, after checking that such rows fill it."""
     lengths = list(shape) if isinstance(shape, list | tuple | np.ndarray) else []
-    valid = all(isinstance(n, Integral) and (int(n) > 0 or n == -1) for n in lengths)
-    if not lengths or not valid or lengths.count(-1) > 1:
+    are_valid = all(isinstance(n, Integral) and (int(n) > 0 or n == -1) for n in lengths)
+    if not lengths or not are_valid or lengths.count(-1) > 1:
         raise ValueError(f"shape must be positive integers, with at most one -1; got {shape!r}.")
-    known = abs(math.prod(lengths))
-    lengths = [X.shape[-1] // known if n == -1 else int(n) for n in lengths]
-    if X.ndim != 2 or X.shape[1] != math.prod(lengths):
+
+    lengths = [int(n) for n in lengths]
+    if -1 in lengths:
+        product_of_others = -math.prod(lengths)
+        lengths[lengths.index(-1)] = rows_shape[-1] // product_of_others
+    if len(rows_shape) != 2 or rows_shape[1] != math.prod(lengths):
         raise ValueError(
             f"{type(step).__name__} needs rows that fill the shape {tuple(shape)}, "
-            f"but X has shape {tuple(X.shape)}."
+            f"but X has shape {rows_shape}."
         )
-    return X.reshape(X.shape[0], *lengths)
+    return lengths

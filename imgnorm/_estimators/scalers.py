@@ -1,6 +1,7 @@
 """The normalisers that learn a centre and a scale for each channel."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,7 +20,11 @@ from imgnorm._engine.measurements import FitSpec
 from imgnorm._estimators.learner import Learner, pixel_attributes
 from imgnorm._estimators.step import State
 
+# For each ``std_method``, what is measured of each image by itself.
 _SPREADS = {"pooled": None, "mean_of_variances": "variance", "mean_of_stds": "std"}
+
+# The square of a smaller range is close to the least that float64 can hold in full precision.
+_SMALLEST_RANGE = 1e-150
 
 
 @dataclass(eq=False, repr=False)
@@ -83,18 +88,29 @@ class ZNormalizer(Learner, saved_as="ZNormalizer"):
     clip_percentiles: ArrayLike | None = None
     stretch: StretchLike = None
 
+    if TYPE_CHECKING:
+        mean_: np.ndarray = field(init=False)
+        var_: np.ndarray = field(init=False)
+        std_: np.ndarray = field(init=False)
+        scale_: np.ndarray = field(init=False)
+        low_: np.ndarray = field(init=False)
+        high_: np.ndarray = field(init=False)
+
     _can_jitter = True
     _decide_what_is_learned = ("std_method", "ddof", "max_value", "clip_percentiles")
     _read_by_transform = ("mean_", "scale_", "low_", "high_")
 
     def _fit_spec(self) -> FitSpec:
+        """Check the parameters, and ask for any statistics of each image, and any histogram."""
         parameters.check_flag("with_mean", self.with_mean)
         parameters.check_flag("with_std", self.with_std)
         if self.clip_percentiles is not None:
             parameters.check_percentiles("clip_percentiles", self.clip_percentiles)
+        max_value = parameters.check_max_value(self.max_value)
+        std_method = parameters.check_choice("std_method", self.std_method, list(_SPREADS))
         return FitSpec(
-            Units.for_rgb(self.input_order, parameters.check_max_value(self.max_value)),
-            spread=_SPREADS[parameters.check_choice("std_method", self.std_method, [*_SPREADS])],
+            Units.for_rgb(self.input_order, max_value),
+            spread=_SPREADS[std_method],
             ddof=parameters.check_positive("ddof", self.ddof, or_zero=True),
             histogram=self.clip_percentiles is not None,
             stretch=check_stretch(self.stretch),
@@ -102,40 +118,58 @@ class ZNormalizer(Learner, saved_as="ZNormalizer"):
         )
 
     def _attributes(self, statistics: Statistics) -> State:
-        pixels = statistics.pixels
-        if self.std_method == "pooled":
-            mean, variance = pixels.average(), pixels.variance(self.ddof)
-            std = np.sqrt(variance)
-        else:
-            if statistics.image_means is None or statistics.image_spreads is None:
-                raise ValueError("the statistics lack image_means or image_spreads. Fit again.")
-            mean, spread = statistics.image_means.average(), statistics.image_spreads.average()
-            of_stds = self.std_method == "mean_of_stds"
-            variance, std = (spread**2, spread) if of_stds else (spread, np.sqrt(spread))
-        span = pixels.maximum - pixels.minimum
-        if ((span > 0) & (span < 1e-150)).any():
+        """Derive the mean and the spread, and any bounds to clip to."""
+        mean, variance, std = self._mean_variance_and_std(statistics)
+        span = statistics.pixels.maximum - statistics.pixels.minimum
+        if ((span > 0) & (span < _SMALLEST_RANGE)).any():
             raise ValueError(
-                "The pixels vary by less than 1e-150, so their variance underflows. Rescale them."
+                f"The pixels vary by less than {_SMALLEST_RANGE}, so their variance underflows. "
+                "Rescale them."
             )
-        scale = std.copy()
-        scale[(span <= NOISE * abs(mean)) | (std == 0)] = 1
+
+        # Dividing a constant channel by its rounding noise would blow that noise up.
+        is_constant = (span <= NOISE * abs(mean)) | (std == 0)
+        scale = np.where(is_constant, 1.0, std)
         attributes = {"mean_": mean, "var_": variance, "std_": std, "scale_": scale}
         if self.clip_percentiles is not None:
-            attributes["low_"], attributes["high_"] = statistics.percentiles(
-                "clip_percentiles", self.clip_percentiles
-            )
+            low, high = statistics.percentiles("clip_percentiles", self.clip_percentiles)
+            attributes |= {"low_": low, "high_": high}
         return attributes | pixel_attributes(statistics)
 
+    def _mean_variance_and_std(
+        self, statistics: Statistics
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Compute the three for each channel, as ``std_method`` defines them."""
+        if self.std_method == "pooled":
+            variance = statistics.pixels.variance(self.ddof)
+            return statistics.pixels.average(), variance, np.sqrt(variance)
+
+        if statistics.image_means is None or statistics.image_spreads is None:
+            raise ValueError("the statistics lack image_means or image_spreads. Fit again.")
+        mean = statistics.image_means.average()
+        spread = statistics.image_spreads.average()
+        if self.std_method == "mean_of_stds":
+            return mean, spread**2, spread
+        return mean, spread, np.sqrt(spread)
+
     def _formula(self, options: Options) -> Formula:
+        """Make the formula ``(x - mean_) / scale_``, clipped if that was asked for."""
+        # A bad or changed parameter is reported before the attribute that is missing through it.
         self._fit_spec()
         self._current_statistics()
+
         mean = self._learned("mean_")
-        scale = self._learned("scale_") if self.with_std else np.ones_like(mean)
-        mean = mean if self.with_mean else np.zeros_like(mean)
-        parameters.check_per_channel("scale_", scale, positive=True)
+        if not self.with_mean:
+            mean = np.zeros_like(mean)
+        scale = np.ones_like(mean)
+        if self.with_std:
+            scale = self._learned("scale_")
+            parameters.check_per_channel("scale_", scale, positive=True)
+
         clip = None
         if self.clip_percentiles is not None:
-            low, high = self._learned("low_"), self._learned("high_")
+            low = self._learned("low_")
+            high = self._learned("high_")
             self._check_percentiles(options, low, high)
             clip = ((low - mean) / scale, (high - mean) / scale)
         return self._formula_of(options, mean, scale, clip, is_centred=bool(self.with_mean))
@@ -184,10 +218,15 @@ class MinMaxNormalizer(Learner, saved_as="MinMaxNormalizer"):
     clip: bool = False
     stretch: StretchLike = None
 
+    if TYPE_CHECKING:
+        low_: np.ndarray = field(init=False)
+        high_: np.ndarray = field(init=False)
+
     _decide_what_is_learned = ("percentiles",)
     _read_by_transform = ("low_", "high_")
 
     def _fit_spec(self) -> FitSpec:
+        """Check the parameters, and ask for a histogram unless the extremes are enough."""
         parameters.check_flag("clip", self.clip)
         parameters.check_interval("feature_range", self.feature_range)
         percentiles = parameters.check_percentiles("percentiles", self.percentiles)
@@ -198,10 +237,12 @@ class MinMaxNormalizer(Learner, saved_as="MinMaxNormalizer"):
         )
 
     def _attributes(self, statistics: Statistics) -> State:
+        """Derive the values at the two percentiles."""
         low, high = statistics.percentiles("percentiles", self.percentiles)
         return {"low_": low, "high_": high} | pixel_attributes(statistics)
 
     def _check_accuracy(self, statistics: Statistics, attributes: State) -> None:
+        """Report a range that is narrow beside the histogram's bins."""
         low = attributes["low_"]
         high = attributes["high_"]
         # Percentiles that tie have an error of their own, which names another cure.
@@ -210,21 +251,30 @@ class MinMaxNormalizer(Learner, saved_as="MinMaxNormalizer"):
             report(self.on_mismatch, finding)
 
     def _formula(self, options: Options) -> Formula:
-        self._fit_spec()
-        low, high = self._learned("low_"), self._learned("high_")
+        """Make the formula that takes ``low_`` and ``high_`` to the ends of ``feature_range``."""
+        self._fit_spec()  # for its checks
+        low = self._learned("low_")
+        high = self._learned("high_")
         self._check_percentiles(options, low, high)
         if options.on_mismatch != "ignore":
             self._check_accuracy(self._statistics, {"low_": low, "high_": high})
-        bottom, top = (np.array(float(end)) for end in self.feature_range)
-        if options.dtype in IMAGE_TYPES and top > 1:
-            levels = INTEGER_RANGES[options.dtype][1]
-            if top > levels:
-                cause = f"{options.dtype} cannot hold feature_range={self.feature_range}."
-                report(options.on_mismatch, f"{cause} Keep it within 0..{levels}, or drop dtype.")
-            bottom, top = np.array(bottom / levels), np.array(top / levels)
-        std = np.where(high - low > NOISE * abs(low), high - low, 1) / (top - bottom)
-        clip = (bottom, top) if self.clip else None
-        return self._formula_of(options, low - bottom * std, std, clip, is_centred=bool(bottom < 0))
+
+        bottom, top = self._result_range(options)
+        varies = high - low > NOISE * abs(low)
+        scale = np.where(varies, high - low, 1) / (top - bottom)
+        clip = (np.array(bottom), np.array(top)) if self.clip else None
+        return self._formula_of(options, low - bottom * scale, scale, clip, is_centred=bottom < 0)
+
+    def _result_range(self, options: Options) -> tuple[float, float]:
+        """Return ``feature_range`` in a formula's units, where an integer type spans 0..1."""
+        bottom, top = map(float, self.feature_range)
+        if options.dtype not in IMAGE_TYPES or top <= 1:
+            return bottom, top
+        _, largest = INTEGER_RANGES[options.dtype]
+        if top > largest:
+            cause = f"{options.dtype} cannot hold feature_range={self.feature_range}."
+            report(options.on_mismatch, f"{cause} Keep it within 0..{largest}, or drop dtype.")
+        return bottom / largest, top / largest
 
 
 @dataclass(eq=False, repr=False)
@@ -269,41 +319,60 @@ class RobustNormalizer(Learner, saved_as="RobustNormalizer"):
     unit_variance: bool = False
     stretch: StretchLike = None
 
+    if TYPE_CHECKING:
+        center_: np.ndarray = field(init=False)
+        scale_: np.ndarray = field(init=False)
+
     _can_jitter = True
     _decide_what_is_learned = ("spread", "quantile_range", "unit_variance")
     _read_by_transform = ("center_", "scale_")
 
     def _fit_spec(self) -> FitSpec:
+        """Check the parameters, and ask for a histogram."""
         parameters.check_choice("spread", self.spread, ("iqr", "mad"))
         low, high = parameters.check_percentiles("quantile_range", self.quantile_range)
         is_adjusted = parameters.check_flag("unit_variance", self.unit_variance)
-        if is_adjusted and self.spread == "iqr" and (np.min(low) == 0 or np.max(high) == 100):
+        # A normal distribution has no finite minimum or maximum to compare with.
+        reaches_an_extreme = np.min(low) == 0 or np.max(high) == 100
+        if is_adjusted and self.spread == "iqr" and reaches_an_extreme:
             raise ValueError("unit_variance needs a quantile_range that is inside 0 to 100.")
         return FitSpec(
             Units.for_rgb(self.input_order), histogram=True, stretch=check_stretch(self.stretch)
         )
 
     def _attributes(self, statistics: Statistics) -> State:
+        """Derive the median and the spread from the histogram."""
         if statistics.histogram is None:
             raise ValueError("the statistics lack a histogram. Fit again.")
         tables = statistics.histogram.channels
-        median = np.clip([table.percentile(50) for table in tables], *statistics.pixels.extremes())
+        # The middle of a coarse bin may lie beyond the extremes, which are known exactly.
+        minimum, maximum = statistics.pixels.extremes()
+        median = np.clip([table.percentile(50) for table in tables], minimum, maximum)
+
+        # ndtri gives the quantiles of the standard normal distribution.
         if self.spread == "mad":
-            spread, normal = np.array([table.median_deviation() for table in tables]), ndtri(0.75)
+            spread = np.array([table.median_deviation() for table in tables])
+            spread_of_normal = ndtri(0.75)
         else:
             low, high = statistics.percentiles("quantile_range", self.quantile_range)
-            spread, normal = high - low, np.diff(ndtri(np.divide(self.quantile_range, 100))).ravel()
-        scale = spread / (normal if self.unit_variance else 1)
-        scale[spread <= NOISE * abs(median)] = 1
+            spread = high - low
+            spread_of_normal = np.diff(ndtri(np.divide(self.quantile_range, 100))).ravel()
+
+        scale = spread / spread_of_normal if self.unit_variance else spread
+        is_constant = spread <= NOISE * abs(median)
+        scale = np.where(is_constant, 1.0, scale)
         return {"center_": median, "scale_": scale} | pixel_attributes(statistics)
 
     def _formula(self, options: Options) -> Formula:
-        centre, scale = self._learned("center_"), self._learned("scale_")
+        """Make the formula ``(x - center_) / scale_``."""
+        centre = self._learned("center_")
+        scale = self._learned("scale_")
         parameters.check_per_channel("scale_", scale, positive=True)
         if options.on_mismatch != "ignore":
             self._check_accuracy(self._statistics, {"center_": centre, "scale_": scale})
         return self._formula_of(options, centre, scale, is_centred=True)
 
     def _check_accuracy(self, statistics: Statistics, attributes: State) -> None:
+        """Report a spread that is narrow beside the histogram's bins."""
         finding = fit_rules.coarse_spread(statistics, attributes["center_"], attributes["scale_"])
         report(self.on_mismatch, finding)

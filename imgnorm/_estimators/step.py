@@ -1,9 +1,13 @@
-"""What every Pipeline step here shares: scikit-learn's manners, and a versioned pickle."""
+"""``Step``, the base of every Pipeline step here.
+
+It holds what scikit-learn expects of a transformer, the handling of fitted state, and a versioned
+pickle.
+"""
 
 import copy
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any, ClassVar, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, overload
 
 import numpy as np
 from sklearn.base import BaseEstimator, TransformerMixin
@@ -21,11 +25,19 @@ State = dict[str, Any]
 
 
 class Step(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
-    # Fitted state whose names do not say so. Pickles hold it under these names.
+    """A scikit-learn transformer whose fitted state is a dict that is replaced as a whole."""
+
+    if TYPE_CHECKING:
+        n_features_in_: int
+        feature_names_in_: np.ndarray
+
+    # Fitted attributes whose names do not end in an underscore. Pickles hold them by these names.
     _private_state: ClassVar[tuple[str, ...]] = ()
-    _for_transform_too: ClassVar[tuple[str, ...]] = ()  # arguments of fit
+    # The arguments of ``fit`` that ``fit_transform`` also gives to ``transform``.
+    _for_transform_too: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, gives_rows: bool = False, **kwargs: Any) -> None:
+        """Let ``set_output`` wrap the result of ``transform`` only if that is a table."""
         keys = ("transform",) if gives_rows else None
         super().__init_subclass__(auto_wrap_output_keys=keys, **kwargs)
 
@@ -48,16 +60,19 @@ class Step(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type
 
     def get_feature_names_out(self, input_features: object = None) -> np.ndarray:
         """Name the channels, as they were given, so that a Pipeline can name its features."""
-        names = (
-            getattr(self, "feature_names_in_", None) if input_features is None else input_features
-        )
-        if names is None:
-            check_is_fitted(self)
-            names = [f"x{number}" for number in range(getattr(self, "n_features_in_", 0))]
-        return np.asarray(names, dtype=object)
+        if input_features is not None:
+            return np.asarray(input_features, dtype=object)
+        if hasattr(self, "feature_names_in_"):
+            return np.asarray(self.feature_names_in_, dtype=object)
+        check_is_fitted(self)
+        n_channels = getattr(self, "n_features_in_", 0)
+        return np.asarray([f"x{number}" for number in range(n_channels)], dtype=object)
 
     def _replace_fitted(self: Self, attributes: State) -> Self:
-        """In one assignment, so that Ctrl-C and other threads see the old state or the new."""
+        """Replace all the fitted attributes with these, and return the estimator.
+
+        It takes one assignment, so that Ctrl-C and other threads see the old state or the new.
+        """
         state = vars(self).copy()
         for name in _fitted_names(tuple(state), self._private_state):
             del state[name]
@@ -66,26 +81,32 @@ class Step(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type
         return self
 
     def _fitted_state(self) -> State:
+        """Return the fitted attributes, public and private."""
         state = vars(self)
         return {name: state[name] for name in _fitted_names(tuple(state), self._private_state)}
 
     def _picked(self, names: Iterable[str]) -> State:
-        """Those of these attributes that have been set."""
+        """Return those of the named attributes that have been set."""
         state = vars(self)
         return {name: state[name] for name in names if name in state}
 
     def _unfitted(self: Self) -> Self:
+        """Return a copy that shares the parameters, and has nothing fitted."""
         return copy.copy(self)._replace_fitted({})
 
     def _detached(self: Self) -> Self:
-        """An unfitted copy of a wrapper, whose ``set_params`` leaves the original's alone."""
+        """Return an unfitted copy of a wrapper, with its own copy of ``normalizer``.
+
+        So ``set_params(normalizer__...)`` on the result leaves the original alone.
+        """
         return self._unfitted().set_params(normalizer=copy.copy(self.normalizer))
 
     def _with_state_of(self: Self, other: Self) -> Self:
+        """Return a copy with these parameters, and with what ``other`` has learned."""
         return copy.copy(self)._replace_fitted(other._fitted_state())
 
     def _columns_of(self, X: object) -> State:
-        """The fitted attributes that scikit-learn keeps of a data frame."""
+        """Return the number and the names of a data frame's columns, as fitted attributes."""
         if not is_frame(X):
             return {}
         fresh = self._unfitted()
@@ -93,18 +114,22 @@ class Step(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type
         return fresh._fitted_state()
 
     def _check_columns(self, X: Images) -> None:
+        """Check that a data frame has the columns that ``fit`` saw."""
         if "feature_names_in_" in vars(self) and is_frame(X):
             validate_data(self, X, reset=False, skip_check_array=True)
 
     def _requires_fit(self) -> bool:
+        """Tell whether ``transform`` needs a fit first."""
         return False
 
     def __copy__(self: Self) -> Self:
-        twin = object.__new__(type(self))
-        twin.__dict__.update(vars(self))
-        return twin
+        """Copy the attributes directly. By default, ``copy`` would pickle and check them all."""
+        duplicate = object.__new__(type(self))
+        duplicate.__dict__.update(vars(self))
+        return duplicate
 
     def __getstate__(self) -> State:
+        """Add the format's version, and turn tensors into arrays, which load without a device."""
         state = {
             name: to_numpy(value) if is_tensor(value) else value
             for name, value in vars(self).items()
@@ -125,15 +150,22 @@ class Step(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type
         return tags
 
 
+def is_fitted_name(name: str) -> bool:
+    """Tell whether a name is that of a public fitted attribute, such as ``mean_``."""
+    return name.endswith("_") and not name.startswith("_")
+
+
 @lru_cache(maxsize=256)
 def _fitted_names(names: tuple[str, ...], private: tuple[str, ...]) -> list[str]:
-    return [n for n in names if (n.endswith("_") and not n.startswith("_")) or n in private]
+    """Return the names of fitted attributes. It is cached, as every partial_fit asks."""
+    return [name for name in names if is_fitted_name(name) or name in private]
 
 
 def no_data() -> ValueError:
+    """Make the error for an empty X, in the words that scikit-learn's checks look for."""
     return ValueError("X has 0 sample(s), but fit needs at least one image.")
 
 
 def is_frame(X: object) -> bool:
-    """The columns of a data frame are features, unless it is one column of paths."""
+    """Tell whether X is a data frame of features. One column of paths is not."""
     return hasattr(X, "columns") and not is_column_of_files(X)

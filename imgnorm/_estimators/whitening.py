@@ -1,7 +1,8 @@
 """``WhiteningNormalizer``, which also removes the correlation between the channels."""
 
 import copy
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -61,6 +62,11 @@ class WhiteningNormalizer(Learner, saved_as="WhiteningNormalizer"):
     method: str = "zca"
     _: KW_ONLY
     stretch: StretchLike = None
+
+    if TYPE_CHECKING:
+        mean_: np.ndarray = field(init=False)
+        covariance_: np.ndarray = field(init=False)
+        whitening_: np.ndarray = field(init=False)
 
     _decide_what_is_learned = ("method",)
     _read_by_transform = ("mean_", "whitening_")

@@ -160,7 +160,9 @@ def test_mean_and_std_are_in_the_models_order_and_the_inverse_in_the_inputs(back
 
 def test_bytes_out_are_rounded_and_clipped(backend, X, mean):
     norm = MeanImageSubtractor(mean, std=100, dtype="uint8", **backend.params)
-    Y = backend.get(norm.transform(backend.put(X)))
+    with pytest.raises(ValueError, match="below 0"):
+        norm.transform(backend.put(X))
+    Y = backend.get(norm.set_params(on_mismatch="ignore").transform(backend.put(X)))
     assert Y.dtype == np.uint8
     assert np.abs(Y - np.clip((X - mean) / 100, 0, 1) * 255).max() <= 0.5001
 

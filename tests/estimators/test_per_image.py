@@ -82,8 +82,8 @@ def test_routing_gives_it_the_mask_only_if_it_asks():
 @pytest.mark.parametrize(
     ("statistics", "message"),
     [
-        ((MEAN[:3], STD[:3]), "3 image.*at least 4"),
-        ((MEAN.repeat(2, 0), STD.repeat(2, 0)), "8 image.*only 4"),
+        ((MEAN[:3], STD[:3]), "has 3 .*at least 4 images"),
+        ((MEAN.repeat(2, 0), STD.repeat(2, 0)), "has 8 .*has 4 images"),
         ((MEAN[:, :1], STD[:, :1]), "2 channel"),
         ((MEAN, -STD), "positive scale"),
     ],

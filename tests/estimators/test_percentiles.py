@@ -6,7 +6,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
 
+import imgnorm
 from imgnorm import MinMaxNormalizer, PerImageNormalizer, ZNormalizer
 from tests.oracle import assert_close, standardised
 
@@ -140,3 +142,59 @@ def test_per_image_has_no_inverse():
     assert not hasattr(PerImageNormalizer(), "inverse_transform")
     with pytest.raises(ValueError, match="no inverse"):
         PerImageNormalizer().to_torch().inverse(np.zeros((1, 1, 1, 1)))
+
+
+@pytest.mark.parametrize(
+    "norm", [MinMaxNormalizer(percentiles=(1, 99)), ZNormalizer(clip_percentiles=(1, 99))], ids=repr
+)
+def test_percentiles_that_tie_stop_transform_but_not_partial_fit(norm):
+    sparse, later = (np.arange(1000.0) < 5).reshape(1, 1, 1, -1), np.linspace(0, 1, 1000)
+    norm = clone(norm).partial_fit(sparse)
+    with pytest.raises(ValueError, match=r"\[0\] vary, but both their percentiles"):
+        norm.transform(sparse)
+    norm.partial_fit(later.reshape(sparse.shape)).transform(sparse)
+    assert_close(norm.high_, [np.percentile(np.append(sparse, later), 99)])
+
+
+@pytest.mark.parametrize("method", ["minmax", "z"])
+def test_an_images_own_percentiles_that_tie_give_way_to_its_extremes(backend, method):
+    X = 7 * (np.arange(1000) < 5).reshape(1, 1, 10, -1).astype("uint8")
+    norm = PerImageNormalizer(method, percentiles=(1, 99), clip=True, **backend.params)
+    assert_close(
+        backend.get(norm.transform(backend.put(X))), standardised(X) if method == "z" else X / 7
+    )
+
+
+@pytest.mark.parametrize("size", [1000, 300_000])
+def test_percentiles_far_from_zero_keep_their_precision(backend, rng, size):
+    X = rng.uniform(1e8 - 10, 1e8 + 10, (2, 1, 10, size // 10))
+    norm, (low, high) = (
+        MinMaxNormalizer(percentiles=(2, 98), **backend.params),
+        np.percentile(X, [2, 98]),
+    )
+    norm.partial_fit(backend.put(X[:1])).partial_fit(backend.put(X[1:]))
+    assert max(abs(norm.low_ - low), abs(norm.high_ - high)) < 1e-4 * (high - low)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_means_and_percentiles_of_more_images_than_are_measured_at_once(rng, weighted):
+    X = rng.integers(0, 256, (12_000, 3, 2, 2), dtype=np.uint8)
+    weights = rng.integers(1, 3, len(X)) if weighted else None
+    counted = X.repeat(weights if weighted else 1, 0)
+    norm = imgnorm.MeanImageSubtractor().fit(X, sample_weight=weights)
+    assert_close(norm.mean_image_, counted.mean(0), 1e-10)
+    norm = MinMaxNormalizer(percentiles=(2, 98)).fit(X, sample_weight=weights)
+    assert_close(norm.high_, np.percentile(counted, 98, (0, 2, 3)), 1e-10)
+
+
+def test_long_tables_are_packed_in_json_and_come_back_whole(rng, tmp_path):
+    X, path = rng.normal(0, 9, (3, 2, 200, 200)).astype("float32"), tmp_path / "norm.json"
+    for weights in (None, [0.3, 1, 2.5]):
+        norm = MinMaxNormalizer(percentiles=(2, 98)).fit(X, sample_weight=weights)
+        imgnorm.save(norm, path)
+        assert path.stat().st_size < 6 * norm._statistics.histogram.n_keys  # as text, over 12
+        tables = imgnorm.load(path)._statistics.histogram.channels
+        np.testing.assert_equal(tables, norm._statistics.histogram.channels)
+    path.write_text(path.read_text().replace('"packed": "eA', '"packed": "AA'))
+    with pytest.raises(ValueError, match="norm.json.*packed table is damaged"):
+        imgnorm.load(path)

@@ -259,7 +259,7 @@ def test_pad_value_is_never_wrapped_or_truncated(backend, dtype, pad_value):
 def test_pad_value_is_checked_against_the_normalisers_type(images):
     assert np.isnan(pad_images(images, np.nan, normalizer=ImageNetNormalizer()).images[1]).all()
     with pytest.raises(ValueError, match="uint8.*pad_value=-1"):
-        pad_images(images, -1, normalizer=ImageNetNormalizer(dtype="uint8"))
+        pad_images(images, -1, normalizer=FixedNormalizer(max_value=255, dtype="uint8"))
 
 
 @pytest.mark.parametrize("step", [0, -8, 2.5, True])

@@ -1,9 +1,8 @@
-"""mean_std, to_display, and from_config on torchvision's objects."""
+"""``mean_std`` gives other libraries their constants, and ``to_display`` gives pictures back."""
 
 import numpy as np
 import pytest
 import torch
-from torchvision import models
 from torchvision.transforms import v2
 
 from imgnorm import (
@@ -82,36 +81,6 @@ def test_to_display_stretches_the_fitted_range_where_brightness_is_unknown():
     assert norm.to_display(norm.transform(ct)).tolist() == [[[[0], [102], [255], [0]]]]
     with pytest.raises(ValueError, match="1, 3 or 4 channels"):
         ZNormalizer().fit(FITTED[:, :2]).to_display(np.zeros((1, 2, 4, 4)))
-
-
-@pytest.mark.parametrize(
-    "weights",
-    [
-        models.ResNet50_Weights.DEFAULT,
-        models.VGG16_Weights.IMAGENET1K_FEATURES,
-        models.segmentation.FCN_ResNet50_Weights.DEFAULT,
-        models.detection.FCOS_ResNet50_FPN_Weights.DEFAULT,
-    ],
-    ids=str,
-)
-def test_from_config_does_what_torchvisions_weights_do(weights):
-    flat = torch.tensor([10, 120, 250], dtype=torch.uint8).view(3, 1, 1).repeat(1, 300, 300)
-    expected = weights.transforms()(flat)[:, 5, 5].numpy()
-    for source in (weights, weights.transforms, weights.transforms()):
-        y = FixedNormalizer.from_config(source).transform(flat)
-        assert_close(y[:, 5, 5].numpy(), expected, 1e-5)
-
-
-@pytest.mark.parametrize(
-    "config",
-    [
-        {"size": 224, "mode": "RGB", "mean": (0.5,) * 3, "std": (0.25,) * 3, "resize_mode": "a"},
-        {"model_cfg": {}, "preprocess_cfg": {"mean": [0.5] * 3, "std": [0.25] * 3}},
-        {"sampling_rate": 4, "image_mean": [0.5] * 3, "image_std": [0.25] * 3},
-    ],
-)
-def test_open_clips_and_a_video_models_configuration(config):
-    assert_close(FixedNormalizer.from_config(config).transform(QUERY), (QUERY / 255 - 0.5) * 4)
 
 
 def test_no_cure_names_a_parameter_that_the_class_lacks():

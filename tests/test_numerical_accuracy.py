@@ -1,4 +1,4 @@
-"""Bugs that users have reported against other libraries, with the right values."""
+"""Exact statistics and results, on the inputs where users have seen other libraries go wrong."""
 
 import numpy as np
 import pytest
@@ -149,7 +149,7 @@ def test_every_level_comes_back(backend, cls, dtype):
 
 
 def test_byte_output_rounds_and_does_not_wrap(backend):
-    norm = FixedNormalizer(dtype="uint8", **backend.params)
+    norm = FixedNormalizer(dtype="uint8", fill_value=0, **backend.params)
     Y = norm.transform(backend.put(row(0.9999, 1.01, -0.01, np.nan, np.inf, -np.inf)))
     assert_array_equal(backend.get(Y), row(255, 255, 0, 0, 255, 0, dtype="uint8"), strict=True)
 
@@ -158,7 +158,7 @@ def test_the_inverse_is_in_units_that_transform_takes(backend, rng):
     X = rng.integers(0, 256, (2, 3, 8, 8), "uint8")
     norm = fitted(backend, X, max_value="auto")
     Y = rng.normal(size=X.shape).astype("float32")
-    again = norm.transform(norm.inverse_transform(backend.put(Y)))
+    again = norm.transform(norm.inverse_transform(backend.put(Y), dtype="float32"))
     assert_allclose(backend.get(again), Y, atol=2e-6)
 
 
