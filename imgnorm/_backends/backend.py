@@ -31,7 +31,10 @@ Write = Callable[[Pixels, Any, Array], None]
 
 
 class Backend(NamedTuple):
-    """Its methods take arrays and tensors that have been through ``view``."""
+    """The user's choice of where to compute. Each method goes to the CPU kernels or to torch.
+
+    The methods take arrays and tensors that have been through ``view``.
+    """
 
     name: str = "auto"
     device: str | int | None = None
@@ -39,6 +42,7 @@ class Backend(NamedTuple):
 
     @classmethod
     def checked(cls, name: Any, device: Any, n_threads: Any) -> "Backend":
+        """Check the parameters ``backend``, ``device`` and ``n_threads``. A device means torch."""
         parameters.check_choice("backend", name, ("auto", "numpy", "torch"))
         if is_instance(device, "torch", "device"):
             device = str(device)
@@ -59,15 +63,16 @@ class Backend(NamedTuple):
         return self.n_threads or default_thread_count()
 
     def on_one_thread(self) -> "Backend":
-        """Unless the user chose a number. Dask runs a block on each core already."""
+        """Use one thread, unless the user chose a number. Dask runs a block on each core."""
         return self._replace(n_threads=self.n_threads or 1)
 
     def check_device(self) -> None:
+        """Check that the device exists here, if one was chosen."""
         if self.device is not None:
             _torch().devices.find_device(self.device)
 
     def torch_device(self, values: Array) -> Any:
-        """The device to compute on with torch, or None for the CPU kernels."""
+        """Return the device to compute on with torch, or None for the CPU kernels."""
         on_host = isinstance(values, np.ndarray)
         if self.name == "numpy" or (self.name == "auto" and on_host):
             return None
@@ -76,14 +81,15 @@ class Backend(NamedTuple):
         return _torch().devices.find_device(self.device)
 
     def view(self, array: Array) -> Array:
-        """A CPU tensor as a NumPy array, unless torch is to compute on it where it is."""
+        """View a CPU tensor as a NumPy array, unless torch is to compute on it where it is."""
         if isinstance(array, np.ndarray) or not array.is_cpu:
             return array
-        stays = self.name == "torch" and self.device in (None, "cpu")
-        return array if stays else view_as_array(array)
+        if self.name == "torch" and self.device in (None, "cpu"):
+            return array
+        return view_as_array(array)
 
     def bind(self, pixels: Pixels, mapping: Affine | Chain, out: Array, in_place: bool) -> Write:
-        """The function that writes the mapped pixels to ``out``, which lives where they do.
+        """Return a function that writes the mapped pixels to ``out``, which is where they are.
 
         It serves any arguments of the same form: arrays of the same shapes, strides and types,
         and a map with the same steps.
@@ -109,9 +115,11 @@ class Backend(NamedTuple):
         return lambda values, out: write(Pixels(values), mapping, out)
 
     def _write_by_way_of_host(self, pixels: Pixels, mapping: Affine | Chain, out: Array) -> None:
+        """Compute with the CPU kernels, and copy the result to a tensor on a device."""
         pixels = _on_host(pixels)
         result = view_as_array(out.new_empty(out.shape, device="cpu"))
-        self.bind(pixels, mapping, result, in_place=False)(pixels, mapping, result)
+        write = self.bind(pixels, mapping, result, in_place=False)
+        write(pixels, mapping, result)
         out.copy_(view_as_tensor(result))
 
     def stretched(self, pixels: Pixels, chain: Chain) -> Pixels:
@@ -144,7 +152,7 @@ class Backend(NamedTuple):
         return cpu_curves.landmarks(_on_host(pixels), nodata)
 
     def moments(self, pixels: Pixels, nodata: float | None, each_image: bool) -> Iterable[Moments]:
-        """Groups of ``(n, C)`` moments. Unless ``each_image``, a row may cover several images."""
+        """Measure groups of ``(n, C)`` moments. Unless ``each_image``, a row may cover several."""
         if not each_image and are_single_pixels(pixels.values):
             pixels = pixels.map(as_one_image)  # far faster, where only channels matter
         device = self.torch_device(pixels.values)
@@ -155,12 +163,15 @@ class Backend(NamedTuple):
     def bind_running_moments(
         self, like: np.ndarray, divisor: float
     ) -> Callable[[np.ndarray, Moments], Moments] | None:
-        """A function that adds pixels of this form to the moments so far, or None."""
-        return None if self.name == "torch" else cpu_moments.bind_running(like, divisor)
+        """Return a function that adds pixels of this form to the moments so far, or None."""
+        if self.name == "torch":
+            return None
+        return cpu_moments.bind_running(like, divisor)
 
     def pixel_sums(
         self, pixels: Pixels, nodata: float | None, weights: np.ndarray | None
     ) -> PixelSums:
+        """Sum the images pixel by pixel, for a mean image."""
         device = self.torch_device(pixels.values)
         if device is None:
             return cpu_moments.pixel_sums(_on_host(pixels), nodata, weights, self.n_threads)
@@ -169,7 +180,7 @@ class Backend(NamedTuple):
     def histogram(
         self, pixels: Pixels, nodata: float | None, weights: np.ndarray | None
     ) -> Histogram:
-        """Counted where the pixels are, since sending them takes longer than counting them."""
+        """Count the pixels where they are, since sending them takes longer than counting."""
         on_torch = self.name != "numpy" and not isinstance(pixels.values, np.ndarray)
         if on_torch and _torch().devices.has_float64(pixels.values.device):
             return _torch().plain.histogram(pixels, nodata, weights)
@@ -178,23 +189,26 @@ class Backend(NamedTuple):
     def per_image_scaling(
         self, pixels: Pixels, nodata: float | None, method: PerImageMethod
     ) -> PerImageScaling:
-        """As arrays or tensors, where the pixels are."""
+        """Measure each image where it is, and return arrays or tensors that are there too."""
         if not isinstance(pixels.values, np.ndarray):
             return _torch().per_image_scaling(pixels, nodata, method)
         return cpu_per_image.per_image_scaling(pixels, nodata, method, self.n_threads)
 
 
 def _torch() -> ModuleType:
+    """Import the torch back end on first use, since torch is optional and slow to import."""
     from imgnorm._backends.torch import operations
 
     return operations
 
 
 def _torch_chains() -> ModuleType:
+    """Import the torch back end's maps that are not affine, on first use."""
     from imgnorm._backends.torch import chains
 
     return chains
 
 
 def _on_host(pixels: Pixels) -> Pixels:
+    """Return the pixels as NumPy arrays, which copies them if they are on a device."""
     return pixels if isinstance(pixels.values, np.ndarray) else pixels.map(view_as_array)

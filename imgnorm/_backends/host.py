@@ -90,6 +90,11 @@ def without_subclass(tensor: Array) -> Array:
     return tensor.as_subclass(sys.modules["torch"].Tensor)
 
 
+def as_plain_tensor(tensor: Array) -> Array:
+    """Return a view of the tensor without its class's metadata, if it has any."""
+    return without_subclass(tensor) if is_plain_subclass(tensor) else tensor
+
+
 def like_subclass(result: Array, original: Array) -> Array:
     """Give a result the class of ``original``, and its own copy of each attribute."""
     result = result.as_subclass(type(original))

@@ -1,4 +1,8 @@
-"""The one map that every normaliser, and every inverse, comes down to."""
+"""The affine map, which is all of most normalisers and the first and last step of the others.
+
+torch.compile traces this file, so it keeps to plain Python and to operators that arrays and
+tensors share.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,6 +12,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from imgnorm._core.arrays import Array, arithmetic_type, namespace
+
+# float32 spans 1e-38 to 3e38. Terms beyond these leave too little room for their products.
+_LARGEST_FLOAT32_TERM = 1e30
+_SMALLEST_FLOAT32_GAIN = 1e-30
 
 Value = TypeVar("Value")
 
@@ -38,58 +46,68 @@ class Affine:
     prepared: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     def then(self, gain: Array | float, bias: Array | float = 0.0) -> "Affine":
-        """This map, followed by ``y * gain + bias`` with a positive gain."""
+        """Return this map, followed by ``y * gain + bias`` with a positive gain."""
         clip = self.clip
         if clip is not None:
             clip = (clip[0] * gain + bias, clip[1] * gain + bias)
         return replace(self, gain=self.gain * gain, bias=self.bias * gain + bias, clip=clip)
 
     def inverse(self, fill: float) -> "Affine":
-        """The map back, without clipping. Any mirror must apply to every image."""
+        """Return the map back, without clipping. Any mirror must apply to every image."""
         xp = namespace(self.gain)
-        centre, gain, bias, image = self.bias, 1 / self.gain, self.centre, self.centre_image
+        centre = self.bias
+        gain = 1 / self.gain
+        bias = self.centre
+        image = self.centre_image
         if image is not None and self.mirror is not None:
             image = xp.flip(image, (-1,))
         order = None
         if self.order is not None:
             order = tuple([self.order.index(channel) for channel in range(len(self.order))])
-            centre, gain, bias = [
-                term if term.shape[1] == 1 else xp.stack([term[:, c] for c in order], 1)
-                for term in (centre, gain, bias)
-            ]
-            image = None if image is None else xp.stack([image[c] for c in order])
+            centre = _with_columns_in_order(centre, order)
+            gain = _with_columns_in_order(gain, order)
+            bias = _with_columns_in_order(bias, order)
+            if image is not None:
+                image = xp.stack([image[channel] for channel in order])
         return Affine(
             centre, gain, bias, bias_image=image, order=order, mirror=self.mirror, fill=fill
         )
 
     def converted(self, convert: Callable[[Array], Array]) -> "Affine":
-        """With every array passed through ``convert``, to move it to the host or a device."""
+        """Pass every array through ``convert``, as to move the map to the host or a device."""
 
-        def optional(array: Array | None) -> Array | None:
+        def convert_optional(array: Array | None) -> Array | None:
             return None if array is None else convert(array)
 
+        clip = self.clip
+        if clip is not None:
+            clip = (convert(clip[0]), convert(clip[1]))
         return replace(
             self,
             centre=convert(self.centre),
             gain=convert(self.gain),
             bias=convert(self.bias),
-            clip=None if self.clip is None else (convert(self.clip[0]), convert(self.clip[1])),
-            centre_image=optional(self.centre_image),
-            bias_image=optional(self.bias_image),
-            mirror=optional(self.mirror),
+            clip=clip,
+            centre_image=convert_optional(self.centre_image),
+            bias_image=convert_optional(self.bias_image),
+            mirror=convert_optional(self.mirror),
         )
 
     def select(self, images: slice) -> "Affine":
-        """The map for some of the images."""
+        """Return the map for some of the images."""
         if not self.per_image:
             return self
-        rows = replace(self, centre_image=None, bias_image=None).converted(
-            lambda term: term if len(term) == 1 else term[images]
-        )
-        return replace(rows, centre_image=self.centre_image, bias_image=self.bias_image)
+
+        def select_rows(term: Array) -> Array:
+            return term if len(term) == 1 else term[images]
+
+        # The two images have no axis of images, so they are set aside meanwhile.
+        selected = replace(self, centre_image=None, bias_image=None).converted(select_rows)
+        return replace(selected, centre_image=self.centre_image, bias_image=self.bias_image)
 
     @property
     def per_image(self) -> bool:
+        """Whether any term differs from image to image."""
         terms = (self.centre, self.gain, self.bias, *(self.clip or ()), self.mirror)
         return any(term is not None and len(term) != 1 for term in terms)
 
@@ -105,34 +123,42 @@ class Affine:
 
     @property
     def image(self) -> Array | None:
-        return self.bias_image if self.centre_image is None else self.centre_image
+        """Whichever of the two images the map has. It never has both."""
+        if self.centre_image is not None:
+            return self.centre_image
+        return self.bias_image
 
     @property
     def image_role(self) -> str | None:
-        if self.image is None:
-            return None
-        return "bias" if self.centre_image is None else "centre"
+        """The term that ``image`` is added to: "centre", "bias", or None if there is no image."""
+        if self.centre_image is not None:
+            return "centre"
+        if self.bias_image is not None:
+            return "bias"
+        return None
 
     def cropped(self, image: Array | None, size: Sequence[int]) -> Array | None:
-        """The part of the image from ``rounded`` that lies under input of this size."""
+        """Return the centre of the image from ``rounded``, for input of this size."""
         if image is None or tuple(image.shape[2:]) == tuple(size):
             return image
         starts = [(whole - part) // 2 for whole, part in zip(image.shape[2:], size, strict=True)]
-        if self.bias_image is not None and self.mirror is not None:  # the image has been flipped
+        # An inverse has flipped its image, so an odd margin's extra column is on the other side.
+        if self.bias_image is not None and self.mirror is not None:
             starts[-1] = image.shape[-1] - size[-1] - starts[-1]
         window = [slice(start, start + part) for start, part in zip(starts, size, strict=True)]
         return image[(slice(None), slice(None), *window)]
 
     def arithmetic_type(self, source: str, target: str) -> str:
-        """float32, unless the types or the sizes of the terms need more."""
+        """Return "float32", unless the types or the sizes of the terms need "float64"."""
+        # Terms that are tensors are not looked at, since that would wait for their device.
         if isinstance(self.gain, np.ndarray) and self.gain.size:
             largest = max(np.abs(term).max() for term in (self.centre, self.gain, self.bias))
-            if largest > 1e30 or self.gain.min() < 1e-30:
+            if largest > _LARGEST_FLOAT32_TERM or self.gain.min() < _SMALLEST_FLOAT32_GAIN:
                 return "float64"
         return arithmetic_type(source, target)
 
     def rounded(self, real: Any) -> tuple[Array, Array | None]:
-        """The terms as kernels of type ``real`` read them.
+        """Round the terms for kernels that compute in the type ``real``.
 
         Returns centre, gain, bias, low and high as ``(5, N, C)``, with a length of 1 where they
         broadcast, and any image as ``(2, C, ...)``: its rounded part and the remainder.
@@ -142,17 +168,30 @@ class Affine:
         """
         xp = namespace(self.gain)
         centre, remainder = _round(self.centre, real)
-        unbounded = xp.full_like(self.gain, math.inf)
-        terms = [centre, self.gain, self.bias - remainder * self.gain]
-        terms += self.clip or (-unbounded, unbounded)
-        zeros = xp.zeros_like(terms[2])
-        table = _cast(xp.stack([term + zeros for term in terms]), real)
+        bias = self.bias - remainder * self.gain
+        if self.clip is None:
+            high = xp.full_like(self.gain, math.inf)
+            low = -high
+        else:
+            low, high = self.clip
+        zeros = xp.zeros_like(bias)  # adding these broadcasts every term to one shape
+        terms = [term + zeros for term in (centre, self.gain, bias, low, high)]
+        table = _cast(xp.stack(terms), real)
         if self.image is None:
             return table, None
         return table, _cast(xp.stack(_round(self.image, real)), real)
 
 
+def _with_columns_in_order(term: Array, order: tuple[int, ...]) -> Array:
+    """Reorder the channels of an ``(N, C)`` term, unless one column serves them all."""
+    if term.shape[1] == 1:
+        return term
+    # A list as an index would have to be sent to the term's device.
+    return namespace(term).stack([term[:, channel] for channel in order], 1)
+
+
 def _cast(array: Array, real: Any) -> Array:
+    """Convert an array or a tensor to the float type ``real`` of its own library."""
     if not isinstance(array, np.ndarray):
         return array.to(real)
     with np.errstate(over="ignore"):  # a bound beyond float32 becomes no bound
@@ -160,12 +199,14 @@ def _cast(array: Array, real: Any) -> Array:
 
 
 def _round(array: Array, real: Any) -> tuple[Array, Array]:
+    """Split an array into the nearest values of type ``real`` and the rest, in its own type."""
     # The clip changes nothing, but stops torch.compile from cancelling the two casts.
     rounded = _cast(_cast(array, real).clip(-math.inf, math.inf), array.dtype)
     return rounded, array - rounded
 
 
 def replace(value: Value, **changes: Any) -> Value:
-    """As ``dataclasses.replace``, which torch.compile cannot trace in torch 2.6."""
+    """Copy a dataclass with changes. torch 2.6 cannot compile ``dataclasses.replace``."""
     cls: Any = type(value)
-    return cls(**{**{name: getattr(value, name) for name in cls.__match_args__}, **changes})
+    fields = {name: getattr(value, name) for name in cls.__match_args__}
+    return cls(**{**fields, **changes})

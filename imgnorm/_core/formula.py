@@ -29,7 +29,7 @@ PER_IMAGE_METHODS = ("z", "minmax", "robust")
 
 
 class PerImageMethod(NamedTuple):
-    """Each image is normalised by statistics of its own."""
+    """How each image is normalised by statistics of its own, as ``PerImageNormalizer`` says."""
 
     method: str
     percentiles: Interval
@@ -38,18 +38,23 @@ class PerImageMethod(NamedTuple):
 
     @property
     def needs_percentiles(self) -> bool:
-        return self.percentiles != (0, 100) and (self.method == "minmax" or self.clip)
+        """Whether the bounds are used, and are other than the minimum and the maximum."""
+        uses_bounds = self.method == "minmax" or self.clip
+        return uses_bounds and self.percentiles != (0, 100)
 
 
 class PerImageTerms(Protocol):
     """What differs from image to image, and is handed to a plan with each batch."""
 
     @property
-    def mirror(self) -> Array | None: ...
+    def mirror(self) -> Array | None:
+        """Which images are mirrored, or None if the terms do not mirror."""
 
-    def select(self, images: slice | np.ndarray) -> "PerImageTerms": ...
+    def select(self, images: slice | np.ndarray) -> "PerImageTerms":
+        """Return the terms of some of the images."""
 
-    def applied_to(self, formula: "Formula") -> "Formula": ...
+    def applied_to(self, formula: "Formula") -> "Formula":
+        """Return the formula with these terms among its constants."""
 
 
 class PerImageScaling(NamedTuple):
@@ -73,23 +78,28 @@ class PerImageScaling(NamedTuple):
         xp = namespace(self.std)
         mean, residual, std, low, high = self
         if formula.per_image.method == "minmax":
-            mean, residual, std = low, xp.zeros_like(low), high - low
+            mean = low
+            residual = xp.zeros_like(low)
+            std = high - low
+        # A flat image is only centred, since its spread is nothing but rounding.
         std = xp.where(std > NOISE * abs(mean), std, xp.ones_like(std))
-        offset, clip = -residual / std, None
+        offset = -residual / std
+        clip = None
         if formula.per_image.clip:
             clip = ((low - mean) / std + offset, (high - mean) / std + offset)
         return replace(formula, mean=mean, std=std, offset=offset, clip=clip, per_image=None)
 
 
 class JitterDraws(NamedTuple):
-    """Jitter, ``(N,)`` each."""
+    """The random changes that were drawn for N images, as ``(N,)`` each."""
 
     contrast: Array
     illumination: Array
     mirror: Array | None
 
     def select(self, images: slice | np.ndarray) -> "JitterDraws":
-        return JitterDraws(*[None if values is None else values[images] for values in self])
+        mirror = None if self.mirror is None else self.mirror[images]
+        return JitterDraws(self.contrast[images], self.illumination[images], mirror)
 
     def applied_to(self, formula: "Formula") -> "Formula":
         return replace(formula, draws=self)
@@ -110,9 +120,9 @@ class Formula:
     units: Units
     n_channels: int | None = None  # None takes any number
     clip: tuple[Array, Array] | None = None  # of the result
-    offset: Array | None = None  # added to the result, with own statistics
+    offset: Array | None = None  # added to the result: what rounding took from an image's mean
     mean_image: Array | None = None
-    crop: bool = False
+    crop: bool = False  # whether smaller input may use the centre of the mean image
     stretch: Stretches = None
     quantiles: QuantileTable | None = None
     matrix: Array | None = None  # (C, C)
@@ -124,7 +134,7 @@ class Formula:
     is_centred: bool = False  # whether much of the result is below 0 by design
     scales: tuple[str, ...] = ()  # that the fitted files declared
     order_unknown: bool = False  # the mean image may be RGB or BGR
-    owner: str = "the normaliser"
+    owner: str = "the normaliser"  # its name in messages
 
     @property
     def is_affine(self) -> bool:
@@ -152,7 +162,10 @@ class Formula:
         colour: str | None = None,
         masked: bool = False,
     ) -> Affine | Chain:
-        """Return the map from images of type ``source`` to type ``target``."""
+        """Return the map from images of type ``source`` to type ``target``.
+
+        ``colour`` is ``Batch.colour``, and ``masked`` says whether the input is a masked array.
+        """
         if self.is_affine:
             return self.affine(source, target, n_channels, colour=colour, masked=masked)
         chain = self._chain(source, n_channels, colour)
@@ -166,14 +179,17 @@ class Formula:
         """Return the map from results of type ``source`` back to input of type ``target``."""
         nodata = self.options.nodata_in(target)
         fill = math.nan if nodata is None else nodata
-        top = 1
+        # Results in an image type were scaled from 0..1 to its whole range.
+        full_scale = 1
         if source in IMAGE_TYPES and self.options.dtype in IMAGE_TYPES:
-            top = INTEGER_RANGES[source][1]
+            full_scale = INTEGER_RANGES[source][1]
         if self.is_affine:
-            affine = self._build(target, n_channels, None)
-            return (affine if top == 1 else affine.then(top)).inverse(fill)
+            affine = self._bare_affine(target, n_channels, None)
+            if full_scale != 1:
+                affine = affine.then(full_scale)
+            return affine.inverse(fill)
         chain = self._chain(target, n_channels, None)
-        return replace(chain, last=chain.last.then(top)).inverse(fill)
+        return replace(chain, last=chain.last.then(full_scale)).inverse(fill)
 
     def _chain(self, source: str, n_channels: int, colour: str | None) -> Chain:
         """Put the steps that are not affine between the change of units and the rest."""
@@ -191,7 +207,7 @@ class Formula:
         stretches = None
         if self.stretch is not None:
             stretches = for_each_channel(self.stretch, n_channels)
-        last = rest._build("float64", n_channels, None)
+        last = rest._bare_affine("float64", n_channels, None)
         return Chain(first, last, stretches, self.quantiles, mixing)
 
     def affine(
@@ -214,46 +230,66 @@ class Formula:
                 )
             )
         affine = replace(
-            self._build(source, n_channels, colour),
+            self._bare_affine(source, n_channels, colour),
             nodata=self.options.nodata_in(source),
             fill=self.options.fill(target, masked),
         )
-        return affine.then(INTEGER_RANGES[target][1]) if target in IMAGE_TYPES else affine
+        if target in IMAGE_TYPES:
+            return affine.then(INTEGER_RANGES[target][1])
+        return affine
 
-    def _build(self, source: str, n_channels: int, colour: str | None) -> Affine:
-        xp, draws = namespace(self.std), self.draws
-        mean, std = _as_term(self.mean), _as_term(self.std)
+    def _bare_affine(self, source: str, n_channels: int, colour: str | None) -> Affine:
+        """Fold the units, constants and jitter into one map, without nodata or an output type."""
+        xp = namespace(self.std)
+        mean = _as_term(self.mean)
+        std = _as_term(self.std)
         divisor = self.units.divisor(source)
+        draws = self.draws
+
         mirror = None
         if draws is not None:
             mirror = draws.mirror
         elif self.mirror:
             mirror = xp.ones_like(std[0, :1], dtype=bool)
+        clip = None
+        if self.clip is not None:
+            clip = (_as_term(self.clip[0]), _as_term(self.clip[1]))
         affine = Affine(
             centre=mean * divisor,
             gain=1 / (std * divisor),
             bias=xp.zeros_like(mean) if self.offset is None else self.offset,
-            clip=None if self.clip is None else (_as_term(self.clip[0]), _as_term(self.clip[1])),
+            clip=clip,
             centre_image=self.mean_image,
             order=self.units.channel_order(n_channels, colour),
             mirror=mirror,
         )
         if draws is not None:
             affine = affine.then(draws.contrast[:, None], draws.illumination[:, None] / std)
-        return affine if self.scale == 1 else affine.then(self.scale)
+        if self.scale != 1:
+            affine = affine.then(self.scale)
+        return affine
 
     def check_size(self, size: tuple[int, ...], name: str) -> None:
-        """Check that images with these pixel axes suit the mean image."""
-        ours = size if self.mean_image is None else tuple(self.mean_image.shape[1:])
-        covers = not [a for a, b in zip(ours, size, strict=True) if a < b]
-        if ours != size and not (self.crop and covers):
-            cause = f"{name} has the size {size}, but the mean image has {ours}. "
-            if covers:
-                raise ValueError(Message(cause, "To use its centre, ", Cure("crop", True), "."))
-            raise ValueError(cause + "Resize or crop the images.")
+        """Check that images with these pixel axes suit the mean image, if there is one."""
+        if self.mean_image is None:
+            return
+        mean_size = tuple(self.mean_image.shape[1:])
+        if mean_size == size:
+            return
+        is_covered = True
+        for length, mean_length in zip(size, mean_size, strict=True):
+            if length > mean_length:
+                is_covered = False
+        if is_covered and self.crop:
+            return
+        cause = f"{name} has the size {size}, but the mean image has {mean_size}. "
+        if is_covered:
+            raise ValueError(Message(cause, "To use its centre, ", Cure("crop", True), "."))
+        raise ValueError(cause + "Resize or crop the images.")
 
 
 def _as_term(values: Array) -> Array:
+    """Give constants the two axes, ``(N, C)``, that the terms of an ``Affine`` have."""
     return values if values.ndim == 2 else values.reshape(1, -1)
 
 
@@ -269,7 +305,7 @@ def fixed_formula(
     clip_range: object = None,
     stretch: object = None,
 ) -> Formula:
-    """The formula of given constants, checked."""
+    """Check constants that the user gave, and return their formula."""
     mean = parameters.check_per_channel("mean", mean)
     std = parameters.check_per_channel("std", std, positive=True)
     n_channels = parameters.check_same_channels(mean, std)

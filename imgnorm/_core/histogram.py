@@ -13,14 +13,14 @@ import numpy as np
 
 from imgnorm._core.arrays import Array
 
-MAX_KEYS = 65_536
+MAX_KEYS = 65_536  # so that 16-bit images are counted exactly
 CUT_BITS = 11  # of a float64, to make a key
 MAGNITUDE = 2**52 - 1  # the bits of a key below its sign
-FRACTION_BITS = 41
+FRACTION_BITS = 41  # float64's 52, less those that are cut
 
 
 class Counts(NamedTuple):
-    """One channel's table."""
+    """One channel's histogram: the bins that hold anything, and the weight in each."""
 
     keys: np.ndarray  # int64, sorted and distinct
     weights: np.ndarray  # float64, positive
@@ -28,6 +28,7 @@ class Counts(NamedTuple):
 
     @classmethod
     def of_values(cls, values: np.ndarray, weights: np.ndarray | None = None) -> "Counts":
+        """Count finite values, each once or by its weight."""
         floats = values.astype(np.float64) + 0.0  # -0 becomes 0
         keys = flip_negatives(floats.view(np.int64) >> CUT_BITS)
         if weights is None:
@@ -37,19 +38,26 @@ class Counts(NamedTuple):
 
     @classmethod
     def of_sorted_keys(cls, keys: np.ndarray, weights: np.ndarray, shift: int) -> "Counts":
-        """The keys may repeat, and there may be too many."""
+        """Sum the weights of equal keys, after dropping low bits until there are few enough."""
         if len(keys) == 0:
             return cls(keys, weights, shift)
-        changed_bits, dropped = (keys[1:] ^ keys[:-1]).view(np.uint64), 0
+        # Two neighbours stay apart for as long as a bit in which they differ is kept. So dropping
+        # the bits of the MAX_KEYS-th largest difference leaves fewer boundaries than that.
+        changed_bits = (keys[1:] ^ keys[:-1]).view(np.uint64)
+        n_dropped = 0
         if np.count_nonzero(changed_bits) >= MAX_KEYS:
-            dropped = int(np.partition(changed_bits, -MAX_KEYS)[-MAX_KEYS]).bit_length()
-        starts = np.concatenate([[0], np.flatnonzero(changed_bits >= 1 << dropped) + 1])
-        return cls(keys[starts] >> dropped, np.add.reduceat(weights, starts), shift + dropped)
+            n_dropped = int(np.partition(changed_bits, -MAX_KEYS)[-MAX_KEYS]).bit_length()
+        boundaries = np.flatnonzero(changed_bits >= 1 << n_dropped) + 1
+        starts = np.concatenate([[0], boundaries])
+        return cls(keys[starts] >> n_dropped, np.add.reduceat(weights, starts), shift + n_dropped)
 
     def merge(self, *others: "Counts") -> "Counts":
+        """Add histograms together, at the resolution of the coarsest."""
         tables = [table for table in (self, *others) if len(table.keys)]
-        if len(tables) <= 1:
-            return tables[0] if tables else self
+        if not tables:
+            return self
+        if len(tables) == 1:
+            return tables[0]
         shift = max(table.shift for table in tables)
         keys = np.concatenate([table.keys >> (shift - table.shift) for table in tables])
         weights = np.concatenate([table.weights for table in tables])
@@ -57,8 +65,9 @@ class Counts(NamedTuple):
         return Counts.of_sorted_keys(keys[order], weights[order], shift)
 
     def values(self) -> np.ndarray:
-        """The middle of each bin, which is the value itself while no bit is lost."""
-        middle = (self.keys << self.shift) + ((1 << self.shift) >> 1)
+        """Return the middle of each bin, which is the value itself while no bit is lost."""
+        half_bin = (1 << self.shift) // 2
+        middle = (self.keys << self.shift) + half_bin
         # Zero often stands for a background, and is the only value that its bin ever holds.
         middle[self.keys == 0] = 0
         return (flip_negatives(middle) << CUT_BITS).view(np.float64)
@@ -83,6 +92,7 @@ class Counts(NamedTuple):
 
 
 def _cumulative(weights: np.ndarray) -> np.ndarray:
+    """Return the running total of the weights, as a number of values."""
     # Weights under 1 are shares, not repeats: the rarest value still counts once.
     return np.cumsum(weights / weights.min(initial=1))
 
@@ -113,7 +123,10 @@ def _between(below: np.ndarray, above: np.ndarray, fractions: np.ndarray) -> np.
 
 
 def flip_negatives(bits: Array) -> Array:
-    """Between a float's bits and integers in the same order. It is its own inverse."""
+    """Turn a float's bits into integers that sort as the floats do, or back again.
+
+    A negative float grows in magnitude as it falls, so its bits below the sign are inverted.
+    """
     return bits ^ ((bits >> 63) & MAGNITUDE)
 
 
@@ -134,19 +147,25 @@ class Histogram(NamedTuple):
         if len({part.divisor for part in parts}) > 1:
             parts = tuple(part._with_divisor_applied() for part in parts)
         by_channel = zip(*[part.channels for part in parts], strict=True)
-        return Histogram(tuple(Counts.merge(*tables) for tables in by_channel), parts[0].divisor)
+        channels = tuple(Counts.merge(*tables) for tables in by_channel)
+        return Histogram(channels, parts[0].divisor)
 
     def _with_divisor_applied(self) -> "Histogram":
+        """Count the divided values anew, so that histograms with different divisors can merge."""
         if self.divisor == 1:
             return self
-        return Histogram(
-            tuple(Counts.of_values(c.values() / self.divisor, c.weights) for c in self.channels)
-        )
+        channels = [
+            Counts.of_values(table.values() / self.divisor, table.weights)
+            for table in self.channels
+        ]
+        return Histogram(tuple(channels))
 
     def divided(self, divisor: float) -> "Histogram":
+        """Return the histogram of ``x / divisor``."""
         return Histogram(self.channels, self.divisor * divisor)
 
     def take(self, channels: Sequence[int]) -> "Histogram":
+        """Return the histogram of these channels, in this order."""
         return Histogram(tuple(self.channels[channel] for channel in channels), self.divisor)
 
     def bin_widths(self, values: np.ndarray) -> np.ndarray:
@@ -157,6 +176,6 @@ class Histogram(NamedTuple):
         return np.where(values == 0, 0, widths)
 
     def percentile(self, percents: np.ndarray) -> np.ndarray:
-        """One for each channel."""
+        """Return a percentile of each channel, given the percent for each."""
         pairs = zip(self.channels, percents.tolist(), strict=True)
         return np.array([table.percentile(percent) for table, percent in pairs]) / self.divisor

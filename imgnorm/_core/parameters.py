@@ -14,14 +14,22 @@ Interval = tuple[Any, Any]  # low and high: two floats, or two tuples with one f
 
 
 def check_key(value: Any) -> Key:
-    """A list becomes a tuple, and stands for several even if it has one."""
-    keys = list(value) if isinstance(value, list | tuple) else [value]
+    """Check ``key``. A list becomes a tuple, and stands for several keys even if it has one."""
     if value is None:
         return None
-    if not keys or not all(isinstance(k, str | Integral) and not isinstance(k, bool) for k in keys):
+    is_list = isinstance(value, list | tuple)
+    keys = list(value) if is_list else [value]
+    if not keys or not all(map(_is_key, keys)):
         raise ValueError(f"key must be a string, an index, or a list of them; got {value!r}.")
-    plain = tuple(dict.fromkeys(str(key) if isinstance(key, str) else int(key) for key in keys))
-    return plain if isinstance(value, list | tuple) else plain[0]
+    plain = [str(key) if isinstance(key, str) else int(key) for key in keys]
+    if is_list:
+        return tuple(dict.fromkeys(plain))  # without repeats
+    return plain[0]
+
+
+def _is_key(value: object) -> bool:
+    """Tell whether a value is a string or an integer, and not a bool."""
+    return isinstance(value, str | Integral) and not isinstance(value, bool)
 
 
 def check_flag(name: str, value: object) -> bool:
@@ -37,7 +45,7 @@ def check_choice(name: str, value: object, choices: Sequence[str | None]) -> Any
 
 
 def check_number(name: str, value: Any) -> float:
-    """Any real number, NaN included. Integers stay exact."""
+    """Check for any real number, NaN included. Integers stay exact."""
     if type(value) in (int, float):  # abstract classes are slow to test
         return value
     if isinstance(value, bool) or not isinstance(value, Real):
@@ -46,17 +54,25 @@ def check_number(name: str, value: Any) -> float:
 
 
 def check_nodata(value: object) -> float | tuple[float, ...] | None:
-    """A tuple only for several."""
-    if not isinstance(value, list | tuple | np.ndarray):
-        return None if value is None else check_number("nodata", value)
-    listed = np.atleast_1d(value) if isinstance(value, np.ndarray) else value
-    values = tuple([check_number("nodata", each) for each in listed])
-    return values if len(values) > 1 else values[0] if values else None
+    """Check ``nodata``, and return None, one number, or a tuple of two or more."""
+    if value is None:
+        return None
+    if isinstance(value, np.ndarray):
+        value = list(np.atleast_1d(value))
+    if not isinstance(value, list | tuple):
+        return check_number("nodata", value)
+    values = tuple([check_number("nodata", each) for each in value])
+    if len(values) == 0:
+        return None
+    if len(values) == 1:
+        return values[0]
+    return values
 
 
 def check_positive(name: str, value: object, *, or_zero: bool = False) -> float:
     number = check_number(name, value)
-    if not (0 < number < math.inf or (or_zero and number == 0)):
+    is_positive = 0 < number < math.inf
+    if not (is_positive or (or_zero and number == 0)):
         wanted = "zero or positive" if or_zero else "positive"
         raise ValueError(f"{name} must be {wanted}, and finite; got {value!r}.")
     return float(number)
@@ -80,17 +96,18 @@ def check_max_value(value: object) -> float | str | None:
 
 
 def check_numbers(name: str, value: object) -> np.ndarray:
-    """An array-like of real numbers, as a float64 array of its own."""
+    """Check an array-like of real numbers, and return a copy of it in float64."""
     try:
         array = to_numpy(value)
     except (TypeError, ValueError):
-        array = np.array(None)
-    if array.dtype.kind not in "iuf":
+        array = None
+    if array is None or array.dtype.kind not in "iuf":
         raise ValueError(f"{name} must hold real numbers; got {value!r}.")
     return array.astype(np.float64)
 
 
 def check_per_channel(name: str, value: object, *, positive: bool = False) -> np.ndarray:
+    """Check for one finite number, or one for each channel."""
     array = check_numbers(name, value)
     if array.shape[1:] == (1, 1):  # as written for broadcasting over (C, H, W)
         array = array[:, 0, 0]
@@ -106,17 +123,23 @@ def check_per_channel(name: str, value: object, *, positive: bool = False) -> np
 
 
 def check_same_channels(mean: np.ndarray, std: np.ndarray) -> int | None:
-    """The number of channels, or None if both are scalars."""
+    """Return the number of channels that both agree on, or None if both are scalars."""
     if mean.ndim and std.ndim and len(mean) != len(std):
         raise ValueError(
             f"mean has {len(mean)} values but std has {len(std)}; give one for each channel."
         )
-    return len(mean) if mean.ndim else len(std) if std.ndim else None
+    if mean.ndim:
+        return len(mean)
+    if std.ndim:
+        return len(std)
+    return None
 
 
 def check_interval(name: str, value: object, *, finite: bool = True) -> tuple[float, float]:
+    """Check for one pair of numbers in ascending order."""
     pair = check_numbers(name, value)
-    if pair.shape != (2,) or not pair[0] < pair[1] or (finite and np.isinf(pair).any()):
+    is_ascending_pair = pair.shape == (2,) and pair[0] < pair[1]
+    if not is_ascending_pair or (finite and np.isinf(pair).any()):
         raise ValueError(
             f"{name} must be two numbers, (low, high), with low < high; got {value!r}."
         )
@@ -124,13 +147,12 @@ def check_interval(name: str, value: object, *, finite: bool = True) -> tuple[fl
 
 
 def check_intervals(name: str, value: object, *, finite: bool = True) -> Interval:
-    """One pair, or a pair for each channel, which gives a tuple of lows and one of highs."""
+    """Check for one pair, or one for each channel, which give a tuple of lows and one of highs."""
     pairs = check_numbers(name, value)
     if pairs.ndim != 2 or len(pairs) == 0:
         return check_interval(name, value, finite=finite)
-    low, high = zip(
-        *[check_interval(name, pair, finite=finite) for pair in pairs.tolist()], strict=True
-    )
+    checked = [check_interval(name, pair, finite=finite) for pair in pairs.tolist()]
+    low, high = zip(*checked, strict=True)
     return low, high
 
 
@@ -142,7 +164,7 @@ def check_percentiles(name: str, value: object) -> Interval:
 
 
 def count_pairs(name: str, interval: Interval, n_channels: int | None) -> int | None:
-    """The number of channels, which must have a pair each if there are several."""
+    """Return the number of channels, which an interval with a pair for each must agree with."""
     if not isinstance(interval[0], tuple):
         return n_channels
     if n_channels not in (None, len(interval[0])):
@@ -154,10 +176,9 @@ def count_pairs(name: str, interval: Interval, n_channels: int | None) -> int | 
 
 
 def check_orders(model_order: Any, input_order: Any) -> None:
+    """Check that the orders of channels are well formed, and have the same letters."""
     for name, order in (("model_order", model_order), ("input_order", input_order)):
-        if order is not None and not (
-            isinstance(order, str) and order.isupper() and len(set(order)) == len(order)
-        ):
+        if order is not None and not _is_order(order):
             raise ValueError(
                 f"{name} must name each channel with a different capital letter, "
                 f"such as 'RGB' or 'BGR'; got {order!r}."
@@ -167,3 +188,8 @@ def check_orders(model_order: Any, input_order: Any) -> None:
             f"input_order must have the letters of the model's order, {model_order!r}; "
             f"got {input_order!r}."
         )
+
+
+def _is_order(order: object) -> bool:
+    """Tell whether a value is a string in capitals that repeats no letter."""
+    return isinstance(order, str) and order.isupper() and len(set(order)) == len(order)

@@ -4,13 +4,14 @@ from typing import Any
 
 
 def _preset(
-    mean: tuple[float, ...], std: tuple[float, ...], order: str = "RGB", top: int = 1
+    mean: tuple[float, ...], std: tuple[float, ...], order: str = "RGB", model_max_value: int = 1
 ) -> dict[str, Any]:
+    """Return the parameters of a normaliser with these constants, for images of any depth."""
     return {
         "mean": mean,
         "std": std,
         "max_value": "auto",
-        "model_max_value": top,
+        "model_max_value": model_max_value,
         "model_order": order,
     }
 

@@ -24,9 +24,11 @@ PARTS = (
     "unstretched",
 )
 
+_GREY_AS_RGB = (0, 0, 0)  # its one channel, three times
+
 
 class Statistics(NamedTuple):
-    """In the model's units and channel order, and after any stretch.
+    """Measurements of images, in the model's units and channel order, and after any stretch.
 
     Parts that the normaliser does not need are None.
     """
@@ -53,7 +55,7 @@ class Statistics(NamedTuple):
 
     @property
     def n_channels(self) -> int:
-        """0 until the first image."""
+        """The number of channels, which is 0 until the first image."""
         return len(self.pixels.weight)
 
     @property
@@ -62,18 +64,22 @@ class Statistics(NamedTuple):
         return self.pixels if self.unstretched is None else self.unstretched
 
     def merge(self, other: "Statistics") -> "Statistics":
-        ours, theirs = len(self.pixels.weight), len(other.pixels.weight)
-        if not ours or not theirs:
-            return self if ours else other
+        """Return the statistics of both sets of images. Grey ones count as RGB beside colour."""
+        ours = self.n_channels
+        theirs = other.n_channels
+        if ours == 0:
+            return other
+        if theirs == 0:
+            return self
         if self.recipe != other.recipe:
             raise ValueError(
                 f"Statistics gathered with {self.recipe} cannot be combined with ones gathered "
                 f"with {other.recipe}. Set the parameters back, or start again with fit."
             )
         if self.grey and theirs == 3:
-            return self.take((0, 0, 0))._replace(source=other.source).merge(other)
+            return self.take(_GREY_AS_RGB)._replace(source=other.source).merge(other)
         if other.grey and ours == 3:
-            return self.merge(other.take((0, 0, 0)))
+            return self.merge(other.take(_GREY_AS_RGB))
         if ours != theirs:
             raise ValueError(
                 Message(
@@ -96,8 +102,8 @@ class Statistics(NamedTuple):
             recipe=self.recipe,
             grey=self.grey and other.grey,
             source=self.source,
-            depths={**self.depths, **other.depths, **self.depths},  # the first name of each
-            scales={**self.scales, **other.scales, **self.scales},
+            depths=_with_new_keys(self.depths, other.depths),
+            scales=_with_new_keys(self.scales, other.scales),
             input_type=self.input_type if self.input_type == other.input_type else None,
             census=self.census.merge(other.census),
         )
@@ -109,18 +115,28 @@ class Statistics(NamedTuple):
         return self._replace(**taken, grey=False)
 
     def percentiles(self, name: str, value: object) -> np.ndarray:
-        """The low and the high values that the parameter asks for, as ``(2, C)``."""
+        """Return the low and the high percentiles that a parameter asks for, as ``(2, C)``."""
         interval = parameters.check_percentiles(name, value)
         parameters.count_pairs(name, interval, self.n_channels)
-        extremes = minimum, maximum = self.pixels.extremes()
+        extremes = self.pixels.extremes()
         percents = np.broadcast_to(np.reshape(interval, (2, -1)), extremes.shape)
-        at_the_end = percents == [[0], [100]]
-        if at_the_end.all():
+        # 0 and 100 are the extremes, which are exact and need no histogram.
+        is_extreme = percents == [[0], [100]]
+        if is_extreme.all():
             return extremes
         if self.histogram is None:
             raise ValueError("Percentiles were not asked for when fitting began. Fit again.")
-        found = np.clip([self.histogram.percentile(each) for each in percents], minimum, maximum)
-        return np.where(at_the_end, extremes, found)
+        found = np.array([self.histogram.percentile(each) for each in percents])
+        found = found.clip(*extremes)  # the middle of a bin may lie beyond them
+        return np.where(is_extreme, extremes, found)
+
+
+def _with_new_keys(earlier: Mapping[str, str], later: Mapping[str, str]) -> dict[str, str]:
+    """Join two mappings. For a key that both have, the earlier value stays."""
+    joined = dict(earlier)
+    for key, value in later.items():
+        joined.setdefault(key, value)
+    return joined
 
 
 def merged_parts(ours: Any, theirs: Any) -> Any:

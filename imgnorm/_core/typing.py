@@ -12,10 +12,14 @@ if TYPE_CHECKING:
 
 
 class _Dataset(Protocol):
+    """A map-style dataset, such as torch's."""
+
     def __getitem__(self, index: int, /) -> object: ...
 
 
 class _Picture(Protocol):
+    """A PIL image."""
+
     @property
     def __array_interface__(self) -> object: ...
 

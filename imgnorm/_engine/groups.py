@@ -13,6 +13,7 @@ from imgnorm._backends.cpu.moments import pooled
 from imgnorm._core import mismatch
 from imgnorm._core.affine import replace
 from imgnorm._core.arrays import Array, is_tensor, namespace, to_numpy, type_name
+from imgnorm._core.dlpack import convert_if_foreign
 from imgnorm._core.formula import Formula, PerImageTerms
 from imgnorm._core.messages import RangeWarning, report
 from imgnorm._core.moments import Moments
@@ -31,6 +32,7 @@ Label = str | int
 
 def as_labels(groups: object) -> Label | list[Label]:
     """Check ``groups``, and return one label for all the images, or a list with one for each."""
+    groups = convert_if_foreign(groups)
     values = to_numpy(groups) if is_tensor(groups) else np.asanyarray(groups, dtype=object)
     if values.ndim > 1:
         raise ValueError(f"groups must be a flat list; got shape {values.shape}.")
