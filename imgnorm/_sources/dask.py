@@ -2,16 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
-from imgnorm._core.arrays import Array, is_tensor, numpy_type, to_numpy
+from imgnorm._core.arrays import Array, is_instance, is_tensor, numpy_type, to_numpy
 from imgnorm._core.formula import PerImageTerms
 from imgnorm._core.layout import rearrange
+from imgnorm._core.statistics import Statistics
 from imgnorm._engine.batch import Batch
 from imgnorm._engine.checks import History
 from imgnorm._engine.fit import Accumulator
@@ -19,23 +20,32 @@ from imgnorm._engine.measurements import FitSpec, Measurement
 from imgnorm._engine.transform import Plan
 from imgnorm._sources import masks
 from imgnorm._sources.array import ArraySource, LazyArraySource
+from imgnorm._sources.base import Source
 from imgnorm._sources.detect import is_dask_array
+from imgnorm._sources.lists import StreamSource
+from imgnorm._sources.record_source import names_an_entry
+from imgnorm._sources.tiles import axes_to_keep_whole
 
-FAN_IN = 16
+# A task merges about this many results: few enough to hold, and enough for a shallow tree.
+_FAN_IN = 16
 
 
-class ShowsDasksProgress:
+class _DaskProgressMixin:
+    """Shows the progress of Dask's tasks, since no accumulator here sees the images go by."""
+
     def progress_bar(self, accumulator: Accumulator) -> Any:
         from tqdm.dask import TqdmCallback
 
         return TqdmCallback(desc="Fitting")
 
 
-class DaskArraySource(ShowsDasksProgress, LazyArraySource):
+class DaskArraySource(_DaskProgressMixin, LazyArraySource):
+    """A Dask array, which is measured and transformed a block at a time."""
+
     accepts = staticmethod(is_dask_array)
 
     def load(self, plan: Plan | None = None) -> ArraySource:
-        return self._holding(self.X.compute())
+        return self._in_memory(self.X.compute())
 
     def measure(self, accumulator: Accumulator, mask: object) -> None:
         if self.is_entry:  # small, and not worth a graph
@@ -45,9 +55,9 @@ class DaskArraySource(ShowsDasksProgress, LazyArraySource):
         batch = batch._replace(values=_rechunked(batch, accumulator.needs_whole_images))
         accumulator.check(batch)
         if mask is not None:
-            mask = masks.checked(mask, batch)
+            mask = masks.check(mask, batch)
             mask_axes = masks.axes_of_mask(mask, batch.axes)
-            mask = _in_blocks_like(batch.values, mask, batch.axes, mask_axes)
+            mask = _in_blocks_like(batch.values, batch.axes, mask, mask_axes)
             mask = rearrange(mask, mask_axes, batch.axes)
         if accumulator.needs_order:
             _measure_in_order(accumulator, batch, mask)
@@ -57,7 +67,7 @@ class DaskArraySource(ShowsDasksProgress, LazyArraySource):
     def _apply_in_parts(
         self, plan: Plan, batch: Batch, out: object, terms: PerImageTerms | None
     ) -> Any:
-        """A lazy array. It holds the plan, so refitting the estimator does not change it."""
+        """Return a lazy array. It holds the plan, so refitting the estimator does not change it."""
         import dask.array
 
         if out is not None:
@@ -65,36 +75,78 @@ class DaskArraySource(ShowsDasksProgress, LazyArraySource):
                 "The result for a Dask array is lazy, so it takes no out. "
                 "Use dask.array.store(normalizer.transform(X), out)."
             )
-        X, axes = (
-            _rechunked(batch, plan.formula.needs_whole_images or terms is not None),
-            batch.axes,
-        )
+        X = _rechunked(batch, plan.formula.needs_whole_images or terms is not None)
+        axes = batch.axes
         result = plan.describe(batch)
         plan = replace(plan, copy=True, backend=plan.backend.on_one_thread())
-        template = batch._replace(values=None)
-        rows = None
+
+        # Each block is told the numbers of its images, to select their terms by.
+        image_numbers = None
         if "N" in axes:
-            # On no images, so that bad parameters fail now and not when the result is computed.
-            shape = [0 if letter == "N" else batch.length(letter) for letter in axes]
-            plan(batch._replace(values=np.empty(shape, X.dtype)))
+            _try_on_no_images(plan, batch)
             if terms is not None:
                 chunks = (X.chunks[axes.index("N")],)
-                rows = dask.array.from_array(np.arange(batch.length("N")), chunks)
+                image_numbers = dask.array.from_array(np.arange(batch.length("N")), chunks)
         # The flags stand in the graph as single values, one for each block.
         is_first_block = np.zeros(X.numblocks, bool)
         is_first_block.flat[0] = True
+        new_axes = {letter: 1 for letter in result.axes if letter not in axes}
         return dask.array.blockwise(
-            partial(_transform_block, plan, template, terms),
+            partial(_transform_block, plan, batch._replace(values=None), terms),
             result.axes,
             *(X, axes),
             *(dask.array.from_array(is_first_block, 1), axes),
-            *(rows, None if rows is None else "N"),
+            *(image_numbers, None if image_numbers is None else "N"),
             align_arrays=False,
-            new_axes={"C": 1} if "C" in result.axes and "C" not in axes else None,
+            new_axes=new_axes,
             concatenate=True,
             token="imgnorm",
             meta=np.empty((0,) * len(result.axes), numpy_type(result.dtype)),
         )
+
+
+class DaskBagSource(_DaskProgressMixin, StreamSource):
+    """A Dask bag, each of whose partitions is measured as a stream."""
+
+    @staticmethod
+    def accepts(X: object) -> bool:
+        return is_instance(X, "dask.bag", "Bag")
+
+    def measure(self, accumulator: Accumulator, mask: Any) -> None:
+        if accumulator.needs_order:
+            raise ValueError(
+                "A Dask bag's images come in no order, which groups and per-image statistics need. "
+                "Pass iter(bag), or use bag.map(norm.statistics)."
+            )
+        has_mask_arrays = mask is not None and not names_an_entry(mask)
+        if accumulator.weights is not None or has_mask_arrays:
+            raise ValueError(
+                "A Dask bag takes no sample_weight or mask. Use a Dask array for them."
+            )
+        measure = partial(_measure_partition, self.open_part, accumulator.on_one_thread(), mask)
+        total = self.X.reduction(measure, accumulator.spec.merged, split_every=_FAN_IN)
+        # Without a cluster a bag would start processes, but threads are enough for the kernels.
+        accumulator.add_statistics(total.to_delayed().compute())
+
+
+def _measure_partition(
+    open_source: Callable[..., Source],
+    make_accumulator: Callable[..., Accumulator],
+    mask: object,
+    partition: Iterable[Any],
+) -> Statistics:
+    """Return the statistics of one partition of a bag."""
+    accumulator = make_accumulator()
+    options = accumulator.options
+    open_source(iter(partition), options.layout, key=options.key).measure(accumulator, mask)
+    return accumulator.total()
+
+
+def _try_on_no_images(plan: Plan, batch: Batch) -> None:
+    """Transform an empty batch, so that bad parameters fail now and not when Dask computes."""
+    shape = list(batch.values.shape)
+    shape[batch.axes.index("N")] = 0
+    plan(batch._replace(values=np.empty(shape, batch.values.dtype)))
 
 
 def _measure_in_order(accumulator: Accumulator, batch: Batch, mask: Array | None) -> None:
@@ -106,7 +158,7 @@ def _measure_in_order(accumulator: Accumulator, batch: Batch, mask: Array | None
     if mask is not None:
         mask_blocks = dask.array.broadcast_to(mask, X.shape, X.chunks).blocks.ravel()
     for block, mask_block in zip(X.blocks.ravel(), mask_blocks, strict=False):
-        accumulator.add(masks.applied(mask_block, _as_batch(block.compute(), batch)))
+        accumulator.add(masks.attach(mask_block, _as_batch(block.compute(), batch)))
 
 
 def _measure_as_tree(accumulator: Accumulator, batch: Batch, mask: Array | None) -> None:
@@ -122,7 +174,7 @@ def _measure_as_tree(accumulator: Accumulator, batch: Batch, mask: Array | None)
     if accumulator.weights is not None:
         weights = rearrange(accumulator.weights.take(batch.length("N")), "N", axes)
         accumulator.weights.check_count()
-        weights = _in_blocks_like(X, weights, axes, axes)
+        weights = _in_blocks_like(X, axes, weights, axes)
 
     meta = np.empty((0,) * X.ndim, object)
     make_accumulator = accumulator.on_one_thread()
@@ -139,11 +191,12 @@ def _measure_as_tree(accumulator: Accumulator, batch: Batch, mask: Array | None)
 
 
 def _reduce(parts: Array, combine: Callable[..., np.ndarray], axes: tuple[int, ...]) -> Array:
-    """Reduce an array of boxed objects along some axes, about ``FAN_IN`` at a time."""
+    """Reduce an array of boxed objects along some axes, about ``_FAN_IN`` at a time."""
     import dask.array
 
+    # Dask's fan-in is for each axis, so the axes that have several blocks share it out.
     n_cut_axes = max(sum(parts.numblocks[axis] > 1 for axis in axes), 1)
-    fan_in = max(int(FAN_IN ** (1 / n_cut_axes)), 2)
+    fan_in = max(int(_FAN_IN ** (1 / n_cut_axes)), 2)
     return dask.array.reduction(
         parts,
         combine,
@@ -169,18 +222,23 @@ def _measure_block(
     mask: np.ndarray | None,
     weights: np.ndarray | None,
 ) -> np.ndarray:
-    batch = masks.applied(mask, _as_batch(block, template))
+    """Measure one block, and return its ``Measurement`` in a box."""
+    batch = masks.attach(mask, _as_batch(block, template))
     if weights is not None:
         weights = weights.ravel()
     measured = make_accumulator().measure(batch, weights, each_image)
-    return _boxed(measured._replace(moments=list(measured.moments)), block.ndim)
+    # The moments may be a generator, which cannot be sent to another worker.
+    measured = measured._replace(moments=list(measured.moments))
+    return _boxed(measured, block.ndim)
 
 
 def _join_tiles(parts: np.ndarray, axis: object, keepdims: bool) -> np.ndarray:
+    """Join the boxed measurements of blocks of the same images. Dask sets the signature."""
     return _boxed(reduce(Measurement.with_tile, parts.flat), parts.ndim)
 
 
 def _to_statistics(make_accumulator: Callable[..., Accumulator], box: np.ndarray) -> np.ndarray:
+    """Turn the boxed measurement of some whole images into boxed ``Statistics``."""
     accumulator = make_accumulator()
     measured = box.item()
     if measured.n_images:
@@ -189,6 +247,7 @@ def _to_statistics(make_accumulator: Callable[..., Accumulator], box: np.ndarray
 
 
 def _merge_statistics(spec: FitSpec, parts: np.ndarray, axis: object, keepdims: bool) -> np.ndarray:
+    """Merge boxed ``Statistics`` into one box. Dask sets the last two parameters."""
     return _boxed(spec.merged(parts.flat), parts.ndim)
 
 
@@ -205,25 +264,26 @@ def _transform_block(
     terms: PerImageTerms | None,
     block: Array,
     is_first_block: np.ndarray,
-    rows: np.ndarray | None,
+    image_numbers: np.ndarray | None,
 ) -> Array:
-    # Blocks run in any order, so only the first counts as the start of the run for suspicions.
+    """Transform one block, with the terms of its own images."""
+    # Blocks run in any order, so only the first is checked as the start of a run is.
     if not is_first_block.item():
         plan = replace(plan, history=History(trusts_everything=True))
-    if terms is not None and rows is not None:
-        terms = terms.select(rows)
+    if terms is not None and image_numbers is not None:
+        terms = terms.select(image_numbers)
     return plan(_as_batch(block, template), None, terms)
 
 
 def _rechunked(batch: Batch, whole_images: bool) -> Array:
-    """With every channel in each block, and whole images where they are needed."""
+    """Return the array with every channel in each block, and whole images if asked for."""
     import dask.config
     import dask.utils
 
     X = batch.values
     if any(math.isnan(length) for length in X.shape):
         raise ValueError("X has chunks of unknown size. Call X.compute_chunk_sizes() first.")
-    whole = [i for i, a in enumerate(batch.axes) if a == "C" or (whole_images and a != "N")]
+    whole = [batch.axes.index(letter) for letter in axes_to_keep_whole(batch.axes, whole_images)]
     if all(X.numblocks[axis] == 1 for axis in whole):
         return X
     joined = X.rechunk(dict.fromkeys(whole, -1))
@@ -234,15 +294,17 @@ def _rechunked(batch: Batch, whole_images: bool) -> Array:
     return X.rechunk(tuple(-1 if axis in whole else "auto" for axis in range(X.ndim)))
 
 
-def _in_blocks_like(X: Array, array: Array, axes: str, own_axes: str) -> Array:
-    """An array cut where X is, but for the axes that it lacks or is broadcast along."""
+def _in_blocks_like(X: Array, x_axes: str, array: Array, array_axes: str) -> Array:
+    """Return a mask or weights as a Dask array that is cut where X is."""
     import dask.array
 
-    theirs = [X.chunks[axes.index(letter)] for letter in own_axes]
-    chunks = tuple(
-        lengths if sum(lengths) == length else (length,)
-        for lengths, length in zip(theirs, array.shape, strict=True)
-    )
+    chunks = []
+    for letter, length in zip(array_axes, array.shape, strict=True):
+        x_chunks = X.chunks[x_axes.index(letter)]
+        is_broadcast = length != sum(x_chunks)
+        chunks.append((length,) if is_broadcast else x_chunks)
     if is_dask_array(array):
-        return array.rechunk(chunks)
-    return dask.array.from_array(to_numpy(array) if is_tensor(array) else array, chunks, name=False)
+        return array.rechunk(tuple(chunks))
+    if is_tensor(array):
+        array = to_numpy(array)
+    return dask.array.from_array(array, tuple(chunks), name=False)  # a name would hash it all

@@ -108,7 +108,7 @@ class FilesFit:
 
         entries = map_files(self._read, range(len(self._files)), self._n_threads, fetch_one)
         with closing(entries):
-            for entry, mask_array in masks.paired(entries, self._mask_arrays, self._layout):
+            for entry, mask_array in masks.pair_with(entries, self._mask_arrays, self._layout):
                 self._add(self._total, entry, mask_array, Job())
         check_volumes(self._single_slices, self._total.options)
 
@@ -124,7 +124,7 @@ class FilesFit:
             weights = total.weights.take(len(order))
         mask_arrays = {}
         if self._mask_arrays is not None:
-            mask_arrays = dict(masks.paired(range(len(order)), self._mask_arrays, self._layout))
+            mask_arrays = dict(masks.pair_with(range(len(order)), self._mask_arrays, self._layout))
 
         def show_progress(n_images: int) -> None:
             if total.on_progress is not None:

@@ -1,4 +1,4 @@
-"""The ``mask`` that fit takes."""
+"""The ``mask`` that fit takes: checking it, and giving each batch or tile its part."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from imgnorm._backends.host import view_as_array, view_as_tensor
+from imgnorm._backends.host import as_plain_tensor, view_as_array, view_as_tensor
 from imgnorm._core.arrays import Array, is_store, is_tensor, type_name
+from imgnorm._core.dlpack import convert_if_foreign
 from imgnorm._core.layout import rearrange, rearranged_shape
 from imgnorm._engine.batch import Batch, index_of
 from imgnorm._io import Declared, ImageFiles, decode_files, shown
@@ -24,17 +25,18 @@ class MaskFile:
     declared: Declared
 
     def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
-        """For an image that is no file, whose channels may be on any axis."""
+        """Drop the channels, to suit an image in memory, which may have them on any axis."""
         return np.asarray(self.valid.any(axis=0))
 
 
 def read(files: ImageFiles) -> Iterator[MaskFile]:
+    """Decode mask files, one at a time and in order."""
     for path, valid, declared in decode_files(files, 1, piecewise=False):
         yield MaskFile(path, np.asarray(valid), declared)
 
 
-def checked(mask: Any, batch: Batch) -> Array:
-    """The mask, unread, if it has the batch's axes, those without C, or the pixel axes alone."""
+def check(mask: Any, batch: Batch) -> Array:
+    """Check that a mask suits the batch, and return it as an array. A store is not read."""
     if is_path(mask):
         raise ValueError(
             f"mask={shown(str(mask))!r} names files or a record's entry, but {batch.name} is an "
@@ -42,77 +44,117 @@ def checked(mask: Any, batch: Batch) -> Array:
         )
     if is_xarray(mask):
         mask = mask.data
-    if not (is_tensor(mask) or is_store(mask) or is_dask_array(mask)):
+    mask = convert_if_foreign(mask)
+    if is_tensor(mask):
+        mask = as_plain_tensor(mask)
+    elif not (is_store(mask) or is_dask_array(mask)):
         mask = np.asarray(mask)
     if type_name(mask) != "bool":
         raise ValueError(
             f"mask must be bool, True on the pixels to use, but its type is {type_name(mask)}. "
-            "Pass mask > 0 if that is what it means."
+            "To use the pixels where it is positive, pass mask > 0."
         )
-    shape, axes = tuple(batch.values.shape), axes_of_mask(mask, batch.axes)
-    lengths = rearranged_shape(shape, batch.axes, axes)
-    if mask.ndim != len(axes) or any(
-        m not in (n, 1) for m, n in zip(mask.shape, lengths, strict=True)
-    ):
-        choices = [str(rearranged_shape(shape, batch.axes, each)) for each in _choices(batch.axes)]
+
+    shape = tuple(batch.values.shape)
+    allowed = [rearranged_shape(shape, batch.axes, axes) for axes in _allowed_axes(batch.axes)]
+    if not any(_broadcasts_to(mask.shape, each) for each in allowed):
         raise ValueError(
             f"The mask of {batch.name} has shape {tuple(mask.shape)}; expected "
-            f"{', or '.join(choices)}. Any of those lengths may be 1."
+            f"{', or '.join(map(str, allowed))}. Any of those lengths may be 1."
         )
     return mask
 
 
-def _choices(axes: str) -> list[str]:
+def _broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    """Tell whether ``shape`` is ``target``, but for lengths of 1."""
+    if len(shape) != len(target):
+        return False
+    return all(length in (wanted, 1) for length, wanted in zip(shape, target, strict=True))
+
+
+def _allowed_axes(axes: str) -> list[str]:
+    """List the axes that a batch's mask may have: all, all but C, or the pixel axes alone."""
     without_channels = axes.replace("C", "")
-    return list(dict.fromkeys([axes, without_channels, without_channels.replace("N", "") or axes]))
+    pixel_axes = without_channels.replace("N", "")
+    allowed = [axes, without_channels]
+    if pixel_axes:
+        allowed.append(pixel_axes)
+    return list(dict.fromkeys(allowed))  # without repeats
 
 
 def axes_of_mask(mask: Array, axes: str) -> str:
-    return next((each for each in _choices(axes) if len(each) == mask.ndim), axes)
+    """Return the letters of a checked mask's axes, given those of its batch."""
+    for allowed in _allowed_axes(axes):
+        if len(allowed) == mask.ndim:
+            return allowed
+    return axes
 
 
-def part_of(mask: Array | None, region: dict[str, Any], axes: str) -> Array | None:
-    """The part for a tile, or for one image if the region has an index for N."""
+def crop(mask: Array | None, region: dict[str, Any], axes: str) -> Array | None:
+    """Return the part of a mask under a tile, or under one image if the region indexes N."""
     if mask is None:
         return None
-    own = axes_of_mask(mask, axes)
-    whole = {letter: 0 if isinstance(part, int) else slice(None) for letter, part in region.items()}
-    broadcast = {a: whole[a] for a, n in zip(own, mask.shape, strict=True) if n == 1 and a in whole}
-    return mask[index_of(region | broadcast, own)]
+    mask_axes = axes_of_mask(mask, axes)
+    mask_region = dict(region)
+    for letter, length in zip(mask_axes, mask.shape, strict=True):
+        if length == 1 and letter in region:  # this axis is broadcast, so it serves every part
+            mask_region[letter] = 0 if isinstance(region[letter], int) else slice(None)
+    return mask[index_of(mask_region, mask_axes)]
 
 
-def applied(mask: Array | None, batch: Batch) -> Batch:
-    """The batch with a checked mask, which moves to where the pixels are, and joins its own."""
+def attach(mask: Array | None, batch: Batch) -> Batch:
+    """Return the batch with a checked mask, which is combined with any that it has already."""
     if mask is None:
         return batch
-    values, axes = batch.values, axes_of_mask(mask, batch.axes)
+    values = batch.values
+    mask_axes = axes_of_mask(mask, batch.axes)
+    mask = rearrange(_moved_to(mask, values), mask_axes, batch.axes)
     if isinstance(values, np.ndarray):
-        mask = view_as_array(mask) if is_tensor(mask) else np.asarray(mask)
-        valid = np.broadcast_to(rearrange(mask, axes, batch.axes), values.shape)
+        valid = np.broadcast_to(mask, values.shape)
     else:
-        if not is_tensor(mask):
-            mask = view_as_tensor(np.require(mask, requirements=["C", "W"]))
-        valid = rearrange(mask.to(values.device), axes, batch.axes).expand(values.shape)
-    return batch._replace(valid=valid if batch.valid is None else valid & batch.valid)
+        valid = mask.expand(values.shape)
+    if batch.valid is not None:
+        valid = valid & batch.valid
+    return batch._replace(valid=valid)
 
 
-def paired(entries: Iterable[Any], masks: Any, layout: str) -> Iterator[tuple[Any, Any]]:
-    """Each entry of a list with its own mask. One that has only the pixel axes serves all."""
+def _moved_to(mask: Array, values: Array) -> Array:
+    """Return a mask as an array if ``values`` is one, and otherwise as a tensor on its device."""
+    if isinstance(values, np.ndarray):
+        return view_as_array(mask) if is_tensor(mask) else np.asarray(mask)
+    if not is_tensor(mask):
+        # torch can share only memory that is writable and has no negative strides.
+        mask = view_as_tensor(np.require(mask, requirements=["C", "W"]))
+    return mask.to(values.device)
+
+
+def pair_with(entries: Iterable[Any], masks: Any, layout: str) -> Iterator[tuple[Any, Any]]:
+    """Yield each entry of a list with its mask."""
     if is_path(masks):
         raise ValueError(
             f"mask={shown(str(masks))!r} names files, which pair with image files by name, but X "
             "holds other things than paths. Give a list with a mask for each entry, as an array."
         )
-    n_pixel_axes = len(set(layout) - set("NC"))
-    is_shared = n_pixel_axes > 0 and getattr(masks, "ndim", 0) == n_pixel_axes
-    if masks is None or isinstance(masks, MaskFile) or (is_shared and type_name(masks) == "bool"):
+    masks = convert_if_foreign(masks)
+    if _serves_every_entry(masks, layout):
         yield from zip(entries, itertools.repeat(masks))
         return
     ended = object()
     for entry, mask in itertools.zip_longest(entries, masks, fillvalue=ended):
         if entry is ended or mask is ended:
+            comparison = "more" if entry is ended else "fewer"
             raise ValueError(
-                f"mask has {'more' if entry is ended else 'fewer'} entries than X. "
+                f"mask has {comparison} entries than X. "
                 "Give a list with a mask, or None, for each entry."
             )
         yield entry, mask
+
+
+def _serves_every_entry(mask: Any, layout: str) -> bool:
+    """Tell whether this is one mask for all entries: None, a file, or only the pixel axes."""
+    if mask is None or isinstance(mask, MaskFile):
+        return True
+    n_pixel_axes = len(set(layout) - set("NC"))
+    if n_pixel_axes == 0 or getattr(mask, "ndim", None) != n_pixel_axes:
+        return False
+    return type_name(mask) == "bool"

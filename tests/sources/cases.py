@@ -46,11 +46,11 @@ def expected_attributes(name, X, weights=None, valid=True):
     return expected
 
 
-def assert_learned(norm, name, X, weights=None, valid=True):
+def assert_learned(norm, name, X, weights=None, valid=True, rtol=1e-12):
     norm = getattr(norm, "normalizer_", norm)
     assert norm.n_samples_seen_ == len(X)
     for attribute, expected in expected_attributes(name, X, weights, valid).items():
-        np.testing.assert_allclose(getattr(norm, attribute), expected, 1e-12, err_msg=attribute)
+        np.testing.assert_allclose(getattr(norm, attribute), expected, rtol, err_msg=attribute)
 
 
 def expected_result(name, X):

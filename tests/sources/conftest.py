@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from imgnorm._sources import array as tiles
+from imgnorm._sources import tiles
 from tests.sources.cases import LEARNERS, unlike_images
 
 

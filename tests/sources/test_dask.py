@@ -133,7 +133,13 @@ def test_the_progress_bar_changes_no_result(X, capsys):
         (lambda norm, X: norm.partial_fit(X[:, :2]), "2 channel"),
         (lambda norm, X: norm.transform(X[:, :2]), "2 channel"),
         (lambda norm, X: norm.transform(X, out=np.empty(X.shape)), "dask.array.store"),
-        (lambda norm, X: norm.set_params(dtype="uint8", nodata=0).transform(X), "fill_value"),
+        (lambda norm, X: norm.set_params(dtype="uint8").transform(X), "uint8 cannot hold"),
+        (
+            lambda norm, X: norm.set_params(
+                dtype="uint8", nodata=0, on_mismatch="ignore"
+            ).transform(X),
+            "fill_value",
+        ),
         (lambda norm, X: norm.fit(X[X[:, 0, 0, 0] > 0]), "compute_chunk_sizes"),
         (lambda norm, X: norm.transform(X[X[:, 0, 0, 0] > 0]), "compute_chunk_sizes"),
     ],

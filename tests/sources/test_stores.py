@@ -7,8 +7,7 @@ import torch
 import zarr
 
 from imgnorm import MeanImageSubtractor, PerImageNormalizer, VGG16MeanSubtractor, ZNormalizer
-from imgnorm._sources import array as tiles
-from imgnorm._sources import open_source
+from imgnorm._sources import open_source, tiles
 from tests.oracle import VGG16_MEAN, assert_close, assert_exact_statistics, from_nchw, standardised
 from tests.sources.cases import (
     LEARNERS,
@@ -220,3 +219,11 @@ def test_an_empty_store_is_no_data(X):
     with pytest.raises(ValueError, match="0 sample"):
         ZNormalizer().fit(empty)
     assert ZNormalizer().fit(X).transform(empty).shape == empty.shape
+
+
+def test_a_second_map_of_the_same_file_is_refused_as_out(X, put):
+    """Two maps of one file have different addresses, but the same pixels."""
+    mapped = put("map", X.astype(np.float32))
+    out = np.memmap(mapped.filename, np.float32, "r+", shape=(7, 10, 12, 3))
+    with pytest.raises(ValueError, match="out overlaps X"):
+        ZNormalizer(output_layout="NHWC").fit(X).transform(mapped, out=out)

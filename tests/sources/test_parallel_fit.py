@@ -1,4 +1,4 @@
-"""Workers that each measure a run of files."""
+"""Fitting files on several threads, each of which measures consecutive files."""
 
 import _thread
 import shutil
