@@ -94,7 +94,7 @@ def count_stretches(stretch: Stretches, n_channels: int | None) -> int | None:
         return n_channels
     if n_channels not in (None, len(stretch)):
         raise ValueError(
-            f"stretch has {len(stretch)} entries, but there are {n_channels} channel(s). "
+            f"There are {n_channels} channel(s), but stretch has {len(stretch)} entries. "
             "Give one stretch for all, or a list with a stretch or None for each channel."
         )
     return len(stretch)

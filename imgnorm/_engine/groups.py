@@ -275,20 +275,25 @@ class GroupsPlan(Plan):
         result = self.describe(batch, out)
         if out is not None:
             outputs.check_out_memory(out, batch.values)
-        jobs = [
-            plan.prepare(batch.tile(region), copy=True)
-            for plan, region in zip(plans, regions, strict=True)
-        ]
+        indices = [index_of(region, result.axes) for region in regions]
+        jobs = []
+        for plan, region, index in zip(plans, regions, indices, strict=True):
+            part_of_out = None if out is None else out[index]
+            jobs.append(plan.prepare(batch.tile(region), part_of_out, copy=True))
 
-        def write() -> Array:
-            target = out
-            if target is None:
-                target = outputs.allocate(batch.values, result.dtype, result.shape)
-            for region, job in zip(regions, jobs, strict=True):
-                target[index_of(region, result.axes)] = job()
+        def write_to_out() -> Array:
+            for job in jobs:
+                job()
+            return out
+
+        def write_to_new_array() -> Array:
+            # Copying each run's result, and not writing straight here, lets gradients flow.
+            target = outputs.allocate(batch.values, result.dtype, result.shape)
+            for index, job in zip(indices, jobs, strict=True):
+                target[index] = job()
             return target
 
-        return write
+        return write_to_new_array if out is None else write_to_out
 
     def _plan_of_image(self, terms: GroupFormulas, row: int) -> Plan:
         """Return the plan of an image's group: its own, with its tables, if nothing has changed."""

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -11,15 +11,33 @@ from imgnorm._core.affine import replace
 from imgnorm._core.arrays import (
     INTEGER_RANGES,
     Array,
+    as_held_by,
     is_tensor,
     namespace,
     saturation_limits,
     type_name,
 )
 from imgnorm._core.formula import Formula, PerImageTerms
+from imgnorm._core.messages import Cure, Message, RangeWarning, report
+from imgnorm._core.ranges import OVERSHOOT, UNDERSHOOT, is_whole
+from imgnorm._core.statistics import Statistics
 from imgnorm._core.units import Units
 from imgnorm._engine.batch import Batch
 from imgnorm._engine.transform import Plan, Result
+
+
+class Target(NamedTuple):
+    """The group whose look the images are given."""
+
+    formula: Formula
+    # The lowest and the highest of its fitted pixels, in the model's units.
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, formula: Formula, statistics: Statistics) -> "Target":
+        moments = statistics.input_moments
+        return cls(formula, float(moments.minimum.min()), float(moments.maximum.max()))
 
 
 @dataclass(eq=False)
@@ -28,12 +46,12 @@ class HarmonizingPlan(Plan):
 
     _: KW_ONLY
     forward: Plan  # of the images' own groups
-    target: Formula  # of the group whose look they are given
+    target: Target
 
     keeps_units: ClassVar[bool] = True
 
     @classmethod
-    def of(cls, forward: Plan, target: Formula) -> "HarmonizingPlan":
+    def of(cls, forward: Plan, target: Target) -> "HarmonizingPlan":
         formula = forward.formula
         # Sources read this formula to describe the result, which is reordered in no way.
         unchanged = replace(
@@ -53,23 +71,44 @@ class HarmonizingPlan(Plan):
 
     def describe(self, batch: Batch, out: object = None) -> Result:
         result = self._forward_plan("float32").describe(batch)
+        self._check_type_holds_target(batch)
         return result._replace(dtype=type_name(batch.values))
+
+    def _check_type_holds_target(self, batch: Batch) -> None:
+        """Report integers that would clip the target's values, or round them all to 0 and 1."""
+        source = type_name(batch.values)
+        if source not in INTEGER_RANGES:
+            return
+        divisor = self.target.formula.units.declaring(batch.max_value).divisor(source)
+        low = self.target.low * divisor
+        high = self.target.high * divisor
+        lowest, highest = INTEGER_RANGES[source]
+        # Resampled floats overshoot their range a little, and nothing is lost by clipping that.
+        is_clipped = high > OVERSHOOT * highest or low < lowest + UNDERSHOOT * (high - low)
+        are_fractions = max(high, -low) <= OVERSHOOT and not is_whole(np.array([low, high]))
+        if is_clipped or are_fractions:
+            finding = Message(
+                f"The target group runs from {low:.6g} to {high:.6g}, and {source} cannot hold "
+                f"its levels. Convert {batch.name} to floats, or bring the groups into one range. "
+                "If this is intended, ",
+                Cure("on_mismatch", "ignore"),
+                ".",
+            )
+            report(self.formula.options.on_mismatch, finding, RangeWarning)
 
     def prepare(
         self, batch: Batch, out: Any = None, terms: PerImageTerms | None = None, **_: bool
     ) -> Callable[[], Array]:
         if self.formula.n_channels == 3:
             batch = batch.in_colour()
-        # Bytes have few levels, and some devices have no float64.
-        x = batch.values
-        is_narrow = x.dtype.itemsize == 1 or (is_tensor(x) and not x.is_cpu)
-        real = "float32" if is_narrow and type_name(x) != "float64" else "float64"
-        normalise = self._forward_plan(real).prepare(batch, None, terms, copy=True)
+        forward = self._forward_plan(_type_between(batch.values))
+        normalise = forward.prepare(batch, None, terms, copy=True)
+        self._check_type_holds_target(batch)
         backward = self._backward_plan(batch)
 
         def write() -> Array:
             floats = backward(Batch(normalise(), batch.axes, name=batch.name))
-            result = _in_type_of(batch, floats, self.formula.options.nodata_in(type_name(x)))
+            result = _in_type_of(batch, floats, self.formula.options.nodata)
             if out is not None:
                 out[...] = result
                 return out
@@ -93,7 +132,7 @@ class HarmonizingPlan(Plan):
 
     def _backward_plan(self, batch: Batch) -> Plan:
         """Return the target's inverse, to floats in the batch's range and channel order."""
-        units = self.target.units.declaring(batch.max_value)
+        units = self.target.formula.units.declaring(batch.max_value)
         max_value = units.divisor(type_name(batch.values)) * units.model_max_value
         units = units._replace(max_value=max_value)
         if batch.colour is not None:  # a picture has its own order, whatever input_order says
@@ -101,12 +140,23 @@ class HarmonizingPlan(Plan):
             units = units._replace(input_order=batch.colour if is_ordered else None)
         if units not in self._backward_plans:
             options = self.formula.options._replace(dtype=None, nodata=None)
-            formula = replace(self.target, units=units, options=options)
+            formula = replace(self.target.formula, units=units, options=options)
             self._backward_plans[units] = Plan(formula, self.backend, inverse=True, copy=False)
         return self._backward_plans[units]
 
 
-def _in_type_of(batch: Batch, floats: Array, nodata: float | None) -> Array:
+def _type_between(x: Array) -> str:
+    """Choose the floats that hold x between its own group's map and the target's inverse."""
+    if type_name(x) == "float64":
+        return "float64"
+    # Bytes have few levels, and some devices have no float64.
+    is_on_device = is_tensor(x) and not x.is_cpu
+    if x.dtype.itemsize == 1 or is_on_device:
+        return "float32"
+    return "float64"
+
+
+def _in_type_of(batch: Batch, floats: Array, nodata: float | tuple[float, ...] | None) -> Array:
     """Round floats to the batch's type. Missing pixels and padding keep their values."""
     x = batch.values
     xp = namespace(floats)
@@ -115,8 +165,8 @@ def _in_type_of(batch: Batch, floats: Array, nodata: float | None) -> Array:
         low, high = saturation_limits(source)
         high = min(high, batch.max_value or high)
         floats = floats.clip(low, high).round()
-        if nodata is not None:  # a valid pixel must not turn into a missing one
-            floats = xp.where(floats == nodata, floats + (1 if nodata < high else -1), floats)
+        for marker, stand_in in _stand_ins(nodata, source, high).items():
+            floats = xp.where(floats == marker, stand_in, floats)
 
     is_kept = floats != floats
     if batch.valid is not None:
@@ -125,3 +175,25 @@ def _in_type_of(batch: Batch, floats: Array, nodata: float | None) -> Array:
         return xp.where(is_kept, x.to(floats.dtype), floats).to(x.dtype)
     np.copyto(floats, x, where=is_kept)
     return floats.astype(x.dtype, copy=False)
+
+
+def _stand_ins(
+    nodata: float | tuple[float, ...] | None, source: str, highest: float
+) -> dict[float, float]:
+    """Return a nearby level for each nodata value, so that no valid pixel turns into a missing one.
+
+    It is the next free level above, or else the next one below.
+    """
+    values = nodata if isinstance(nodata, tuple) else (nodata,)
+    markers = {as_held_by(source, value) for value in values}
+    stand_ins = {}
+    for marker in markers:
+        if marker is None:  # the type cannot hold it
+            continue
+        above = below = marker
+        while above in markers:
+            above += 1
+        while below in markers:
+            below -= 1
+        stand_ins[marker] = above if above <= highest else below
+    return stand_ins

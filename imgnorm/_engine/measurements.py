@@ -153,6 +153,8 @@ class Measurement(NamedTuple):
 
         Pixel sums and landmarks are never measured in tiles, so there are none to join.
         """
+        if self.n_images == 0:  # as a block of a Dask array may have
+            return self
         stretched = None
         if self.stretched is not None and other.stretched is not None:
             stretched = self._joined([self.stretched], [other.stretched])

@@ -36,6 +36,8 @@ def with_tables(
     names: Sequence[str],
 ) -> Measurement:
     """Complete the measurement of some pixels. ``names`` are those of the batches among them."""
+    if measured.n_images == 0:  # as a block of a Dask array may have
+        return measured
     if spec.covariance or spec.stretch is not None:  # both read the moments before they are pooled
         measured = measured._replace(moments=[Moments.concatenate(list(measured.moments))])
     if spec.stretch is None:

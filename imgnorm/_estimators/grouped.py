@@ -6,6 +6,8 @@ A *member* is the fitted copy of ``normalizer`` that serves one group.
 import copy
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
+from enum import Enum
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, ClassVar, overload
 
 import numpy as np
@@ -13,7 +15,6 @@ from numpy.typing import ArrayLike
 from sklearn.exceptions import NotFittedError
 
 from imgnorm._core import parameters
-from imgnorm._core.formula import Formula
 from imgnorm._core.messages import Cure, Message, message_of
 from imgnorm._core.serialization import check_keys
 from imgnorm._core.statistics import NOTHING, Statistics
@@ -27,7 +28,7 @@ from imgnorm._engine.groups import (
     distinct_labels,
     sorted_labels,
 )
-from imgnorm._engine.harmonize import HarmonizingPlan
+from imgnorm._engine.harmonize import HarmonizingPlan, Target
 from imgnorm._engine.transform import Plan
 from imgnorm._estimators.base import CHANNELS, Transformer, check_result_type, plan_of
 from imgnorm._estimators.caches import cached_plan, have_same_params, history_of, lock_of
@@ -192,7 +193,7 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
             In X's own type, layout, channel order and range. Integers are rounded and clipped.
             Missing pixels keep their values, and no valid integer becomes ``nodata``.
         """
-        label = as_labels(to)
+        label = as_labels(to) if isinstance(to, str | Integral | Enum) else None
         if label not in self._fitted_labels():
             raise ValueError(
                 f"to must be one of the groups, {self.groups_!r:.200}; got {to!r:.80}."
@@ -201,8 +202,9 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
         def get_plan(member: Learner) -> Plan:
             return self._plan_of_member(member._for_harmonizing())
 
-        (target,) = self._plans([label], get_plan)
-        return self._apply(X, groups, get_plan, like=target.formula)
+        (plan,) = self._plans([label], get_plan)
+        target = Target.of(plan.formula, self._members[label]._statistics)
+        return self._apply(X, groups, get_plan, like=target)
 
     def _plan_of_member(self, member: Learner) -> Plan:
         """Return a group's plan with the history of all groups, since they share a pipeline."""
@@ -342,9 +344,9 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
         groups: object,
         get_plan: Callable[[Learner], Plan],
         out: object = None,
-        like: Formula | None = None,
+        like: Target | None = None,
     ) -> Any:
-        """Apply each group's plan to its images, and then any inverse of the formula ``like``."""
+        """Apply each group's plan to its images, and then any inverse of the group ``like``."""
         refuse_stream(X)
         first = self._member(self._fitted_labels()[0])
         X, labels = find_groups(X, groups, self.by, self._learner()._options())

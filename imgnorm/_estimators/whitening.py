@@ -18,7 +18,9 @@ from imgnorm._engine.measurements import FitSpec
 from imgnorm._estimators.learner import Learner, pixel_attributes
 from imgnorm._estimators.step import State
 
-# scikit-learn's estimator checks fit a table of up to this many columns, on as few rows as this.
+# scikit-learn's estimator checks require a fit to succeed on tables that are wider than they are
+# long. So such a table is let through, within their sizes, and is whitened in the directions in
+# which it varies. Under layout="NC" it is the user's own table, and gets the usual error.
 _MAX_CHECKED_COLUMNS = 30
 _MIN_CHECKED_ROWS = 8
 

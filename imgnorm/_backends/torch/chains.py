@@ -181,5 +181,5 @@ def covariance(
         products += (rows * factors) @ rows.T
 
     n_pixels, weight = totals.tolist()
-    shift, sums, products = [view_as_array(t).astype(np.float64) for t in (centre, sums, products)]
-    return Covariance.of_sums(int(n_pixels), weight, shift, sums, products)
+    arrays = [view_as_array(tensor).astype(np.float64) for tensor in (centre, sums, products)]
+    return Covariance.of_sums(int(n_pixels), weight, *arrays)

@@ -43,7 +43,9 @@ def stretch(
     if name == "asinh":
         y = _asinh(x)
     elif name == "sqrt":
-        y = x.sqrt()
+        # The slope at 0 is infinite, and one black pixel would spoil every gradient before it.
+        is_zero = x == 0
+        y = torch.where(is_zero, torch.zeros_like(x), (x + is_zero.to(x.dtype)).sqrt())
     elif name == "log1p":
         y = x.log1p()
     elif name == "db":
@@ -192,7 +194,9 @@ def match(
     own = torch.where(valid, x, math.inf).sort(1).values
     n_valid = valid.sum(1, keepdim=True)
     if method == "nyul":
-        y = _between_landmarks(x, _percentiles(own, n_valid, shares), levels)
+        # A missing pixel must not meet the slopes, or it would make their gradients NaN.
+        present = torch.where(x == x, x, 0.0)
+        y = _between_landmarks(present, _percentiles(own, n_valid, shares), levels)
     else:
         n_below = torch.searchsorted(own, x.contiguous(), right=True).minimum(n_valid)
         y = interpolate(n_below.to(x.dtype) / n_valid.clamp(min=1), shares, levels)
