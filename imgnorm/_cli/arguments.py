@@ -15,6 +15,9 @@ _PICKLE_WARNING = (
     "A joblib file runs code when it is loaded, so it is opened only with --trust-pickle."
 )
 
+# Those of Stretch, whose module would import NumPy.
+_STRETCH_NAMES = ("log", "log1p", "db", "sqrt", "asinh")
+
 
 class _Parser(argparse.ArgumentParser):
     """A parser that reports a mistake in one line, without the whole usage."""
@@ -85,6 +88,12 @@ def _add_fit_arguments(parser: argparse.ArgumentParser) -> None:
         type=_parse_nodata,
         metavar="V[,V...]",
         help="leave out pixels of these values, as well as NaN and what a file declares as nodata",
+    )
+    add(
+        "--stretch",
+        choices=_STRETCH_NAMES,
+        metavar="NAME",
+        help=f"apply this curve before measuring: {', '.join(_STRETCH_NAMES)}",
     )
     add("--skip-errors", action="store_true", help="leave out the files that cannot be read")
     add(

@@ -14,6 +14,7 @@ from imgnorm._core.fit_rules import different_scales
 from imgnorm._core.formula import Formula
 from imgnorm._core.layout import canonical_axes
 from imgnorm._core.messages import report
+from imgnorm._core.stretch import stretch_to_plain
 from imgnorm._estimators.base import Transformer, plan_of
 from imgnorm._io import Declared
 from imgnorm._io.result_notes import Note, Origin, is_nifti_name
@@ -53,7 +54,7 @@ class Converter:
             problem = "would no longer fit its position. Use a normaliser that does not mirror."
         elif is_nifti and not is_nifti_name(result_name.name):
             problem = "would lose its affine. Give it a name of its own, ending in .nii(.gz)."
-        elif formula.per_image and expects_volumes and image.ndim == 3:
+        elif formula.measures_each_image and expects_volumes and image.ndim == 3:
             problem = (
                 "is one slice, and would be normalised alone. For each series as a whole, use "
                 "the GroupedNormalizer that 'imgnorm fit --by folder' saves."
@@ -140,7 +141,7 @@ class Converter:
 
         ``transform`` compares a file with the fitted ones, but a preset has none to go by.
         """
-        if not scales or self.formula.scales or self.formula.per_image:
+        if not scales or self.formula.scales or self.formula.measures_each_image:
             return
         report(self.formula.options.on_mismatch, different_scales(self._scales, {scales: path}))
         self._scales.setdefault(scales, path)
@@ -191,7 +192,8 @@ def _fill_value_in_floats(formula: Formula, float_formula: Formula) -> float | N
     """
     fill_value = formula.options.fill_value
     dtype = formula.options.dtype
-    if fill_value is None or dtype not in IMAGE_TYPES:
+    # A matched image is in the reference's own levels, whatever its type.
+    if fill_value is None or dtype not in IMAGE_TYPES or formula.matches_each_image:
         return fill_value
     # A range such as (0, 255) is in the type's levels already, and so changes with the dtype.
     if not np.array_equal(float_formula.std, formula.std):
@@ -223,6 +225,13 @@ def _fingerprint(formula: Formula, normalizer: Transformer) -> str:
     numbers.append(None if is_auto else units.max_value)
 
     digest = hashlib.sha256(repr(choices).encode())
+    if formula.stretch is not None:
+        digest.update(repr(stretch_to_plain(formula.stretch)).encode())
+    if formula.quantiles is not None:
+        digest.update(formula.quantiles.method.encode())
+        numbers += [formula.quantiles.levels, formula.quantiles.shares]
+    if formula.matrix is not None:
+        numbers.append(formula.matrix)
     for number in numbers:
         digest.update(b"-" if number is None else np.asarray(number, "<f8").tobytes())
     return digest.hexdigest()[:16]

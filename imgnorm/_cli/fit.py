@@ -115,6 +115,7 @@ def _fit_in_parts(
         layout="NCDHW",  # A picture is a volume of one slice, so this takes either.
         max_value=options.max_value,
         nodata=nodata,
+        stretch=options.stretch,
         clip_percentiles=tuple(options.percentiles) if options.percentiles else None,
         on_mismatch=options.on_mismatch or "raise",
     )

@@ -65,6 +65,8 @@ class FitReport:
             "skipped": len(self.files.skipped),
             "max_value": self.options.max_value,
         }
+        if self.options.stretch:
+            record["stretch"] = self.options.stretch
         if isinstance(self.normalizer, GroupedNormalizer):
             record["groups"] = [
                 {"group": label, "images": member.n_samples_seen_, **self._json_figures(member)}

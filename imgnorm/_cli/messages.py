@@ -17,7 +17,7 @@ from imgnorm._core.messages import Cure, ForPython, Message, message_of
 # The parameters for which a command has a flag of the same name.
 READING_FLAGS = ("exclude", "bands", "alpha", "pages", "rescale")  # Those of ImageFiles.
 _APPLY_FLAGS = (*READING_FLAGS, "by", "on_mismatch")
-_FIT_FLAGS = (*_APPLY_FLAGS, "max_value", "nodata", "max_bytes", "mask")
+_FIT_FLAGS = (*_APPLY_FLAGS, "max_value", "nodata", "max_bytes", "mask", "stretch")
 _FLAGS = {"apply": _APPLY_FLAGS, "fit": _FIT_FLAGS}
 
 # The errors whose text is written for users. Any other is shown with the name of its type.

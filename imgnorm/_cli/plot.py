@@ -10,7 +10,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
 
-from imgnorm import GroupedNormalizer, ImageFiles, ZNormalizer
+from imgnorm import FixedNormalizer, GroupedNormalizer, ImageFiles, ZNormalizer
 from imgnorm._cli.fit_report import Fitted
 from imgnorm._cli.messages import counted, escaped, printable
 from imgnorm._cli.plot_samples import Sample, evenly_spaced, read_samples
@@ -69,7 +69,10 @@ def _draw_groups(figure: Figure, normalizer: GroupedNormalizer) -> None:
         title += f", in {n_panels} of {n_channels} channels"
     figure.suptitle(title)
     is_divided = normalizer.normalizer.max_value is not None
-    figure.supxlabel(_value_axis_label(is_divided), fontsize="medium")
+    label = _value_axis_label(is_divided)
+    if normalizer.normalizer.stretch is not None:
+        label = f"{normalizer.normalizer.stretch} of the {label}"
+    figure.supxlabel(label, fontsize="medium")
 
 
 def _draw_pixels(figure: Figure, normalizer: ZNormalizer, samples: list[Sample]) -> None:
@@ -110,20 +113,38 @@ def _draw_histograms(
         values, weights = _valid_values(samples, channel)
         if len(values) == 0:
             continue
-        values = values * factor
-        counts, edges = np.histogram(values, _bin_edges(values), weights=weights)
-        z_scores = (edges / factor - normalizer.mean_[channel]) / normalizer.scale_[channel]
-        for axes, bins in ((before, edges), (after, z_scores)):
-            density = counts / counts.sum() / np.diff(bins)
-            axes.stairs(density, bins, color=colour, label=f"channel {channel}")
+        counts, edges = np.histogram(values * factor, _bin_edges(values * factor), weights=weights)
+        _draw_histogram(before, counts, edges, channel, colour)
+        edges = edges / factor
+        if normalizer.stretch is not None:  # A curve needs bins of its own.
+            counts, edges = np.histogram(_stretched(values, normalizer), _N_BINS, weights=weights)
+        z_scores = (edges - normalizer.mean_[channel]) / normalizer.scale_[channel]
+        _draw_histogram(after, counts, z_scores, channel, colour)
 
     before.set(title="Before", xlabel=_value_axis_label(has_mixed_units), ylabel="density")
-    after.set(title="After", xlabel="(value - mean) / std")
+    value = "value" if normalizer.stretch is None else f"{normalizer.stretch}(value)"
+    after.set(title="After", xlabel=f"({value} - mean) / std")
     if n_channels > _MAX_LEGEND_ENTRIES:
         key = ScalarMappable(Normalize(0, n_channels - 1), "viridis")
         after.figure.colorbar(key, ax=after, label="channel")
     elif after.has_data():
         after.legend(frameon=False, fontsize="small")
+
+
+def _draw_histogram(
+    axes: Axes, counts: np.ndarray, edges: np.ndarray, channel: int, colour: object
+) -> None:
+    density = counts / counts.sum() / np.diff(edges)
+    axes.stairs(density, edges, color=colour, label=f"channel {channel}")
+
+
+def _stretched(values: np.ndarray, normalizer: ZNormalizer, *, inverse: bool = False) -> np.ndarray:
+    """Apply or undo any stretch, which on the command line is the same for every channel."""
+    if normalizer.stretch is None:
+        return values
+    curve = FixedNormalizer(stretch=normalizer.stretch, layout="NC", on_mismatch="ignore")
+    function = curve.inverse_transform if inverse else curve.transform
+    return function(values.reshape(-1, 1)).reshape(values.shape)
 
 
 def _valid_values(samples: list[Sample], channel: int) -> tuple[np.ndarray, np.ndarray]:
@@ -158,11 +179,12 @@ def _draw_thumbnails(before: Axes, after: Axes, normalizer: ZNormalizer, sample:
     image = np.moveaxis(plane[channels], 0, -1)
 
     # All the channels share one range, so that the colours stay those of the file.
-    low = np.fmin.reduce(normalizer.data_min_[channels])
-    high = np.fmax.reduce(normalizer.data_max_[channels])
+    low = np.fmin.reduce(_stretched(normalizer.data_min_[channels], normalizer, inverse=True))
+    high = np.fmax.reduce(_stretched(normalizer.data_max_[channels], normalizer, inverse=True))
     span = high - low if high > low else 1
     _draw_image(before, (image - low) / span)
-    z_scores = (image - normalizer.mean_[channels]) / normalizer.scale_[channels]
+    centred = _stretched(image, normalizer) - normalizer.mean_[channels]
+    z_scores = centred / normalizer.scale_[channels]
     _draw_image(after, 0.5 + z_scores / (2 * _SHOWN_STDS))
 
     title = _as_label(Path(shown(sample.path)).name)

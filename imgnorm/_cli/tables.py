@@ -8,6 +8,7 @@ import numpy as np
 from imgnorm import GroupedNormalizer
 from imgnorm._cli.messages import for_command_line, printable
 from imgnorm._core.arrays import INTEGER_RANGES, full_brightness
+from imgnorm._core.distributions import NYUL_PERCENTILES
 from imgnorm._core.formula import Formula
 from imgnorm._core.messages import message_of
 from imgnorm._estimators.base import Transformer, plan_of
@@ -35,6 +36,11 @@ _BOUNDS = ("low", "high", "min", "max")
 _FILE_UNITS = ""
 _UNIT_RANGE = " 0..1"
 _NOT_RESCALED = "their own units, not rescaled"
+_OF_STRETCHED_VALUES = "These figures are of the stretched values."
+
+# As many columns as fit on a line: of the quantiles, and of a whitening matrix.
+_N_QUANTILES_SHOWN = 7
+_MAX_MATRIX_SHOWN = 8
 
 _DIGITS = 6  # About what a float32 result can show.
 _MAX_DIGITS = 17  # All that a float64 holds.
@@ -48,6 +54,8 @@ def figures_of(normalizer: object) -> Figures:
     for name, attribute in _ATTRIBUTES.items():
         if hasattr(normalizer, attribute):
             figures[name] = getattr(normalizer, attribute)
+    if hasattr(normalizer, "covariance_"):
+        figures["std"] = np.sqrt(np.diag(normalizer.covariance_))
     if "std" in figures:
         figures.pop("scale", None)  # It would repeat the std.
     return figures
@@ -63,7 +71,13 @@ def groups_table(normalizer: GroupedNormalizer) -> str:
         for name, values in figures.items():
             cell = " ".join(_format_numbers(values, _spread_for(name, figures)))
             columns.setdefault(name, []).append(cell)
+    if _has_stretch(normalizer.normalizer):
+        return f"{_format_table(columns)}\n\n{_OF_STRETCHED_VALUES}"
     return _format_table(columns)
+
+
+def _has_stretch(normalizer: object) -> bool:
+    return getattr(normalizer, "stretch", None) is not None
 
 
 def constants_paragraphs(formula: Formula) -> list[str]:
@@ -79,6 +93,8 @@ def constants_paragraphs(formula: Formula) -> list[str]:
     mean, std = np.broadcast_arrays(mean, formula.std)
     columns = {"mean": _format_numbers(mean, std), "std": _format_numbers(std, std)}
     paragraphs.append(_channels_table(columns))
+    if formula.stretch is not None:
+        paragraphs.append(_OF_STRETCHED_VALUES)
 
     units = formula.units
     pixel_range = _NOT_RESCALED if units.max_value is None else f"0..{units.model_max_value:g}"
@@ -95,15 +111,17 @@ def statistics_paragraphs(
     """
     max_value = getattr(normalizer, "max_value", None)
     factors = _unit_factors(max_value, pixel_type)
+    if _has_stretch(normalizer):  # After a curve, no factor leads to other units.
+        factors = {_FILE_UNITS: 1}
     figures = figures_of(normalizer)
 
     columns = _statistics_columns(figures, errors, factors)
     columns["valid pixels"] = [f"{count:,}" for count in normalizer.n_pixels_seen_]
     paragraphs = [_channels_table(columns)]
-    if "mean" in figures:
-        notes = _notes_on_table(figures, factors.get(_UNIT_RANGE))
-        if notes:
-            paragraphs.append("\n".join(notes))
+    notes = _notes_on_table(normalizer, factors.get(_UNIT_RANGE))
+    if notes:
+        paragraphs.append("\n".join(notes))
+    paragraphs += _map_paragraphs(normalizer)
 
     try:
         formula = plan_of(normalizer).formula
@@ -164,18 +182,47 @@ def _statistics_columns(figures: Figures, errors: Figures, factors: dict[str, fl
     return columns
 
 
-def _notes_on_table(figures: Figures, to_unit_range: float | None) -> list[str]:
-    """Explain what could puzzle a reader: absent or overflowing 0..1 figures, and a std of 0."""
-    notes = []
-    if to_unit_range is None:
-        notes.append(
-            "No 0..1 figures: full brightness is not known. Give it to fit as --max-value N."
-        )
+def _map_paragraphs(normalizer: object) -> list[str]:
+    """Describe any quantiles, landmarks or whitening matrix, with a row for each channel."""
+    if hasattr(normalizer, "quantiles_") and hasattr(normalizer, "references_"):
+        last = len(normalizer.references_) - 1
+        shown = np.unique(np.linspace(0, last, _N_QUANTILES_SHOWN).round().astype(int))
+        heading = "Some of its quantiles:"
+        titles = [f"{share:.1%}" for share in normalizer.references_[shown]]
+        table = normalizer.quantiles_[shown].T
+    elif hasattr(normalizer, "landmarks_"):
+        heading = "Its landmarks:"
+        titles = [f"{percent:g}%" for percent in NYUL_PERCENTILES]
+        table = normalizer.landmarks_
+    elif hasattr(normalizer, "whitening_") and len(normalizer.whitening_) <= _MAX_MATRIX_SHOWN:
+        heading = "Its whitening matrix:"
+        titles = [f"from {channel}" for channel in range(len(normalizer.whitening_))]
+        table = normalizer.whitening_
     else:
+        return []
+    spreads = np.ptp(table, axis=1)
+    cells = [_format_numbers(column, spreads) for column in table.T]
+    return [f"{heading}\n{_channels_table(dict(zip(titles, cells, strict=True)))}"]
+
+
+def _notes_on_table(normalizer: Transformer, to_unit_range: float | None) -> list[str]:
+    """Explain what could puzzle a reader: the units of the figures, and a std of 0."""
+    figures = figures_of(normalizer)
+    notes = []
+    if _has_stretch(normalizer):
+        notes.append(_OF_STRETCHED_VALUES)
+    if "mean" not in figures:
+        return notes
+
+    if to_unit_range is not None:
         low = np.nanmin(figures["min"]) * to_unit_range
         high = np.nanmax(figures["max"]) * to_unit_range
         if low < 0 or high > 1 + _ROUNDING:
             notes.append(f"The values called 0..1 really run from {low:g} to {high:g}.")
+    elif hasattr(normalizer, "max_value") and not _has_stretch(normalizer):
+        notes.append(
+            "No 0..1 figures: full brightness is not known. Give it to fit as --max-value N."
+        )
 
     constant = np.flatnonzero(figures["min"] == figures["max"]).tolist()
     if constant:
@@ -199,7 +246,7 @@ def _torchvision_code(formula: Formula, factor: float, pixels: str) -> list[str]
 
     ``factor`` brings the constants to the units of its input, which ``pixels`` describes.
     """
-    if formula.needs_whole_images or formula.clip is not None:
+    if formula.needs_whole_images or formula.clip is not None or not formula.is_affine:
         return []
     mean, std = np.broadcast_arrays(np.atleast_1d(formula.mean) * factor, formula.std * factor)
     comment = f"{TORCHVISION_HEADING}, for {pixels}"
