@@ -27,8 +27,9 @@ docs: .venv/with-docs
 
 pictures: .venv/with-test
 	mkdir -p build
-	$(BIN)/pytest tests/test_docs.py -k tutorial.md --basetemp=build/tutorial
-	cp build/tutorial/*0/*.jpg docs/
+	$(BIN)/pytest tests/test_docs.py --basetemp=build/pictures \
+		-k "tutorial.md or stretches.md or distributions.md or harmonising.md"
+	cp build/pictures/*[0-9]/*.jpg docs/
 
 bench: .venv/with-bench
 	$(BIN)/python -m benchmarks $(ARGS)

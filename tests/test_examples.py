@@ -46,6 +46,17 @@ def test_the_grid_search_finds_that_uneven_lighting_needs_per_image_statistics(r
     assert number_after("Test accuracy:", output) > 97
 
 
+def test_each_shift_between_sites_is_cured_by_the_method_that_is_meant_for_it(run):
+    _, *lines = run("harmonize_sites.py").splitlines()
+    accuracies = {line[:12].strip(): list(map(int, re.findall(r"(\d+)%", line))) for line in lines}
+    best = accuracies["no shift"][0]
+    assert best > 70
+    for column, shift in enumerate(["colour cast", "gamma", "channel mix"], 1):
+        assert accuracies[shift][0] < best - 15
+        assert accuracies[shift][column] > best - 5
+    assert max(accuracies["channel mix"][:3]) < best - 10
+
+
 def test_training_learns_and_its_checkpoint_has_the_statistics(run):
     output = run("train_torch.py")
     assert number_after("Fitted", output) == 1438
