@@ -14,15 +14,20 @@ import numpy as np
 
 from imgnorm import (
     FixedNormalizer,
+    HistogramMatcher,
     ImageNetNormalizer,
     JitterNormalizer,
     MeanImageSubtractor,
     MinMaxNormalizer,
     PerImageNormalizer,
+    QuantileNormalizer,
     RobustNormalizer,
+    Stretch,
     VGG16MeanSubtractor,
+    WhiteningNormalizer,
     ZNormalizer,
 )
+from tests import map_oracle
 
 
 class Recipe(NamedTuple):
@@ -32,6 +37,7 @@ class Recipe(NamedTuple):
     needs_colour: bool = False
     auto: bool = False  # it has max_value="auto"
     brightest_float: float = 1
+    matches: bool = False  # it takes each image to a reference's own levels
 
 
 def _each_channel(function, x, *arguments, **options):
@@ -110,6 +116,38 @@ def _per_image_robust(x, seen, full):
     return (x - median) / (high - low)
 
 
+def _z_log1p(x, seen, full):
+    return _z(np.log1p(x / 1), np.log1p(seen / 1), full)
+
+
+def _robust_stretches(x, seen, full):
+    def stretched(images):
+        decibels = 10 * np.log10(np.maximum(images[:, 1], 0.25) / 2)
+        return np.stack([images[:, 0], decibels, np.sqrt(images[:, 2])], 1)
+
+    return _robust(stretched(x), stretched(seen), full)
+
+
+def _per_image_asinh(x, seen, full):
+    return _per_image_z(np.arcsinh(x / 0.5), None, full)
+
+
+def _quantiles(x, seen, full):
+    return map_oracle.to_uniform(x, seen, 17)
+
+
+def _matched(x, seen, full):
+    return map_oracle.matched(x, seen)
+
+
+def _matched_nyul(x, seen, full):
+    return map_oracle.matched_by_landmarks(x, seen)
+
+
+def _whitened(x, seen, full):
+    return map_oracle.whitened(x, seen)
+
+
 def _make_jitter(**shared):
     return JitterNormalizer(
         ZNormalizer(**shared),
@@ -174,4 +212,19 @@ RECIPES = {
         partial(PerImageNormalizer, "robust"), _per_image_robust, learns=False
     ),
     "jitter": Recipe(_make_jitter, _jitter),
+    "z_log1p": Recipe(partial(ZNormalizer, stretch="log1p"), _z_log1p),
+    "robust_stretches": Recipe(
+        partial(RobustNormalizer, stretch=[None, Stretch("db", scale=2, floor=0.25), "sqrt"]),
+        _robust_stretches,
+        needs_colour=True,
+    ),
+    "per_image_asinh": Recipe(
+        partial(PerImageNormalizer, stretch=Stretch("asinh", scale=0.5)),
+        _per_image_asinh,
+        learns=False,
+    ),
+    "quantiles": Recipe(partial(QuantileNormalizer, n_quantiles=17), _quantiles),
+    "matched": Recipe(HistogramMatcher, _matched, matches=True),
+    "matched_nyul": Recipe(partial(HistogramMatcher, "nyul"), _matched_nyul, matches=True),
+    "whitened": Recipe(WhiteningNormalizer, _whitened),
 }

@@ -37,7 +37,10 @@ class Setting(NamedTuple):
     def params(self):
         names = ("layout", "output_layout", "dtype", "fill_value")
         nodata = 0 if self.missing == "nodata" else None
-        return {name: getattr(self, name) for name in names} | {"nodata": nodata}
+        params = {name: getattr(self, name) for name in names} | {"nodata": nodata}
+        if self.dtype == "uint8":  # which is refused for a centred result, unless it is intended
+            params["on_mismatch"] = "ignore"
+        return params
 
 
 SETTINGS = {
@@ -66,7 +69,8 @@ class Sample:
         holes = ((n + 2 * c + sum(others)) % 5 == 0) & (setting.missing is not None)
         self.pixels = np.where(holes, np.nan, values.astype(np.float64))
         self.seen, self.mask = self.pixels, None
-        if setting.missing == "nan and mask":
+        # A matcher that is fitted with a mask needs one to transform, which a module cannot take.
+        if setting.missing == "nan and mask" and not recipe.matches:
             mask = (n + others[-1]) % 4 != 0
             self.seen, self.mask = np.where(mask, self.pixels, np.nan), mask[:, 0]
         if setting.missing in ("nodata", "nan and mask"):
@@ -97,7 +101,8 @@ class Sample:
         if setting.dtype == "float16":
             rtol = 2**-11 + 1e-6
         if setting.dtype == "uint8":  # the nearest integer, or either one at a tie
-            expected, rtol, atol = (expected * 255).clip(0, 255), 0, 0.501
+            levels = expected if self.recipe.matches else expected * 255
+            expected, rtol, atol = levels.clip(0, 255), 0, 0.501
         if setting.fill_value is not None:
             expected = np.where(np.isnan(expected), setting.fill_value, expected)
         expected = self.arranged(expected, setting.output_layout or setting.layout)
@@ -154,7 +159,8 @@ def by_records(sample, backend, folder):
     halves = [{"id": 7, "scan": sample.X[part], "label": None} for part in (FIRST, REST)]
     if sample.mask is not None:
         halves[0]["label"], halves[1]["label"] = sample.mask[FIRST] * 2, sample.mask[REST] * 5
-    norm.fit(halves, **({"mask": "label"} if sample.recipe.learns else {}))
+    takes_mask = sample.recipe.learns and not sample.recipe.matches
+    norm.fit(halves, **({"mask": "label"} if takes_mask else {}))
     return lambda X: norm.transform({"id": 7, "scan": X})
 
 
@@ -230,7 +236,11 @@ def test_signed_input_is_refused_where_its_range_would_be_a_guess(name, backend)
         RECIPES[name].make(**backend.params).fit_transform(X)
 
 
-@pytest.mark.parametrize("name", ["z", "imagenet", "vgg16", "mean_image", "min_max", "jitter"])
+INVERTIBLE = ["z", "imagenet", "vgg16", "mean_image", "min_max", "jitter"]
+INVERTIBLE += ["z_log1p", "robust_stretches", "quantiles", "whitened"]
+
+
+@pytest.mark.parametrize("name", INVERTIBLE)
 def test_bytes_come_back_bit_for_bit(name, backend):
     sample = Sample(RECIPES[name], SETTINGS["bytes"])
     norm = sample.fit(backend)
@@ -261,15 +271,15 @@ def test_merging_across_layouts_is_refused(name):
         make().merge(make(layout="NHWC"))
 
 
-@pytest.mark.parametrize("name", ["per_image_z", "per_image_percentiles"])
+@pytest.mark.parametrize("name", ["per_image_z", "per_image_percentiles", "matched"])
 def test_an_inverse_is_refused_where_statistics_are_not_kept(name):
-    norm = RECIPES[name].make()
+    norm = Sample(RECIPES[name], SETTINGS["bytes"]).fit(Backend("kernels"))
     assert not hasattr(norm, "inverse_transform")
     with pytest.raises(ValueError, match="no inverse"):
         norm.to_torch().inverse(torch.zeros(1, 3, 2, 2))
 
 
-@pytest.mark.parametrize("name", ["min_max", "per_image_z", "jitter"])
+@pytest.mark.parametrize("name", ["min_max", "per_image_z", "jitter", "quantiles", "whitened"])
 def test_jitter_is_refused_around_what_has_no_mean_and_std(name):
     with pytest.raises(TypeError, match="must be one of .*ZNormalizer"):
         JitterNormalizer(RECIPES[name].make()).fit(np.zeros((1, 3, 2, 2), np.uint8))

@@ -25,7 +25,11 @@ from imgnorm import Flatten, GroupedNormalizer, ImageFiles, ImageNetNormalizer, 
 from tests.oracle import assert_close, standardised
 from tests.recipes import RECIPES
 
-LEARNERS = {name: each for name, each in RECIPES.items() if each.learns and name != "jitter"}
+LEARNERS = {
+    name: each
+    for name, each in RECIPES.items()
+    if each.learns and not each.matches and name != "jitter"
+}
 SITES = np.array(list("baabbabacccc"))
 X = np.random.default_rng(0).integers(0, 100, (12, 3, 6, 7), dtype=np.uint8)
 X += np.uint8([0, 60, 120])[np.unique(SITES, return_inverse=True)[1], None, None, None]
@@ -66,7 +70,7 @@ def test_chunks_merges_and_saved_files_lose_nothing(recipe, tmp_path):
     assert first.groups_ == ["a", "b"]
 
 
-@pytest.mark.parametrize("name", ["z", "min_max", "mean_image", "robust"])
+@pytest.mark.parametrize("name", ["z", "min_max", "mean_image", "robust", "quantiles", "whitened"])
 def test_the_inverse_an_out_and_a_lazy_array_go_by_group(name):
     import dask.array
 
@@ -80,7 +84,7 @@ def test_the_inverse_an_out_and_a_lazy_array_go_by_group(name):
     assert_close(lazy.compute(), by_group(RECIPES[name].formula), 1e-5)
 
 
-@pytest.mark.parametrize("name", ["z", "robust"])
+@pytest.mark.parametrize("name", ["z", "robust", "z_log1p", "quantiles", "whitened"])
 def test_masks_and_weights_stay_with_their_images(rng, name):
     mask, weights = rng.random((12, 6, 7)) < 0.7, np.arange(12) % 3
     norm = GroupedNormalizer(RECIPES[name].make())

@@ -22,14 +22,17 @@ from imgnorm import (
     FixedNormalizer,
     Flatten,
     GroupedNormalizer,
+    HistogramMatcher,
     ImageNetNormalizer,
     JitterNormalizer,
     MeanImageSubtractor,
     MinMaxNormalizer,
     PerImageNormalizer,
+    QuantileNormalizer,
     RobustNormalizer,
     Unflatten,
     VGG16MeanSubtractor,
+    WhiteningNormalizer,
     ZNormalizer,
 )
 from tests.oracle import assert_close, standardised
@@ -42,6 +45,11 @@ ANY_CHANNELS = [
     RobustNormalizer(),
     PerImageNormalizer(),
     MeanImageSubtractor(),
+    ZNormalizer(stretch="asinh"),
+    QuantileNormalizer(),
+    HistogramMatcher(),
+    HistogramMatcher("nyul"),
+    WhiteningNormalizer(),
     JitterNormalizer(ZNormalizer(), max_contrast=0.5, mirror="random"),
     Flatten(),
 ]
@@ -128,7 +136,8 @@ def test_it_needs_fitting_exactly_if_it_says_so(estimator, X):
 def test_an_image_does_not_depend_on_its_batch(estimator, X, rng):
     X.flags.writeable = False
     Y = estimator.fit_transform(X)
-    assert len(np.unique(Y)) > 100
+    # Matching gives all the images the same few levels: at most one for each of their 90 values.
+    assert len(np.unique(Y)) > (60 if isinstance(estimator, HistogramMatcher) else 100)
     order = rng.permutation(len(X))[:5]
     assert_array_equal(estimator.transform(X[order]), Y[order])
     assert_array_equal(estimator.fit(X).transform(X), Y)
@@ -183,7 +192,7 @@ def test_sample_weight_and_mask_are_routed(X, rng, method):
 
 
 def test_out_and_dtype_are_not_metadata(estimator):
-    takes_mask = isinstance(estimator, PerImageNormalizer)
+    takes_mask = isinstance(estimator, PerImageNormalizer | HistogramMatcher)
     assert hasattr(estimator, "set_transform_request") == takes_mask
     requests = estimator.get_metadata_routing().transform.requests
     assert requests == ({"mask": False} if takes_mask else {})

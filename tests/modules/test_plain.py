@@ -19,7 +19,7 @@ from tests.recipes import RECIPES
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
 x = torch.from_numpy(QUERY)
-PLAIN = [name for name in RECIPES if not name.startswith(("per_image", "jitter"))]
+PLAIN = [name for name in RECIPES if not name.startswith(("per_image", "matched", "jitter"))]
 
 
 def three_ways(norm):

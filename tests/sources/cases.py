@@ -2,7 +2,16 @@
 
 import numpy as np
 
-from imgnorm import JitterNormalizer, MeanImageSubtractor, MinMaxNormalizer, ZNormalizer
+from imgnorm import (
+    HistogramMatcher,
+    JitterNormalizer,
+    MeanImageSubtractor,
+    MinMaxNormalizer,
+    QuantileNormalizer,
+    WhiteningNormalizer,
+    ZNormalizer,
+)
+from tests import map_oracle
 
 LEARNERS = {
     "pooled": ZNormalizer,
@@ -13,6 +22,10 @@ LEARNERS = {
     "percentiles": lambda **params: MinMaxNormalizer(percentiles=(5, 95), **params),
     "mean image": MeanImageSubtractor,
     "jitter": lambda **params: JitterNormalizer(ZNormalizer(**params)),
+    "stretched": lambda **params: ZNormalizer(stretch="log1p", **params),
+    "quantiles": lambda **params: QuantileNormalizer(n_quantiles=9, **params),
+    "landmarks": lambda **params: HistogramMatcher("nyul", **params),
+    "whitened": WhiteningNormalizer,
 }
 
 
@@ -37,7 +50,15 @@ def expected_attributes(name, X, weights=None, valid=True):
     if name in ("clipped", "extremes", "percentiles"):
         percents = (0, 100) if name == "extremes" else (5, 95)
         expected["low_"], expected["high_"] = np.nanpercentile(X, percents, (0, 2, 3))
-    if name in ("pooled", "clipped", "jitter"):
+    if name == "quantiles":
+        expected["quantiles_"] = map_oracle.quantiles_of(X, 9)
+    if name == "landmarks":
+        expected["landmarks_"] = map_oracle.landmarks_of(X)
+    if name == "whitened":
+        expected["mean_"], expected["covariance_"] = map_oracle.mean_and_covariance(X)
+    if name == "stretched":
+        X = np.log1p(X)
+    if name in ("pooled", "clipped", "jitter", "stretched"):
         expected |= {"mean_": np.nanmean(X, (0, 2, 3)), "std_": np.nanstd(X, (0, 2, 3))}
     if name in ("variances", "stds"):
         each = np.nanvar(X, (2, 3))
@@ -56,6 +77,14 @@ def assert_learned(norm, name, X, weights=None, valid=True, rtol=1e-12):
 def expected_result(name, X):
     """X, in NCHW, normalised by what is learned from X."""
     learned = expected_attributes(name, X)
+    if name == "quantiles":
+        return map_oracle.to_uniform(X, X, 9)
+    if name == "landmarks":
+        return map_oracle.matched_by_landmarks(X / 1, X / 1)
+    if name == "whitened":
+        return map_oracle.whitened(X, X)
+    if name == "stretched":
+        X = np.log1p(X / 1)
     if name == "mean image":
         return X - learned["mean_image_"]
     terms = {attribute: values[:, None, None] for attribute, values in learned.items()}

@@ -18,14 +18,17 @@ from imgnorm import (
     FixedNormalizer,
     Flatten,
     GroupedNormalizer,
+    HistogramMatcher,
     ImageFiles,
     ImagePadder,
     JitterNormalizer,
     Padded,
     PerImageNormalizer,
+    WhiteningNormalizer,
     ZNormalizer,
     pad_images,
 )
+from tests.map_oracle import coloured, matched, mean_and_covariance, whitened
 from tests.oracle import assert_close, standardised
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 3, 5, 6), dtype=np.uint8)
@@ -158,6 +161,25 @@ def transform_groups(X):
     return stacked(norm.transform(X, groups=[0, 1, 1, 0])), expected
 
 
+def harmonize(X):
+    norm = GroupedNormalizer(WhiteningNormalizer()).fit(PIXELS, groups=[0, 1, 1, 0])
+    Y = stacked(norm.harmonize(X, to=0, groups=[0, 1, 1, 0]))
+    assert Y.dtype.kind in "iu"
+    expected = PIXELS.astype(np.float64)
+    expected[1:3] = coloured(whitened(PIXELS[1:3], PIXELS[1:3]), PIXELS[::3])
+    return Y.clip(0, 255), expected.clip(0, 255).round()  # nested lists are wider than bytes
+
+
+def match_histograms(X):
+    norm = HistogramMatcher().fit(PIXELS[0])
+    return stacked(norm.transform(X)), matched(PIXELS, PIXELS[:1] / 1)
+
+
+def fit_a_stretched_covariance(X):
+    norm = WhiteningNormalizer(stretch="sqrt").fit(X)
+    return norm.covariance_, mean_and_covariance(np.sqrt(PIXELS / 1))[1]
+
+
 def pad(X):
     return stacked(pad_images(X)), PIXELS
 
@@ -192,6 +214,9 @@ REFUSED = {
     flatten: {"mapping", *STREAMS},
     fit_groups: {"mapping", "dask bag"},
     transform_groups: {"mapping", *STREAMS},
+    harmonize: {"mapping", *STREAMS},
+    match_histograms: {"mapping", *STREAMS},
+    fit_a_stretched_covariance: {"mapping"},
 }
 STREAM_REASON = (TypeError, "can be fitted but not transformed")
 REASONS = {
