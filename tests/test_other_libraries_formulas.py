@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from skimage.exposure import rescale_intensity
+from skimage.util import img_as_float32
 
 import imgnorm
 from imgnorm import (
@@ -36,6 +38,21 @@ def test_keras(mode):
         "torch": (ImageNetNormalizer(max_value=255), (rgb / 255 - MEAN) / STD),
     }[mode]
     assert_allclose(norm.set_params(layout="NHWC").transform(rgb), expected, atol=1e-5)
+
+
+def test_scikit_image():
+    image = X[0].transpose(1, 2, 0) // 2 + 10  # so that its range is not that of its type
+
+    as_floats = FixedNormalizer(max_value="auto", layout="HWC")
+    assert_allclose(as_floats.transform(image), img_as_float32(image), atol=1e-6)
+
+    own_range = PerImageNormalizer("minmax", per_channel=False, layout="HWC")
+    expected = rescale_intensity(image, out_range=(0, 1))
+    assert_allclose(own_range.transform(image), expected, atol=1e-6)
+
+    given_range = FixedNormalizer(20, 100 - 20, clip_range=(20, 100), layout="HWC")
+    expected = rescale_intensity(image, in_range=(20, 100), out_range=(0, 1))
+    assert_allclose(given_range.transform(image), expected, atol=1e-6)
 
 
 def test_albumentations():

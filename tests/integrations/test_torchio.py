@@ -1,4 +1,4 @@
-"""HistogramMatcher("nyul") equals TorchIO's HistogramStandardization."""
+"""The calls that docs/coming-from.md gives for TorchIO equal its own transforms."""
 
 import nibabel
 import numpy as np
@@ -6,7 +6,7 @@ import pytest
 import torch
 import torchio
 
-from imgnorm import HistogramMatcher
+from imgnorm import HistogramMatcher, PerImageNormalizer
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "float32"])
@@ -36,3 +36,24 @@ def test_landmarks_and_results_equal_torchios(rng, tmp_path, has_mask, dtype):
     norm = HistogramMatcher("nyul", layout="NCDHW").fit(scans, mask=mask)
     np.testing.assert_allclose(norm.landmarks_[0], landmarks, rtol=0, atol=1e-4)
     np.testing.assert_allclose(norm.transform(scans, mask=mask), expected, rtol=0, atol=1e-4)
+
+
+def test_z_normalization_differs_only_in_its_degrees_of_freedom(rng):
+    scan = torch.from_numpy(rng.uniform(0, 900, (2, 12, 14, 10)).astype(np.float32))
+    n_voxels = scan.numel()
+    expected = torchio.ZNormalization()(scan) * np.sqrt(n_voxels / (n_voxels - 1))
+
+    norm = PerImageNormalizer(per_channel=False, layout="NCDHW")
+    np.testing.assert_allclose(norm.transform(scan), expected, rtol=0, atol=1e-5)
+
+
+def test_rescale_intensity_in_a_subject(rng):
+    scan = torch.from_numpy(rng.uniform(0, 900, (2, 12, 14, 10)).astype(np.float32))
+    subject = torchio.Subject(t1=torchio.ScalarImage(tensor=scan))
+    expected = torchio.RescaleIntensity(percentiles=(2, 98))(subject)
+
+    norm = PerImageNormalizer(
+        "minmax", percentiles=(2, 98), per_channel=False, clip=True, layout="NCDHW"
+    )
+    result = torchio.Lambda(norm.transform, types_to_apply=[torchio.INTENSITY])(subject)
+    np.testing.assert_allclose(result["t1"].data, expected["t1"].data, rtol=0, atol=1e-5)
