@@ -220,6 +220,7 @@ def census_of_fitted(statistics: Statistics, units: Units) -> Census:
 
 
 def _not_as_max_value_says(totals: Totals, tally: Tally, found: int) -> Message:
+    """Return the message for images in 0..``found``, where ``max_value`` says otherwise."""
     return Message(
         f"{tally.name} seems to be in 0..{found}, but max_value={totals.units.max_value!r} takes "
         f"it to be in 0..{totals.given_top:g}. Rescale it, or ",
@@ -229,6 +230,7 @@ def _not_as_max_value_says(totals: Totals, tally: Tally, found: int) -> Message:
 
 
 def _units_differ(dim: Tally, bright: Tally, ending: str) -> Message:
+    """Return the message for two sets of images whose ranges are too far apart."""
     if dim.name == bright.name:
         cause = (
             f"The units differ within {dim.name}: {dim.n_images} image(s) reach only "

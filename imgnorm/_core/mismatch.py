@@ -431,6 +431,7 @@ def _has_many_pictures(batch: Values, top: float) -> bool:
 
 
 def _seems_in_unit_range(case: Case) -> Message:
+    """Return the message for input in 0..1 where a wider range is expected."""
     return _other_range(case.formula, f"{case.name} seems to be in 0..1", 1)
 
 

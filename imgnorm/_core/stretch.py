@@ -78,6 +78,7 @@ def check_stretch(value: object) -> Stretches:
 
 
 def _check_one(value: object) -> Stretch | None:
+    """Check the stretch of one channel, and turn a name into a ``Stretch``."""
     if value is None or isinstance(value, Stretch):
         return value
     if isinstance(value, str):
@@ -165,6 +166,7 @@ def check_domain(stretches: PerChannel, minima: np.ndarray, divisor: float, name
 
 
 def _is_in_domain(stretch: Stretch, value: float) -> bool:
+    """Tell whether the stretch has a finite result for this value."""
     start = _DOMAIN_STARTS[stretch.name]
     if stretch.name == "sqrt":
         return value >= start
@@ -172,6 +174,7 @@ def _is_in_domain(stretch: Stretch, value: float) -> bool:
 
 
 def _domain_as_text(stretch: Stretch) -> str:
+    """Word the values that the stretch accepts, for an error."""
     if stretch.name == "sqrt":
         return "of at least 0"
     return f"above {_DOMAIN_STARTS[stretch.name] * stretch.scale:g}"

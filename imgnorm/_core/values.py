@@ -19,6 +19,7 @@ class Values:
         self.n_images = n_images
 
     def _finite_parts(self) -> Iterator[np.ndarray]:
+        """Read the values a part at a time, without those that are missing or infinite."""
         for _, part in self._read():
             yield part[np.isfinite(part)]
 

@@ -140,11 +140,13 @@ class ValueCheck:
         return is_in_range
 
     def _sample(self, pixels: Pixels) -> Values:
+        """Return a sparse sample of the pixels, which is quick to judge."""
         index = _sparse_index(tuple(pixels.values.shape))
         parts = [(index[0], self._read(pixels, index))]
         return Values(lambda: parts, len(pixels.values))
 
     def _whole(self, pixels: Pixels) -> Values:
+        """Return all the pixels, to be read a part at a time if a rule asks for them."""
         def read() -> Iterator[Part]:
             for index in split(pixels.values.shape, _PART_SIZE):
                 yield index[0], self._read(pixels, index)
@@ -179,6 +181,7 @@ class ValueCheck:
 
 
 def _first_finding(rules: Iterable[Rule], on_sample: Case, on_whole: Case) -> Message | None:
+    """Return the first rule's message that the sample suggests and all the pixels confirm."""
     if on_sample.values.size == 0:
         return None
     for rule in rules:

@@ -65,6 +65,7 @@ class DomainCheck(NamedTuple):
             self._check_extremes(pixels, colour, name)
 
     def _check_extremes(self, pixels: Pixels, colour: str | None, name: str) -> None:
+        """Check that no pixel is infinite under matching, or too low for its channel's stretch."""
         formula = self.formula
         if is_tensor(pixels.values):
             pixels = pixels.map(view_as_array)

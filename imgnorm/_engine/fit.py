@@ -224,6 +224,7 @@ class Accumulator:
         return pixels.marking(self.options.nodata)
 
     def _moments(self, pixels: Pixels, each_image: bool, names: Sequence[str]) -> Iterable[Moments]:
+        """Measure the moments of some pixels. Floats are refused if any is infinite."""
         source = type_name(pixels.values)
         moments = self.backend.moments(pixels, self.options.nodata_in(source), each_image)
         if source in INTEGER_RANGES:
@@ -265,6 +266,7 @@ class Accumulator:
         return True
 
     def _measure_stack(self) -> None:
+        """Measure, in one call, the small batches that have been held back."""
         stack = self._stack
         if stack is None:
             return

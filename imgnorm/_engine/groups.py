@@ -137,6 +137,7 @@ class GroupedAccumulator(Accumulator):
             self.on_progress(n_images)
 
     def _accumulator_of(self, label: Label) -> Accumulator:
+        """Return a group's accumulator, which starts from what that group has learned before."""
         if label not in self._groups:
             self._groups[label] = Accumulator(*self._settings, self._earlier_of_group(label))
         return self._groups[label]
@@ -154,6 +155,7 @@ class GroupedAccumulator(Accumulator):
 
 
 def _images_of(pixels: Pixels, rows: np.ndarray) -> Pixels:
+    """Return the images at these rows, as a copy unless they are all of them."""
     if len(rows) == len(pixels.values):
         return pixels
     return pixels.map(lambda array: _take_images(array, rows))
@@ -296,7 +298,10 @@ class GroupsPlan(Plan):
         return write_to_new_array if out is None else write_to_out
 
     def _plan_of_image(self, terms: GroupFormulas, row: int) -> Plan:
-        """Return the plan of an image's group: its own, with its tables, if nothing has changed."""
+        """Return the plan for the group of the image at ``row``.
+
+        The group's own plan has its tables ready, so it is used unless this one's settings differ.
+        """
         position = int(terms.positions[row])
         member = self.members[position]
         is_unchanged = self.formula.options is self.members[0].formula.options
@@ -308,6 +313,7 @@ class GroupsPlan(Plan):
         return self._plans_by_position[position]
 
     def _ordinary_plan(self, formula: Formula) -> Plan:
+        """Return a plan with this one's settings, but for a single formula."""
         return Plan(
             formula,
             self.backend,

@@ -166,6 +166,7 @@ class Measurement(NamedTuple):
         )
 
     def _joined(self, ours: Iterable[Moments], theirs: Iterable[Moments]) -> Moments:
+        """Merge the moments of two tiles: image by image, or else into one row."""
         if self.kind.each_image:
             return Moments.concatenate(list(ours)).merge(Moments.concatenate(list(theirs)))
         pooled = Moments.concatenate([*ours, *theirs]).pool()
@@ -234,6 +235,7 @@ class Pool:
                 yield from self.drain()
 
     def _is_full(self) -> bool:
+        """Tell whether so much is held that it should be merged into the statistics."""
         return (
             len(self._moments) >= MAX_POOLED_BATCHES
             or len(self._names) * self._kind.n_channels >= _MAX_POOLED_MOMENTS

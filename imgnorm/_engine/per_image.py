@@ -151,6 +151,7 @@ def _find_mismatch(pixels: Pixels, measured: PerImageScaling, name: str) -> str 
 
 
 def _empty_mask(image: int, name: str) -> str:
+    """Return the message for an image whose mask selects nothing."""
     return (
         f"The mask selects no pixel of image {image} in {name}, so it has no statistics. "
         "Leave that image out, or give it a mask that covers all of it."

@@ -48,6 +48,7 @@ def with_tables(
 def _with_plain_tables(
     measured: Measurement, pixels: Pixels, nodata: float | None, spec: FitSpec, backend: Backend
 ) -> Measurement:
+    """Add the histogram and other tables that ``spec`` asks for, of the pixels as they are."""
     weights = measured.weights
     if spec.histogram:
         measured = measured._replace(histogram=backend.histogram(pixels, nodata, weights))

@@ -175,6 +175,7 @@ class Plan:
         return self._plans_by_max_value[batch.max_value]
 
     def _check_scales(self, batch: Batch, terms: PerImageTerms | None) -> None:
+        """Report a batch that declares another scale and offset than the fitted files did."""
         formula = self.formula
         if self.inverse or not batch.scales or not formula.scales:
             return
@@ -347,6 +348,7 @@ class Plan:
         colour: str | None,
         masked: bool,
     ) -> Affine | Chain:
+        """Build the formula's map from type ``source`` to ``target``, in this plan's direction."""
         if self.inverse:
             return formula.inverse_map(source, target, n_channels)
         return formula.forward_map(source, target, n_channels, colour=colour, masked=masked)
