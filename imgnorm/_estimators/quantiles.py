@@ -35,9 +35,9 @@ class QuantileNormalizer(Learner, saved_as="QuantileNormalizer"):
 
     Attributes
     ----------
-    quantiles_ : ndarray of shape (n_quantiles_, n_channels)
+    quantiles_ : ndarray of shape (n_quantiles, n_channels)
         The values at ``references_``. They are as exact as the percentiles of ``MinMaxNormalizer``.
-    references_ : ndarray of shape (n_quantiles_,)
+    references_ : ndarray of shape (n_quantiles,)
         Evenly spaced shares from 0 to 1.
     n_quantiles_ : int
         The number of quantiles that were learned.
