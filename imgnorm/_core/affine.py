@@ -122,6 +122,11 @@ class Affine:
         return self.nodata is not None or not math.isnan(self.fill)
 
     @property
+    def integer_for_nan(self) -> float:
+        """What an integer result holds in place of NaN, which NaN in the terms gives too."""
+        return 0.0 if math.isnan(self.fill) else float(self.fill)
+
+    @property
     def image(self) -> Array | None:
         """Whichever of the two images the map has. It never has both."""
         if self.centre_image is not None:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from imgnorm._core.arrays import IMAGE_TYPES, INTEGER_RANGES
+from imgnorm._core.arrays import IMAGE_TYPES, INTEGER_RANGES, Array
 from imgnorm._core.formula import Formula
 from imgnorm._core.messages import Cure, ForPython, Message
 from imgnorm._core.ranges import (
@@ -33,6 +33,9 @@ from imgnorm._core.values import Values
 
 _TWELVE_BITS = 4095
 _NODATA_MARKERS = (-9999, -32767, -32768, -99999, -999999)
+# Data that reaches the top quarter of int16 fills that type, so its lowest values are no markers.
+_LOWEST_OF_INT16 = (-32767, -32768)
+_HIGH_IN_INT16 = 2**14
 # No measurement is this large, but the usual markers for floats, such as -3.4e38, are.
 _HUGE = 1e30
 # So many distinct levels do not all fall on a grid by chance.
@@ -368,8 +371,7 @@ def wrong_result_type(formula: Formula) -> Message | None:
 def unmarked_nodata(low: float, high: float, name: str) -> Message | None:
     """Detect a usual marker of missing pixels in the extremes of some data."""
     if low in _NODATA_MARKERS:
-        # Data that fills int16 reaches its lowest values too.
-        if low in (-32767, -32768) and high > 2**14:
+        if low in _LOWEST_OF_INT16 and high > _HIGH_IN_INT16:
             return None
         marker: float = int(low)
     elif low < -_HUGE:
@@ -382,6 +384,20 @@ def unmarked_nodata(low: float, high: float, name: str) -> Message | None:
         return None
     cause = f"{name} has the value {marker:g}, which usually marks missing pixels. "
     return Message(cause, "To leave them out, ", Cure("nodata", marker), ".")
+
+
+def show_unmarked_nodata(low: Array, high: Array) -> Array:
+    """Tell for each pair of extremes whether ``unmarked_nodata`` finds a marker in it.
+
+    It takes tensors too, and reads none of their values, so it does not wait for their device.
+    """
+    found = (low < -_HUGE) | (high > _HUGE)
+    for marker in _NODATA_MARKERS:
+        if marker in _LOWEST_OF_INT16:
+            found |= (low == marker) & (high <= _HIGH_IN_INT16)
+        else:
+            found |= low == marker
+    return found
 
 
 def _expected_top(formula: Formula, source: str) -> float | None:

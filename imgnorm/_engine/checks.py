@@ -12,7 +12,7 @@ import numpy as np
 
 from imgnorm._backends.cpu.blocks import as_floats
 from imgnorm._backends.cpu.screen import bind_screen
-from imgnorm._backends.host import is_capturing, view_as_array
+from imgnorm._backends.host import is_capturing, is_tracked, view_as_array
 from imgnorm._core import mismatch
 from imgnorm._core.affine import Affine
 from imgnorm._core.arrays import Array, is_tensor, to_numpy
@@ -147,6 +147,7 @@ class ValueCheck:
 
     def _whole(self, pixels: Pixels) -> Values:
         """Return all the pixels, to be read a part at a time if a rule asks for them."""
+
         def read() -> Iterator[Part]:
             for index in split(pixels.values.shape, _PART_SIZE):
                 yield index[0], self._read(pixels, index)
@@ -194,6 +195,11 @@ def _first_finding(rules: Iterable[Rule], on_sample: Case, on_whole: Case) -> Me
 
 def is_on_device(values: Array) -> bool:
     return is_tensor(values) and not values.is_cpu
+
+
+def can_wait_for(values: Array) -> bool:
+    """Tell whether a tensor has values to wait for. In a tracer or a CUDA graph it has none."""
+    return not (is_tracked(values.detach()) or is_capturing())
 
 
 def _sparse_index(shape: tuple[int, ...]) -> Index:

@@ -1,6 +1,8 @@
 """Refusing values that a map has no result for, before anything is written.
 
-Unlike the rules of ``checks.py``, these read every pixel, whatever ``on_mismatch`` says.
+Unlike the rules of ``checks.py``, these read every pixel, whatever ``on_mismatch`` says. On a
+device that would mean waiting, so there such a value gives a missing pixel, which is NaN or
+``fill_value``. Only a result that can hold neither is waited for.
 """
 
 import math
@@ -8,15 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from imgnorm._backends.cpu.moments import moments
-from imgnorm._backends.host import is_capturing, view_as_array
-from imgnorm._core.arrays import INTEGER_RANGES, bfloat16_as_floats, is_tensor, type_name
+from imgnorm._backends.backend import Backend
+from imgnorm._core.arrays import INTEGER_RANGES, bfloat16_as_floats, type_name
 from imgnorm._core.formula import Formula
 from imgnorm._core.messages import Cure, Message
 from imgnorm._core.moments import Moments
-from imgnorm._core.pixels import Pixels, are_single_pixels, as_one_image
+from imgnorm._core.options import Options
+from imgnorm._core.pixels import Pixels
 from imgnorm._core.stretch import accepts_all_from, check_domain, for_each_channel, in_input_order
-from imgnorm._engine.checks import is_on_device
+from imgnorm._engine.checks import can_wait_for, is_on_device
 
 
 class DomainCheck(NamedTuple):
@@ -35,11 +37,11 @@ class DomainCheck(NamedTuple):
     @property
     def _refuses_missing(self) -> bool:
         """Whether NaN in the input would become an integer, with no value to stand for it."""
-        if self.source in INTEGER_RANGES or self.target not in INTEGER_RANGES:
-            return False
-        options = self.formula.options
-        stand_in = options.nodata_in(self.target) if self.inverse else options.fill_value
-        return stand_in is None or math.isnan(stand_in)
+        return self.source not in INTEGER_RANGES and self._lacks_missing_value
+
+    @property
+    def _lacks_missing_value(self) -> bool:
+        return lacks_missing_value(self.formula.options, self.target, inverse=self.inverse)
 
     @property
     def _needs_extremes(self) -> bool:
@@ -55,24 +57,29 @@ class DomainCheck(NamedTuple):
         stretches = formula.stretch if isinstance(formula.stretch, tuple) else (formula.stretch,)
         return not all(accepts_all_from(stretch, lowest) for stretch in stretches)
 
-    def __call__(self, pixels: Pixels, colour: str | None, name: str) -> None:
-        if 0 in pixels.values.shape:
+    def __call__(
+        self, pixels: Pixels, colour: str | None, name: str, *, may_wait: bool = False
+    ) -> None:
+        """Raise for a value without a result. ``may_wait`` has a device's pixels read too."""
+        values = pixels.values
+        if 0 in values.shape:
             return
+        if is_on_device(values):
+            should_wait = may_wait or self._lacks_missing_value
+            if not (should_wait and can_wait_for(values)):
+                return
         if self._refuses_missing and _has_missing(pixels):
             raise self._missing_pixels_error(name)
-        # On a device this would wait, so there such values give NaN.
-        if self._needs_extremes and not is_on_device(pixels.values):
+        if self._needs_extremes:
             self._check_extremes(pixels, colour, name)
 
     def _check_extremes(self, pixels: Pixels, colour: str | None, name: str) -> None:
         """Check that no pixel is infinite under matching, or too low for its channel's stretch."""
         formula = self.formula
-        if is_tensor(pixels.values):
-            pixels = pixels.map(view_as_array)
-        if are_single_pixels(pixels.values):
-            pixels = pixels.map(as_one_image)
+        backend = Backend(n_threads=self.n_threads)
+        pixels = pixels.map(backend.view)
         nodata = formula.options.nodata_in(self.source)
-        rows = Moments.concatenate(list(moments(pixels, nodata, self.n_threads, False)))
+        rows = Moments.concatenate(list(backend.moments(pixels, nodata, each_image=False)))
         if formula.matches_each_image:
             rows.check_finite(name)
             return
@@ -92,11 +99,17 @@ class DomainCheck(NamedTuple):
         )
 
 
+def lacks_missing_value(options: Options, target: str, *, inverse: bool = False) -> bool:
+    """Tell whether a result of this type is in integers, with none to mark a missing pixel."""
+    if target not in INTEGER_RANGES:
+        return False
+    stand_in = options.nodata_in(target) if inverse else options.fill_value
+    return stand_in is None or math.isnan(stand_in)
+
+
 def _has_missing(pixels: Pixels) -> bool:
     """Tell whether any of the float pixels is NaN or masked. On a device, this waits."""
     values = pixels.values
-    if is_on_device(values) and is_capturing():
-        return False
     if pixels.missing is not None and pixels.missing.any():
         return True
     if isinstance(values, np.ndarray) and type_name(values) == "bfloat16":

@@ -9,8 +9,10 @@ from imgnorm._backends.backend import Backend
 from imgnorm._core.arrays import Array, namespace, type_name
 from imgnorm._core.chain import Chain, dividing
 from imgnorm._core.formula import Formula, PerImageScaling
+from imgnorm._core.moments import infinity_error
 from imgnorm._core.pixels import Pixels, split
 from imgnorm._core.stretch import for_each_channel
+from imgnorm._engine.checks import can_wait_for, is_on_device
 
 # Elements of an array that are stretched at a time, in float64, unless one image has more.
 _STRETCHED_SIZE = 1 << 22
@@ -38,6 +40,13 @@ def measure_each_image(
         stretched = backend.stretched(pixels.select(index), chain)
         parts.append(backend.per_image_scaling(stretched, None, method))
     return PerImageScaling(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def check_finite_on_device(measured: PerImageScaling, name: str) -> None:
+    """Wait for a device, and raise if it has measured an infinity. The CPU raises by itself."""
+    mean = measured.mean
+    if is_on_device(mean) and can_wait_for(mean) and not mean.isfinite().all():
+        raise infinity_error(name)
 
 
 class ImageMasks(NamedTuple):

@@ -1,5 +1,10 @@
-"""Collecting each image's own statistics or mask, from any source and under any kind of mask."""
+"""Collecting each image's own statistics or mask, from any source and under any kind of mask.
 
+An empty mask, or a marker of missing pixels under a mask, stops the call. On a device, finding
+them means waiting, so only the first call is checked. In later ones such an image becomes NaN.
+"""
+
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -7,43 +12,64 @@ import numpy as np
 from imgnorm._backends.host import is_tracked
 from imgnorm._core import mismatch
 from imgnorm._core.arrays import Array, is_tensor, namespace, to_numpy, type_name
-from imgnorm._core.formula import PerImageScaling
+from imgnorm._core.formula import PerImageMethod, PerImageScaling
 from imgnorm._core.messages import report
 from imgnorm._core.moments import Moments
 from imgnorm._core.pixels import Pixels
 from imgnorm._engine.batch import Batch
-from imgnorm._engine.checks import is_on_device
-from imgnorm._engine.each_image import measure_each_image
+from imgnorm._engine.checks import can_wait_for, is_on_device
+from imgnorm._engine.domain import lacks_missing_value
+from imgnorm._engine.each_image import check_finite_on_device, measure_each_image
 from imgnorm._engine.fit import Accumulator
 from imgnorm._engine.measurements import FitSpec
 from imgnorm._engine.transform import Plan
 
+_EXTREMES = PerImageMethod("minmax", (0, 100), per_channel=True, clip=False)
+
 
 class _Collector(Accumulator):
-    """Takes an accumulator's place, so that any source can feed it, but pools nothing."""
+    """Takes an accumulator's place, so that any source can feed it, but pools nothing.
+
+    ``out`` is that of the call. ``may_wait`` says that the call waits for a device in any case.
+    """
 
     takes_one_image = True
     needs_order = True
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, out: object = None, *, may_wait: bool = False) -> None:
         formula = plan.formula
         super().__init__(FitSpec(formula.units), formula.options, plan.backend, formula.owner)
         self._plan = plan
         self._n_channels = formula.n_channels
+        self._may_wait = may_wait
+        target = type_name(out) if is_tensor(out) else self.options.dtype or "float32"
+        self._always_checks = may_wait or lacks_missing_value(self.options, target)
+
+    def _should_check(self, x: Array) -> bool:
+        """Tell whether to read the values of a batch now, even if that waits for a device."""
+        if not is_on_device(x):
+            return True
+        is_first_call = self._plan.history.checks_on_device(_history_key(x))
+        return (self._always_checks or is_first_call) and can_wait_for(x)
+
+    def _record_check(self, x: Array) -> None:
+        if is_on_device(x):
+            self._plan.history.record_check_on_device(_history_key(x), is_in_range=True)
 
     def _check_domain(self, batch: Batch) -> None:
         """Check that the pixels that are measured have a value under any stretch."""
         x = batch.values
         check = self._plan.domain_check(type_name(x), "float64")
         if check is not None and not (is_tensor(x) and is_tracked(x.detach())):
-            check(self._plan.pixels_to_check(batch), batch.colour, batch.name)
+            pixels = self._plan.pixels_to_check(batch)
+            check(pixels, batch.colour, batch.name, may_wait=self._may_wait)
 
 
 class PerImageCollector(_Collector):
     """Keeps a row of statistics for each image."""
 
-    def __init__(self, plan: Plan) -> None:
-        super().__init__(plan)
+    def __init__(self, plan: Plan, out: object = None, *, may_wait: bool = False) -> None:
+        super().__init__(plan, out, may_wait=may_wait)
         assert plan.formula.per_image is not None
         self._method = plan.formula.per_image
         self._parts: list[PerImageScaling | None] = []  # None for an image that is absent or empty
@@ -69,9 +95,13 @@ class PerImageCollector(_Collector):
         self._check_domain(batch)
         measured = measure_each_image(pixels, self._plan.formula, self.backend, batch.colour)
 
-        is_on_host = not is_tensor(measured.std) or measured.std.is_cpu
-        if self.options.on_mismatch != "ignore" and is_on_host:  # a device would be waited for
-            report(self.options.on_mismatch, _find_mismatch(pixels, measured, batch.name))
+        if self._should_check(batch.values):
+            check_finite_on_device(measured, batch.name)
+            if self.options.on_mismatch != "ignore":
+                report(self.options.on_mismatch, _find_mismatch(pixels, measured, batch.name))
+            self._record_check(batch.values)
+        elif self.options.on_mismatch == "raise":
+            measured = _with_nan_for_mismatches(pixels, measured)
         self._parts.append(measured)
 
     def skip(self) -> None:
@@ -100,8 +130,8 @@ class PerImageCollector(_Collector):
 class MaskCollector(_Collector):
     """Keeps each image's mask, as ``(C, ...)``, for a map that measures the image as it goes."""
 
-    def __init__(self, plan: Plan) -> None:
-        super().__init__(plan)
+    def __init__(self, plan: Plan, out: object = None) -> None:
+        super().__init__(plan, out)
         self.masks: list[Array | None] = []
 
     def add_tiles(self, tiles: Iterable[Batch], n_images: int) -> None:
@@ -110,10 +140,13 @@ class MaskCollector(_Collector):
         if pixels.valid is None:
             self.masks += [None] * n_images
             return
-        # On a device this would wait, so there an image with an empty mask gives NaN.
-        if self.options.on_mismatch != "ignore" and not is_on_device(pixels.values):
+        valid = pixels.valid
+        if self.options.on_mismatch != "ignore" and self._should_check(batch.values):
             report(self.options.on_mismatch, self._find_mismatch(batch))
-        self.masks += list(pixels.valid)
+            self._record_check(batch.values)
+        elif self.options.on_mismatch == "raise" and 0 not in valid.shape:
+            valid = self._emptied_at_markers(batch)
+        self.masks += list(valid)
 
     def skip(self) -> None:
         self.masks.append(None)
@@ -128,6 +161,32 @@ class MaskCollector(_Collector):
                 return _empty_mask(image, batch.name)
         moments = Moments.concatenate(list(self._moments(pixels, False, [batch.name])))
         return mismatch.unmarked_nodata(moments.minimum.min(), moments.maximum.max(), batch.name)
+
+    def _emptied_at_markers(self, batch: Batch) -> Array:
+        """Return the masks, but empty for images with a marker under theirs. Those become NaN."""
+        pixels = self._plan.pixels_to_check(batch)
+        nodata = self.options.nodata_in(type_name(batch.values))
+        extremes = self.backend.per_image_scaling(pixels, nodata, _EXTREMES)
+        has_marker = mismatch.show_unmarked_nodata(extremes.low, extremes.high).any(1)
+        other_axes = [1] * (pixels.values.ndim - 1)
+        return pixels.valid & ~has_marker.reshape(-1, *other_axes)
+
+
+def _history_key(x: Array) -> tuple[str, str]:
+    """Return the key under which a history notes that input like this has been checked."""
+    return "with a mask", type_name(x)
+
+
+def _with_nan_for_mismatches(pixels: Pixels, measured: PerImageScaling) -> PerImageScaling:
+    """Give NaN to the images that ``_find_mismatch`` would report, without waiting for them."""
+    is_spoiled = mismatch.show_unmarked_nodata(measured.low, measured.high).any(1, keepdim=True)
+    if pixels.valid is not None:
+        other_axes = tuple(range(1, pixels.valid.ndim))
+        is_spoiled |= ~pixels.valid.any(other_axes)[:, None]
+    # Every method subtracts one of these two.
+    mean = measured.mean.masked_fill(is_spoiled, math.nan)
+    low = measured.low.masked_fill(is_spoiled, math.nan)
+    return measured._replace(mean=mean, low=low)
 
 
 def _on_one_device(parts: list[PerImageScaling | None]) -> list[PerImageScaling | None]:

@@ -14,6 +14,7 @@ from imgnorm._backends.host import is_tracked
 from imgnorm._core import layout, mismatch
 from imgnorm._core.affine import Affine, replace
 from imgnorm._core.arrays import (
+    INTEGER_RANGES,
     Array,
     cache_put,
     default_output_type,
@@ -29,8 +30,8 @@ from imgnorm._core.pixels import Pixels
 from imgnorm._engine import outputs
 from imgnorm._engine.batch import Batch
 from imgnorm._engine.checks import History, ValueCheck
-from imgnorm._engine.domain import DomainCheck
-from imgnorm._engine.each_image import ImageMasks, measure_each_image
+from imgnorm._engine.domain import DomainCheck, lacks_missing_value
+from imgnorm._engine.each_image import ImageMasks, check_finite_on_device, measure_each_image
 
 _MAX_MAPS = 64
 _MAX_MAP_BYTES = 128 << 20  # each may hold a rounded copy of a mean image
@@ -315,6 +316,8 @@ class Plan:
         shape = pixels.values.shape
         if terms is None and formula.per_image and 0 not in shape:
             terms = measure_each_image(pixels, formula, self.backend, colour)
+            if source not in INTEGER_RANGES and lacks_missing_value(formula.options, target):
+                check_finite_on_device(terms, "X")
 
         key = (source, target, shape[1], colour, pixels.missing is not None)
         if formula.matches_each_image:

@@ -126,7 +126,7 @@ class HistogramMatcher(Learner, saved_as="HistogramMatcher"):
         refuse_stream(X)
         plan = self._plan()
         source = self._open(X, plan)
-        collector = MaskCollector(plan)
+        collector = MaskCollector(plan, out)
         source.measure(collector, labelled_mask(mask, X, self.layout, self._names(None)))
         masks = RowCursor(collector.masks, "mask", "Give one mask for each image.")
         return source.apply(plan, out, lambda n_images: ImageMasks(masks.take(n_images)))

@@ -118,7 +118,7 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
             check_no_mask_is_due(self, "transform")
             return super().transform(X, out=out)
         refuse_stream(X)
-        plan, source, measured = self._measure(X, mask)
+        plan, source, measured = self._measure(X, mask, out)
         _, next_terms = _terms_by_row(measured)
         return source.apply(plan, out, next_terms)
 
@@ -137,7 +137,7 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
         """
         if mask is None:
             check_no_mask_is_due(self, "statistics")
-        plan, _, measured = self._measure(X, mask)
+        plan, _, measured = self._measure(X, mask, may_wait=True)
         on_host = PerImageScaling(*map(to_numpy, measured))
         formula = on_host.applied_to(plan.formula)
         # A formula keeps what rounding took from the mean apart, in the result's units.
@@ -184,11 +184,13 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
         earlier = self._fitted_state() if resume else {}
         return earlier | super()._recorded(X, resume)
 
-    def _measure(self, X: Images, mask: Images | None) -> tuple[Plan, Source, PerImageScaling]:
+    def _measure(
+        self, X: Images, mask: Images | None, out: object = None, *, may_wait: bool = False
+    ) -> tuple[Plan, Source, PerImageScaling]:
         """Return the plan, the opened X, and each image's statistics under the mask."""
         plan = self._plan()
         source = self._open(X, plan)
-        collector = PerImageCollector(plan)
+        collector = PerImageCollector(plan, out, may_wait=may_wait)
         source.measure(collector, labelled_mask(mask, X, self.layout, self._names(None)))
         return plan, source, collector.collected()
 

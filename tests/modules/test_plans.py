@@ -97,8 +97,10 @@ def test_a_known_form_takes_the_short_way_until_anything_changes(X, monkeypatch)
 
 
 def test_jitter_sends_a_mean_image_to_a_device_once(X, monkeypatch):
-    sent, send = [], devices._send
-    monkeypatch.setattr(devices, "_send", lambda array, to: sent.append(array) or send(array, to))
+    sent, send = [], devices.send_constant
+    monkeypatch.setattr(
+        devices, "send_constant", lambda array, to: sent.append(array) or send(array, to)
+    )
     norm = JitterNormalizer(MeanImageSubtractor(backend="torch"), max_contrast=0.5)
     for fitted in (X, X // 2 + 100):
         norm.fit(fitted)

@@ -141,14 +141,11 @@ def _as_images(rows: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 def _constant(chain: Chain, name: str, array: Array, like: torch.Tensor) -> torch.Tensor:
     """Return one of the chain's arrays on the device of ``like``. It is sent only once."""
     if not isinstance(array, np.ndarray):
-        return array.to(like.device, like.dtype)
+        return devices.send_constant(array.to(like.dtype), like.device)
     if is_tracked():  # a constant that is made under a tracer belongs to its graph
         return torch.tensor(array, dtype=like.dtype, device=like.device)
-    key = (name, like.device)
-    if key not in chain.prepared:
-        with torch.inference_mode(False):  # a later call may have to save it for backward
-            chain.prepared[key] = torch.tensor(array, dtype=like.dtype, device=like.device)
-    return chain.prepared[key]
+    by_stream = chain.prepared.setdefault((name, like.device), {})
+    return devices.cached_array(array, by_stream, like.device)
 
 
 @torch.no_grad()

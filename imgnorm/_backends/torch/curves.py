@@ -200,7 +200,9 @@ def match(
     else:
         n_below = torch.searchsorted(own, x.contiguous(), right=True).minimum(n_valid)
         y = interpolate(n_below.to(x.dtype) / n_valid.clamp(min=1), shares, levels)
-    y = torch.where(n_valid > 0, y, math.nan)
+    # The CPU refuses these rows. Finding them here would mean waiting for the device.
+    n_infinite = (x.abs() == math.inf).sum(1, keepdim=True)
+    y = torch.where((n_valid > 0) & (n_infinite == 0), y, math.nan)
     return torch.where(x == x, y, x)
 
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -32,6 +32,8 @@ _ROUND_TRIP_BLOCK_SIZE = 1 << 22
 
 # One block can be on its way there, one be computed, and one be on its way back.
 _N_STREAMS = 3
+
+Constant = TypeVar("Constant")
 
 
 def find_device(name: str | int | None) -> torch.device:
@@ -73,9 +75,9 @@ class Terms(NamedTuple):
     mirror: torch.Tensor | None
 
 
-# The terms that CUDA graphs have captured, by their id. They are never freed, because a graph reads
-# them at every replay, and may outlive the normaliser that they came from.
-_captured: dict[int, Terms] = {}
+# The constants that CUDA graphs have captured, by their id. They are never freed, because a graph
+# reads them at every replay, and may outlive the normaliser that they came from.
+_captured: dict[int, object] = {}
 
 # The copies on devices of each mean image, by the id of its array, for as long as that array lives.
 _sent_images: dict[int, dict[object, torch.Tensor | None]] = {}
@@ -88,38 +90,70 @@ def make_terms(affine: Affine, source: str, target: str, device: torch.device) -
         table, image = affine.rounded(np.dtype(real))
     else:
         table, image = affine.rounded(getattr(torch, real))
-    return Terms(_send(table, device), _send(image, device), _send(affine.mirror, device))
+    return Terms(
+        send_constant(table, device),
+        send_constant(image, device),
+        send_constant(affine.mirror, device),
+    )
 
 
 def cached_terms(affine: Affine, source: str, target: str, device: torch.device) -> Terms:
-    """Return the affine's terms on the device, sending them only once for each stream.
-
-    Each stream has a copy of its own, so that none has to wait for another's transfer.
-    """
+    """Return the affine's terms on the device, sending them only once for each stream."""
     if READ_TERMS in affine.prepared:
         return affine.prepared[READ_TERMS]()
     by_stream = affine.prepared.setdefault((device, source, target), {})
-    stream = 0
-    if device.type == "cuda":
-        # Triton does the same, because torch.cuda.current_stream builds an object, which is slow.
-        stream = torch._C._cuda_getCurrentRawStream(device.index)
-
-    if stream != 0 and is_capturing():  # the default stream, 0, cannot be captured
-        if by_stream:
-            terms = next(iter(by_stream.values()))
-            _captured[id(terms)] = terms
-            return terms
-        if getattr(affine.gain, "device", None) == device:  # computed within the graph
-            return make_terms(affine, source, target, device)
-        raise RuntimeError(
-            "A CUDA graph cannot send constants from the host. Transform one batch of this "
-            "type before capturing. To capture jitter, use the module from to_torch().cuda()."
-        )
+    stream = _current_stream(device)
+    if _is_being_captured(stream):
+        if not by_stream and getattr(affine.gain, "device", None) == device:
+            return make_terms(affine, source, target, device)  # computed within the graph
+        return _copy_for_graph(by_stream)
 
     if stream not in by_stream:
         with torch.inference_mode(False):  # a later call may have to save them for backward
             by_stream[stream] = _terms_sharing_image(affine, source, target, device, stream)
     return by_stream[stream]
+
+
+def cached_array(
+    array: np.ndarray, by_stream: dict[int, torch.Tensor], device: torch.device
+) -> torch.Tensor:
+    """Return an array on the device, in its widest float. ``by_stream`` keeps the copies."""
+    stream = _current_stream(device)
+    if _is_being_captured(stream):
+        return _copy_for_graph(by_stream)
+    if stream not in by_stream:
+        with torch.inference_mode(False):  # a later call may have to save it for backward
+            on_host = torch.tensor(array, dtype=widest_float(device), device="cpu")
+            by_stream[stream] = send_constant(on_host, device)
+    return by_stream[stream]
+
+
+def _current_stream(device: torch.device) -> int:
+    """Return a number that identifies the device's current stream. The default one is 0.
+
+    Each stream gets its own copy of a constant, so that none has to wait for another's transfer.
+    """
+    if device.type != "cuda":
+        return 0
+    # Triton does the same, because torch.cuda.current_stream builds an object, which is slow.
+    return torch._C._cuda_getCurrentRawStream(device.index)
+
+
+def _is_being_captured(stream: int) -> bool:
+    """Tell whether a CUDA graph is recording the current stream. The default one cannot be."""
+    return stream != 0 and is_capturing()
+
+
+def _copy_for_graph(by_stream: dict[int, Constant]) -> Constant:
+    """Return any stream's copy of a constant, and keep it alive for the graph being captured."""
+    if not by_stream:
+        raise RuntimeError(
+            "A CUDA graph cannot send constants from the host. Transform one batch of this "
+            "type before capturing. To capture jitter or groups, use to_torch().cuda()."
+        )
+    constant = next(iter(by_stream.values()))
+    _captured[id(constant)] = constant
+    return constant
 
 
 def _terms_sharing_image(
@@ -144,7 +178,7 @@ def _terms_sharing_image(
     return terms._replace(image=copies[key])
 
 
-def _send(array: Any, device: torch.device) -> Any:
+def send_constant(array: Any, device: torch.device) -> Any:
     """Put an array or a tensor on the device, without waiting for CUDA. None stays None."""
     if array is None:
         return None

@@ -1,6 +1,7 @@
 """Running on a torch device: by a kernel where one applies, and else by plain operations."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -141,7 +142,7 @@ def per_image_scaling(
     """Measure what the method needs of each image, and leave the results on the pixels' device."""
     x = pixels.values
     if is_tracked(x):
-        return plain.per_image_scaling(pixels, nodata, method)
+        return _with_nan_for_infinity(plain.per_image_scaling(pixels, nodata, method), method)
     table = None
     if not (method.needs_percentiles or method.method == "robust"):
         table = fused.moments(pixels, nodata, each_image=True, per_channel=method.per_channel)
@@ -154,7 +155,17 @@ def per_image_scaling(
         scaling = PerImageScaling(*map(torch.cat, zip(*parts, strict=True)))
     if x.is_cpu and not scaling.mean.isfinite().all():  # on a device, checking would mean waiting
         raise infinity_error("X")
-    return scaling
+    return _with_nan_for_infinity(scaling, method)
+
+
+def _with_nan_for_infinity(scaling: PerImageScaling, method: PerImageMethod) -> PerImageScaling:
+    """Make the result NaN where an infinite pixel was measured, since no error can be raised.
+
+    The other methods subtract the mean, which is not finite there. "minmax" would give zeros.
+    """
+    if method.method != "minmax":
+        return scaling
+    return scaling._replace(low=torch.where(scaling.mean.isfinite(), scaling.low, math.nan))
 
 
 @torch.no_grad()

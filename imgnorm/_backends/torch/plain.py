@@ -49,7 +49,7 @@ def apply(pixels: Pixels, affine: Affine, terms: Terms, target: str) -> torch.Te
         y = torch.where(terms.mirror.reshape(-1, 1, *pixel_axes), y.flip(-1), y)
 
     if target in INTEGER_RANGES:
-        y = torch.where(y.isnan(), 0.0, y)  # an integer has no NaN
+        y = torch.where(y.isnan(), affine.integer_for_nan, y)
         y = y.clamp(*arrays.saturation_limits(target)).round()
     return y.to(getattr(torch, target))
 

@@ -52,7 +52,9 @@ def test_transform_never_synchronises_and_sends_its_constants_once(X, x, monkeyp
             assert function(x).device == x.device
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    monkeypatch.setattr(devices, "_send", lambda *_: pytest.fail("constants were sent again"))
+    monkeypatch.setattr(
+        devices, "send_constant", lambda *_: pytest.fail("constants were sent again")
+    )
     for function in steady:
         assert_close(function(x).cpu().numpy(), standardised(X))
 

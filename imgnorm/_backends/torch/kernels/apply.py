@@ -85,7 +85,7 @@ def apply_kernel(
     ORDER: tl.constexpr,  # four bits for each output channel: the input channel that it comes from
     CLIPS: tl.constexpr,
     IMAGE_IS_CENTRE: tl.constexpr,
-    LIMITS: tl.constexpr,  # the lowest and highest value of an integer output
+    LIMITS: tl.constexpr,  # the lowest and highest value of an integer output, and that for NaN
     MANY_ROWS: tl.constexpr,
     HUGE: tl.constexpr,
     RUN_CHANNELS: tl.constexpr,  # channels in a run, or 0 if rows are channels
@@ -192,7 +192,7 @@ def apply_kernel(
             valid &= flag == 0
         y = tl.where(valid, y, fill)
     if LIMITS is not None:
-        y = tl.where(y == y, y, 0.0)  # an integer has no NaN
+        y = tl.where(y == y, y, LIMITS[2])  # an integer has no NaN
         y = tl.minimum(tl.maximum(y, LIMITS[0]), LIMITS[1])
         y = ((y + _ROUNDER) - _ROUNDER).to(tl.int32)
 
@@ -220,7 +220,7 @@ def bind(
     limits = None
     if type_name(out) in INTEGER_RANGES:
         low, high = INTEGER_RANGES[type_name(out)]
-        limits = (float(low), float(high))
+        limits = (float(low), float(high), affine.integer_for_nan)
     fills = affine.fills or missing is not None
 
     n_programs, tiling = _tiling(x, out, affine)
