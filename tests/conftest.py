@@ -72,7 +72,7 @@ def pytest_ignore_collect(collection_path, config):
     """With ``-m cuda``, leave out files without such tests, which may need more packages."""
     if config.option.markexpr == "cuda" and collection_path.match("test_*.py"):
         source = collection_path.read_text(encoding="utf-8")
-        if not re.search(r"mark\.cuda|def \w+\([^)]*\bbackend\b", source):
+        if not re.search(r"mark\.cuda|def \w+\([^)]*\b(backend|gpu)\b", source):
             return True
     return None
 

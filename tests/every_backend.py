@@ -49,10 +49,14 @@ class Backend:
         return result.cpu().numpy()
 
 
+def skip_without_interpreter():
+    if os.environ.get("TRITON_INTERPRET") != "1" or not HAS_TRITON:
+        pytest.skip("needs Linux, torch 2.11 or later and TRITON_INTERPRET=1")
+
+
 def activate(name, monkeypatch):
     if name == "interpreter":
-        if os.environ.get("TRITON_INTERPRET") != "1" or not HAS_TRITON:
-            pytest.skip("needs Linux, torch 2.11 or later and TRITON_INTERPRET=1")
+        skip_without_interpreter()
         monkeypatch.setattr(fused, "DEVICE_TYPES", ("cpu",))
     # Without a compiler, plain operations would stand in for the kernels, and pass.
     monkeypatch.setattr(fused, "warn", pytest.fail)
