@@ -15,20 +15,35 @@ from typing import Any
 import torch
 from torchvision.transforms import v2
 
-from imgnorm import ImageNetNormalizer, JitterNormalizer, PerImageNormalizer, ZNormalizer
+from imgnorm import (
+    HistogramMatcher,
+    ImageNetNormalizer,
+    JitterNormalizer,
+    PerImageNormalizer,
+    QuantileNormalizer,
+    WhiteningNormalizer,
+    ZNormalizer,
+)
 
-MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+MEAN = [0.485, 0.456, 0.406]
+STD = [0.229, 0.224, 0.225]
 RIVALS = ("torchvision or torch", "torch.compile", "Copy or read")
 LARGE = 256  # images, from which the kernel counts for more than Python does
+ROUNDS = 7  # of which the median counts
+CALLS = 10  # in a round
+FITTED_IMAGES = 8  # which are enough to see every level of a byte
 
 Runs = dict[str, Callable[[], Any]]
 Targets = dict[str, float]
 
 
-def row(title: str, x: torch.Tensor, runs: Runs, targets: Targets) -> str:
+def row(title: str, x: torch.Tensor, runs: Runs, targets: Targets, calls: int = CALLS) -> str:
+    """Time the runs in turn, and return a row of the table, in which missed targets are bold."""
     synchronise = torch.get_device_module(x.device).synchronize
     samples: dict[str, list[float]] = {name: [] for name in runs}
-    rounds, calls = (7, 10) if x.is_cuda else (1, 1)
+    rounds = ROUNDS
+    if not x.is_cuda:
+        rounds = calls = 1
     for _ in range(rounds):
         for name, run in runs.items():
             run()
@@ -43,7 +58,8 @@ def row(title: str, x: torch.Tensor, runs: Runs, targets: Targets) -> str:
     def speed(rival: str) -> str:
         if rival not in seconds:
             return ""
-        ratio, target = seconds[rival] / seconds["imgnorm"], targets.get(rival, 0)
+        ratio = seconds[rival] / seconds["imgnorm"]
+        target = targets.get(rival, 0)
         return f"{ratio:.2f}×" + (f" **(target {target:g}×)**" if ratio < target else "")
 
     cells = [title, f"{len(x):,}", f"{seconds['imgnorm'] * 1e6:,.0f}", *map(speed, RIVALS)]
@@ -51,7 +67,7 @@ def row(title: str, x: torch.Tensor, runs: Runs, targets: Targets) -> str:
 
 
 def compiled(function: Callable[..., Any], x: torch.Tensor) -> Runs:
-    """Only for large batches, since each takes seconds to compile."""
+    """Return the compiled rival, but only for large batches, as each takes seconds to compile."""
     if x.is_cuda and len(x) < LARGE:
         return {}
     torch.compiler.reset()
@@ -60,6 +76,7 @@ def compiled(function: Callable[..., Any], x: torch.Tensor) -> Runs:
 
 
 def copy_of(x: torch.Tensor, dtype: torch.dtype) -> Runs:
+    """Return a copy that reads and writes as many bytes as a transform to this type must."""
     n_bytes = x.nbytes + x.numel() * dtype.itemsize
     return {RIVALS[2]: torch.empty(n_bytes // 8, dtype=torch.float32, device=x.device).clone}
 
@@ -70,7 +87,8 @@ def transform(title: str, x: torch.Tensor, dtype: torch.dtype, to_planar: bool =
     recipe = v2.Compose(
         [v2.ToDtype(dtype, scale=True), v2.Normalize(MEAN, STD, inplace=top == 255)]
     )
-    mean, std = (torch.tensor(values, device=x.device).view(3, 1, 1) for values in (MEAN, STD))
+    mean = per_channel(MEAN, x)
+    std = per_channel(STD, x)
 
     def planar(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.contiguous() if to_planar else tensor
@@ -86,6 +104,46 @@ def transform(title: str, x: torch.Tensor, dtype: torch.dtype, to_planar: bool =
 
 def beside_a_copy(title: str, x: torch.Tensor, function: Callable[..., Any]) -> str:
     return row(title, x, {"imgnorm": lambda: function(x)} | copy_of(x, torch.float32), {})
+
+
+def curves_and_matrices(x: torch.Tensor) -> Iterator[str]:
+    """Yield the rows of the normalisers that are not affine.
+
+    They run as plain operations in float64, which take far longer than a kernel does. So a round
+    has one call, and the largest batches are left out.
+    """
+    if len(x) > LARGE:
+        return
+    sample = x[:FITTED_IMAGES]
+    stretch = ZNormalizer(stretch="log1p").fit(sample)
+    whitening = WhiteningNormalizer().fit(sample)
+    mean = per_channel(stretch.mean_, x)
+    std = per_channel(stretch.std_, x)
+    centre = per_channel(whitening.mean_, x)
+    matrix = torch.tensor(whitening.whitening_, dtype=torch.float32, device=x.device)
+
+    def stretch_by_hand() -> torch.Tensor:
+        return (x.float().log1p() - mean) / std
+
+    def whiten_by_hand() -> torch.Tensor:
+        return torch.einsum("dc,nchw->ndhw", matrix, x - centre)
+
+    def compare(title: str, norm: Any, by_hand: Callable[[], torch.Tensor] | None = None) -> str:
+        runs = {"imgnorm": lambda: norm.transform(x)}
+        if by_hand is not None:
+            torch.testing.assert_close(by_hand(), norm.transform(x), rtol=0, atol=1e-4)
+            runs[RIVALS[0]] = by_hand
+        return row(title, x, runs | copy_of(x, torch.float32), {}, calls=1)
+
+    yield compare("A log1p stretch", stretch, stretch_by_hand)
+    yield compare("Whitening", whitening, whiten_by_hand)
+    yield compare("Quantiles", QuantileNormalizer().fit(sample))
+    yield compare("Histogram matching", HistogramMatcher().fit(sample))
+
+
+def per_channel(values: Any, x: torch.Tensor) -> torch.Tensor:
+    """Return a value for each channel as a tensor that broadcasts against x."""
+    return torch.tensor(values, dtype=torch.float32, device=x.device).view(3, 1, 1)
 
 
 def fit(title: str, x: torch.Tensor) -> str:
@@ -123,6 +181,7 @@ def lines(device: torch.device, batches: list[int]) -> Iterator[str]:
         yield beside_a_copy("Jitter and mirror", x, jitter.augment)
         yield beside_a_copy("The module", x, ImageNetNormalizer().to_torch().to(device))
         yield beside_a_copy("Each image by itself", x, PerImageNormalizer().transform)
+        yield from curves_and_matrices(x)
         yield fit("`fit` on uint8", x)
         yield fit("`fit` on uint8, channels_last", last)
         yield fit("`fit` on float32", x / 255)
