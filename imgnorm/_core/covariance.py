@@ -83,3 +83,16 @@ def whitening_matrix(covariance: np.ndarray, method: str) -> np.ndarray:
     if method == "pca":
         return pca
     return axes.T @ pca
+
+
+def projection_on_variance(covariance: np.ndarray, whitening: np.ndarray) -> np.ndarray | None:
+    """Return the matrix that takes whitened pixels into the directions in which the data varies.
+
+    It is None if the data varies in every direction.
+    """
+    # Whitened data has a variance of 1 in those directions, and of 0 in the others.
+    variances, directions = np.linalg.eigh(whitening @ covariance @ whitening.T)
+    varying = directions[:, variances > 0.5]
+    if varying.shape == directions.shape:
+        return None
+    return varying @ varying.T

@@ -290,7 +290,9 @@ class GroupsPlan(Plan):
 
         def write_to_new_array() -> Array:
             # Copying each run's result, and not writing straight here, lets gradients flow.
-            target = outputs.allocate(batch.values, result.dtype, result.shape)
+            keeps_memory_order = self.formula.options.output_layout is None
+            shape = None if keeps_memory_order else result.shape
+            target = outputs.allocate(batch.values, result.dtype, shape)
             for index, job in zip(indices, jobs, strict=True):
                 target[index] = job()
             return target

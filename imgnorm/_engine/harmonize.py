@@ -17,8 +17,10 @@ from imgnorm._core.arrays import (
     saturation_limits,
     type_name,
 )
+from imgnorm._core.covariance import projection_on_variance
 from imgnorm._core.formula import Formula, PerImageTerms
 from imgnorm._core.messages import Cure, Message, RangeWarning, report
+from imgnorm._core.options import Options
 from imgnorm._core.ranges import OVERSHOOT, UNDERSHOOT, is_whole
 from imgnorm._core.statistics import Statistics
 from imgnorm._core.units import Units
@@ -33,11 +35,18 @@ class Target(NamedTuple):
     # The lowest and the highest of its fitted pixels, in the model's units.
     low: float
     high: float
+    # For whitening: what removes the variation that it lacks, such as colour if it is grey.
+    projection: np.ndarray | None
 
     @classmethod
     def of(cls, formula: Formula, statistics: Statistics) -> "Target":
-        moments = statistics.input_moments
-        return cls(formula, float(moments.minimum.min()), float(moments.maximum.max()))
+        low = float(statistics.input_moments.minimum.min())
+        high = float(statistics.input_moments.maximum.max())
+        projection = None
+        sums = statistics.covariance
+        if formula.matrix is not None and sums is not None:
+            projection = projection_on_variance(sums.products / sums.weight, formula.matrix)
+        return cls(formula, low, high, projection)
 
 
 @dataclass(eq=False)
@@ -107,7 +116,8 @@ class HarmonizingPlan(Plan):
         backward = self._backward_plan(batch)
 
         def write() -> Array:
-            floats = backward(Batch(normalise(), batch.axes, name=batch.name))
+            floats = self._projected(normalise(), batch.axes)
+            floats = backward(Batch(floats, batch.axes, name=batch.name))
             result = _in_type_of(batch, floats, self.formula.options.nodata)
             if out is not None:
                 out[...] = result
@@ -129,6 +139,19 @@ class HarmonizingPlan(Plan):
                 history=self.history,
             )
         return self._forward_plans[real]
+
+    def _projected(self, whitened: Array, axes: str) -> Array:
+        """Drop the directions in which the target has no variance.
+
+        Its inverse leaves them unscaled, which for pixels in 0..1 would be glaring colours.
+        """
+        projection = self.target.projection
+        if projection is None:
+            return whitened
+        zeros = np.zeros(len(projection))
+        options = Options(layout=self.source_layout, on_mismatch="ignore")
+        formula = Formula(zeros, zeros + 1, options, Units(), matrix=projection)
+        return Plan(formula, self.backend)(Batch(whitened, axes))
 
     def _backward_plan(self, batch: Batch) -> Plan:
         """Return the target's inverse, to floats in the batch's range and channel order."""

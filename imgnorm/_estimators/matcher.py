@@ -40,7 +40,8 @@ _MAX_COLOUR_CHANNELS = 4
 class HistogramMatcher(Learner, saved_as="HistogramMatcher"):
     """Give each image, channel by channel, the distribution of a reference.
 
-    ``fit`` learns the reference from one image, or from a whole dataset. There is no
+    ``fit`` learns the reference from one image, or from a whole dataset. Put a single image of
+    over four channels in a list, since it could be taken for a batch. There is no
     ``inverse_transform``, because matching discards each image's own distribution. An integer
     ``dtype`` holds the reference's own levels, and is not scaled from 0..1.
 

@@ -175,6 +175,7 @@ def test_memory_does_not_grow_from_1000_to_10000_images(name):
     assert peak_of_fit(norm, 100, shape) < 1.1 * peak_of_fit(norm, 10, shape) + 1e6
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_images_of_200_bands():
     shape = (1, 200, 24, 24)
     norm = WhiteningNormalizer(on_mismatch="ignore")

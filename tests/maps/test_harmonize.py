@@ -201,6 +201,27 @@ def test_gradients_flow(method):
     assert torch.autograd.gradcheck(lambda x: norm.harmonize(x, to="east", groups=SITES[:2]), x)
 
 
+def test_colour_turns_grey_for_a_grey_site(backend):
+    images = X / 255
+    images[NORTH] = images[NORTH, :1]
+    given = backend.put(np.ascontiguousarray(images.transpose(0, 2, 3, 1)))
+    norm = grouped("zca", layout="NHWC", **backend.params).fit(given, groups=SITES)
+    Y = backend.get(norm.harmonize(given, to="north", groups=SITES)).transpose(0, 3, 1, 2)
+    assert_close(Y[NORTH], images[NORTH])
+    south = images[SITES == "south"]
+    grey = map_oracle.whitened(south, south).sum(1, keepdims=True) / np.sqrt(3)
+    expected = grey * images[NORTH].std() + images[NORTH].mean()
+    assert_close(Y[SITES == "south"], expected.repeat(3, 1))
+
+
+@pytest.mark.parametrize("method", MAIN_METHODS)
+def test_a_tensor_keeps_its_memory_format(backend, method):
+    x = torch.from_numpy(X).contiguous(memory_format=torch.channels_last)
+    norm = grouped(method, **backend.params).fit(X, groups=SITES)
+    assert norm.transform(x, groups=SITES).stride() == x.stride()
+    assert norm.harmonize(x, to="north", groups=SITES).stride() == x.stride()
+
+
 def test_a_labelled_array_keeps_its_labels_and_attributes():
     import xarray
 

@@ -101,6 +101,13 @@ def test_floats_with_too_many_values_stay_within_the_documented_bound(rng, draw)
     np.testing.assert_allclose(norm.transform(some), expected, rtol=0, atol=1e-4)
 
 
+def test_a_shared_value_among_too_many_others_stays_within_its_own_shares(rng):
+    X = rng.random((1, 1, 400, 400), np.float32)
+    X[:, :, :100] = 0.3
+    share = QuantileNormalizer().fit_transform(X)[0, 0, 0, 0]
+    assert (X[0, 0, 0, 0] > X).mean() - 1e-3 < share < (X[0, 0, 0, 0] >= X).mean() + 1e-3
+
+
 @pytest.mark.parametrize(("distribution", "lowest"), [("uniform", 0), ("normal", -5.199338)])
 def test_a_constant_channel_gives_the_lowest_result(backend, rng, distribution, lowest):
     X = skewed(rng, "uint8")
