@@ -225,7 +225,7 @@ def _has_fewer_bits(case: Case) -> Message | None:
 
 
 def _is_a_batch_with_fewer_bits(case: Case) -> Message | None:
-    # Detects: the same mistake in a later loader.
+    # Detects: 8, 10 or 12 bits in uint16 under max_value="auto", even after sound input.
     # Proof: dark frames do not all fill a smaller depth, and then end just under its top.
     # Misses: small batches, and batches without a highlight.
     if case.whole.n_images < MIN_IMAGES_FOR_PROOF:
