@@ -124,55 +124,56 @@ class PadCollate:
         has_keys = self.key is not None or self.mask_key is not None
         if has_keys and samples and all(map(records.is_record, samples)):
             return self._pad_records(samples)
-        lengths = {len(s) if isinstance(s, list | tuple) else 0 for s in samples}
-        if len(lengths) > 1 or any(isinstance(sample, Mapping) for sample in samples):
+
+        are_tuples = [isinstance(sample, list | tuple) for sample in samples]
+        has_mappings = any(isinstance(sample, Mapping) for sample in samples)
+        if not any(are_tuples) and not has_mappings:
+            return self._pad(samples)
+        if not all(are_tuples) or len(set(map(len, samples))) > 1 or not samples[0]:
             raise TypeError(
                 "Samples must all be images, or all be tuples of one length that start with one; "
                 f"got {records.describe(list(samples))}. Or say where the images are with key."
             )
-        if lengths <= {0}:
-            return self._pad(samples)
         images, *targets = map(list, zip(*samples, strict=True))
         return self._pad(images), *targets
 
     def _pad_records(self, samples: Sequence[Any]) -> dict[object, object] | tuple[object, ...]:
-        first, is_mapping = samples[0], isinstance(samples[0], Mapping)
+        """Collate dicts or tuples by their keys: pad the images and masks, and list the rest."""
+        are_mappings = isinstance(samples[0], Mapping)
+        all_keys = _keys_of(samples)
+        batch: dict[object, object] = {**_columns(samples, all_keys)}
+        masks = {} if self.mask_key is None else _columns(samples, self.mask_key)
 
-        def columns(keys: Any) -> dict[object, list[object]]:
-            found = {}
-            for key in keys if isinstance(keys, list | tuple) else [keys]:
-                if not (is_mapping or isinstance(key, Integral)):
-                    raise TypeError(f"The samples are tuples, so keys are indices; got {key!r}.")
-                column = [records.entry_of(x, key, f"Sample {n}") for n, x in enumerate(samples)]
-                found[key if is_mapping else key % len(first)] = column
-            return found
-
-        names = [key for each in samples for key in (each if is_mapping else range(len(each)))]
-        batch: dict[object, object] = {**columns([*dict.fromkeys(names)])}
-        masks = {} if self.mask_key is None else columns(self.mask_key)
-        usual = next((k for k in records.IMAGE_KEYS if k in names), "image") if is_mapping else 0
-        images = columns(usual if self.key is None else self.key)
+        image_keys = self.key
+        if image_keys is None:
+            image_keys = _usual_key(all_keys) if are_mappings else 0
+        images = _columns(samples, image_keys)
         images = {key: column for key, column in images.items() if key not in masks}
         if not images:
             raise ValueError("key and mask_key name the same entries. Name the images with key.")
-        labels = [key for key, column in images.items() if is_label_map(key, _first(column))]
-        if len(labels) == len(images):  # some must be images, whatever they are called
-            labels = []
-        padded = {key: self._pad(images[key], normalizes=key not in labels) for key in images}
+
+        label_keys = [key for key, column in images.items() if is_label_map(key, _first(column))]
+        if len(label_keys) == len(images):  # Some must be images, whatever they are called.
+            label_keys = []
+        padded = {key: self._pad(images[key], normalizes=key not in label_keys) for key in images}
         batch |= padded
         for key, column in masks.items():
             batch[key] = self._pad_masks(column, key, _first(padded.values()))
-        return batch if is_mapping else tuple(batch.values())
+        return batch if are_mappings else tuple(batch.values())
 
     def _pad(self, images: Sequence[object], *, normalizes: bool = True) -> Padded:
+        """Pad images into one tensor, and normalise them unless they are masks."""
         is_mask = is_instance(_first(images), "torchvision.tv_tensors", "Mask")
         normalizer = self.normalizer if normalizes and not is_mask else None
         padded = pad_images(images, self.pad_value, self.snap_size_to, normalizer=normalizer)
         return _as_tensors(padded)
 
     def _pad_masks(self, masks: Sequence[Any], key: object, images: Padded) -> Padded:
-        masks = [np.array(mask) if is_pil(mask) else mask for mask in masks]  # indices, not colours
-        if hasattr(first := _first(masks), "dtype"):
+        """Pad label maps to the size of their padded images, in their own type."""
+        # As an array, a picture with a palette gives its indices and not its colours.
+        masks = [np.array(mask) if is_pil(mask) else mask for mask in masks]
+        first = _first(masks)
+        if hasattr(first, "dtype"):
             check_pad_value(self.mask_pad_value, type_name(first), "mask_pad_value")
         size = batch_size(images.sizes.numpy(), None, self.snap_size_to, [None] * len(masks))
         for n, (mask, wanted) in enumerate(zip(masks, images.sizes.tolist(), strict=True)):
@@ -184,9 +185,46 @@ class PadCollate:
         return _as_tensors(pad_images(masks, self.mask_pad_value, size=size))
 
 
+def _keys_of(samples: Sequence[Any]) -> list[object]:
+    """Return every key or index that any of the samples has, in order."""
+    are_mappings = isinstance(samples[0], Mapping)
+    keys: list[object] = []
+    for sample in samples:
+        keys.extend(sample if are_mappings else range(len(sample)))
+    return list(dict.fromkeys(keys))
+
+
+def _usual_key(keys: list[object]) -> str:
+    """Return the first of the usual names for images that is among the keys."""
+    for key in records.IMAGE_KEYS:
+        if key in keys:
+            return key
+    return "image"  # The error for a missing entry then names this one.
+
+
+def _columns(samples: Sequence[Any], keys: Any) -> dict[object, list[object]]:
+    """Gather the samples' entries under one key, or under each of a list of keys."""
+    if not isinstance(keys, list | tuple):
+        keys = [keys]
+    are_mappings = isinstance(samples[0], Mapping)
+    columns = {}
+    for key in keys:
+        if not (are_mappings or isinstance(key, Integral)):
+            raise TypeError(f"The samples are tuples, so keys are indices; got {key!r}.")
+        column = [records.entry_of(sample, key, f"Sample {n}") for n, sample in enumerate(samples)]
+        if not are_mappings:
+            key %= len(samples[0])  # A negative index names the same entry as a positive one.
+        columns[key] = column
+    return columns
+
+
 def _first(values: Iterable[object]) -> Any:
+    """Return the first value that is not None, or None if there is none."""
     return next((value for value in values if value is not None), None)
 
 
 def _as_tensors(padded: Padded) -> Padded:
-    return Padded(*map(view_as_tensor, padded)) if isinstance(padded.sizes, np.ndarray) else padded
+    """Return a padded batch as tensors, which share the memory of any arrays."""
+    if isinstance(padded.sizes, np.ndarray):
+        return Padded(*map(view_as_tensor, padded))
+    return padded
