@@ -75,6 +75,14 @@ def is_tracked(*tensors: Array) -> bool:
     return False
 
 
+def is_onnx_export() -> bool:
+    """Tell whether one of torch's two ONNX exporters is recording the operations."""
+    torch = sys.modules["torch"]
+    if not (torch.compiler.is_compiling() or torch._C._is_tracing()):
+        return False
+    return not torch.compiler.is_dynamo_compiling() and torch.onnx.is_in_onnx_export()
+
+
 def is_plain_subclass(tensor: Array) -> bool:
     """Return whether this is an ordinary tensor with metadata, as MONAI's and torchvision's are."""
     torch = sys.modules["torch"]

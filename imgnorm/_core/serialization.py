@@ -1,6 +1,11 @@
-"""The saved form of ``Statistics``: plain dicts and arrays, whose keys are spelled out here."""
+"""The saved form of ``Statistics``, and the checks of plain values that all saved state shares.
+
+The form is dicts and arrays, whose keys are spelled out here so that renaming a field in the code
+cannot change it. Reading refuses what no fit could have produced. ``migrations`` has old versions.
+"""
 
 import base64
+import math
 import zlib
 from collections.abc import Callable, Collection
 from typing import Any
@@ -13,20 +18,38 @@ from imgnorm._core.histogram import FRACTION_BITS, MAGNITUDE, MAX_KEYS, Counts, 
 from imgnorm._core.moments import Moments, PixelSums
 from imgnorm._core.statistics import NOTHING, Statistics
 
-# Of pickles, JSON and state_dicts alike. Raise it, and migrate on loading, when their content
-# changes; tests/fixtures keeps files of every version.
+Plain = dict[str, Any]  # as JSON and pickles hold it
+
+# Of pickles, JSON and state_dicts alike. Raise it, and add a migration, when their content changes.
 FORMAT_VERSION = 4
 
-# The saved keys of each value, in the order of its fields.
+# The saved keys of each kind of value, in the order of its fields.
 _MOMENTS = ("weight", "mean", "residual", "squares", "minimum", "maximum")
 _PIXEL_SUMS = ("weight", "total")
 _COVARIANCE = ("n_pixels", "weight", "mean", "products")
+_KEYS_OF_PARTS = {
+    "pixels": _MOMENTS,
+    "image_means": _MOMENTS,
+    "image_spreads": _MOMENTS,
+    "pixel_sums": _PIXEL_SUMS,
+    "covariance": _COVARIANCE,
+    "landmarks": _MOMENTS,
+    "unstretched": _MOMENTS,
+}
+
 _INPUT_TYPES = ("uint8", "uint16", "int32", "int64")  # those that max_value="auto" takes
+# A histogram of bytes stays readable. A longer one is packed, which makes it far smaller.
 _LONGEST_PLAIN_TABLE = 256
 _PACKED_TYPES = ("<u1", "<u2", "<u4", "<f8")
+# bfloat16, the coarsest type that a checkpoint is cast to, rounds by less than this share.
+_CAST_ROUNDING = 0.01
+
+
+# Plain values
 
 
 def check_format_version(version: object, what: str) -> None:
+    """Check that this release can read a version. ``what`` starts the error's sentence."""
     if type(version) is not int or version < 1:
         raise ValueError(f"{what} has the format version {version!r}; expected a positive integer.")
     if version > FORMAT_VERSION:
@@ -36,21 +59,81 @@ def check_format_version(version: object, what: str) -> None:
         )
 
 
-def statistics_to_plain(statistics: Statistics, *, packed: bool = False) -> dict[str, Any]:
-    """If ``packed``, long tables of counts become text."""
-    parts: dict[str, Any] = {
-        name: dict(zip(keys, part, strict=True))
-        for name, keys, part in (
-            ("pixels", _MOMENTS, statistics.pixels),
-            ("image_means", _MOMENTS, statistics.image_means),
-            ("image_spreads", _MOMENTS, statistics.image_spreads),
-            ("pixel_sums", _PIXEL_SUMS, statistics.pixel_sums),
-            ("covariance", _COVARIANCE, statistics.covariance),
-            ("landmarks", _MOMENTS, statistics.landmarks),
-            ("unstretched", _MOMENTS, statistics.unstretched),
-        )
-        if part is not None
-    }
+def check_keys(
+    name: str,
+    mapping: object,
+    required: Collection[str] = (),
+    optional: Collection[str] = (),
+    *,
+    open_ended: bool = False,
+) -> None:
+    """Check that a value is a dict with the required keys, and no others unless ``open_ended``."""
+    if not isinstance(mapping, dict):
+        raise ValueError(f"{name} must be keys and values, in braces; got {mapping!r:.80}.")
+    known = list(dict.fromkeys([*required, *optional]))
+    unknown = [key for key in mapping if key not in known]
+    if unknown and not open_ended:
+        cure = f"Its keys are {', '.join(known)}" if known else "It must be empty"
+        raise ValueError(f"{name} cannot have {unknown}. {cure}.")
+    missing = [key for key in required if key not in mapping]
+    if missing:
+        raise ValueError(f"{name} lacks {missing}. Restore what is missing, or fit again.")
+
+
+def read_count(name: str, value: object, least: int = 0) -> int:
+    """Check a saved integer."""
+    if type(value) is not int or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}; got {value!r:.80}.")
+    return value
+
+
+def read_numbers(name: str, value: object) -> np.ndarray:
+    """Return saved numbers as float64. NumPy alone would take true, null and "1" for numbers."""
+    if not isinstance(value, np.ndarray):
+        value = np.array(value, dtype=object)
+        if not set(map(type, value.ravel())) <= {int, float}:
+            raise ValueError(
+                f"{name} must hold numbers, in rows of one length; got {value.tolist()!r:.80}."
+            )
+    return value.astype(np.float64)
+
+
+def read_input_type(value: object) -> str | None:
+    """Check the saved type that the inverse gives by default."""
+    if value is None or (isinstance(value, str) and value in _INPUT_TYPES):
+        return value
+    raise ValueError(
+        f"input_type must be null or one of {', '.join(_INPUT_TYPES)}; got {value!r:.80}."
+    )
+
+
+def read_scale(value: float, model_max_value: float) -> float | None:
+    """Return the top of a range from a checkpoint, whose tensors may have been cast or averaged.
+
+    The average of two different tops is none of the usual ones, and gives None.
+    """
+    for scale in (model_max_value, 65535.0, 255.0, 1.0):
+        if math.isclose(scale, value, rel_tol=_CAST_ROUNDING):
+            return scale
+    return None
+
+
+def require(condition: object, rule: str) -> None:
+    """Raise an error that names the rule, unless saved statistics meet the condition."""
+    if not condition:
+        raise ValueError(f"the statistics break the rule that {rule}. Restore them, or fit again.")
+
+
+# Writing statistics
+
+
+def statistics_to_plain(statistics: Statistics, *, packed: bool = False) -> Plain:
+    """Return the saved form of statistics. If ``packed``, long tables of counts become text."""
+    parts: Plain = {}
+    for name, keys in _KEYS_OF_PARTS.items():
+        part = getattr(statistics, name)
+        if part is not None:
+            parts[name] = dict(zip(keys, part, strict=True))
     if statistics.histogram is not None:
         tables = [table_to_plain(table, packed) for table in statistics.histogram.channels]
         parts["histogram"] = {"channels": tables, "divisor": statistics.histogram.divisor}
@@ -66,40 +149,67 @@ def statistics_to_plain(statistics: Statistics, *, packed: bool = False) -> dict
     }
 
 
-def table_to_plain(table: Counts, packed: bool = False) -> dict[str, object]:
-    """Keys are saved without the low bits that are alike in all, as they are for narrow types."""
-    magnitudes = np.where(table.keys < 0, ~table.keys, table.keys)
-    used = int(np.bitwise_or.reduce(magnitudes)) or 1
-    padding = (used & -used).bit_length() - 1
-    keys, sizes = table.keys >> padding, {"shift": table.shift, "padding": padding}
+def table_to_plain(table: Counts, packed: bool = False) -> Plain:
+    """Return the saved form of one channel's histogram."""
+    padding = _count_unused_bits(table.keys)
+    keys = table.keys >> padding
+    bits = {"shift": table.shift, "padding": padding}
     if not packed or len(keys) <= _LONGEST_PLAIN_TABLE:
-        return {"keys": keys, "weights": table.weights, **sizes}
-    steps = _pack(np.diff(keys, prepend=keys[0]))
-    return {"first_key": int(keys[0]), "key_steps": steps, "weights": _pack(table.weights), **sizes}
+        return {"keys": keys, "weights": table.weights, **bits}
+    steps = np.diff(keys, prepend=keys[0])  # These are small, and so pack well.
+    return {
+        "first_key": int(keys[0]),
+        "key_steps": _pack(steps),
+        "weights": _pack(table.weights),
+        **bits,
+    }
 
 
-def statistics_from_plain(plain: dict[str, Any]) -> Statistics:
-    """Raises ValueError for what no fit could have produced."""
+def _count_unused_bits(keys: np.ndarray) -> int:
+    """Count the low bits that no key uses, of which the values of a narrow type leave many."""
+    magnitudes = np.where(keys < 0, ~keys, keys)
+    used_bits = int(np.bitwise_or.reduce(magnitudes))
+    if used_bits == 0:
+        return 0
+    lowest_used_bit = used_bits & -used_bits
+    return lowest_used_bit.bit_length() - 1
+
+
+def _pack(values: np.ndarray) -> dict[str, str]:
+    """Write numbers as text: in the narrowest type that is exact, deflated, and in base 64."""
+    with np.errstate(invalid="ignore"):
+        dtype = next(each for each in _PACKED_TYPES if (values.astype(each) == values).all())
+    # Take the first bytes of all the numbers, and then the second, since high bytes are alike.
+    planes = values.astype(dtype).view(np.uint8).reshape(len(values), -1).T
+    deflated = zlib.compress(planes.tobytes(), level=1)
+    return {"type": dtype, "packed": base64.b64encode(deflated).decode()}
+
+
+# Reading statistics
+
+
+def statistics_from_plain(plain: Plain) -> Statistics:
+    """Undo ``statistics_to_plain``, and check each value."""
     n_images = read_count("n_images", plain["n_images"])
     n_channels = read_count("n_channels", plain["n_channels"], least=1)
-    grey, depths, scales = plain["grey"], plain["depths"], plain["scales"]
+    grey = plain["grey"]
     require(grey is False or (grey is True and n_channels == 1), "grey is true or false")
-    for name, names in (("depths", depths), ("scales", scales)):
-        is_text = isinstance(names, list | tuple) and all(isinstance(each, str) for each in names)
-        require(is_text, f"{name} is a list of strings")
+    depths = _read_strings("depths", plain["depths"])
+    scales = _read_strings("scales", plain["scales"])
+
     readers: dict[str, Callable[[Any, int], Any]] = {
-        "pixels": _moments,
-        "image_means": _moments,
-        "image_spreads": _spreads,
-        "histogram": _histogram,
-        "pixel_sums": _pixel_sums,
-        "covariance": _covariance,
-        "landmarks": _landmarks,
-        "unstretched": _moments,
+        "pixels": _read_moments,
+        "image_means": _read_moments,
+        "image_spreads": _read_spreads,
+        "histogram": _read_histogram,
+        "pixel_sums": _read_pixel_sums,
+        "covariance": _read_covariance,
+        "landmarks": _read_landmarks,
+        "unstretched": _read_moments,
     }
     saved = plain["statistics"]
     check_keys("statistics", saved, ["pixels"], readers)
-    parts = {name: read(saved[name], n_channels) for name, read in readers.items() if name in saved}
+    parts = {name: readers[name](fields, n_channels) for name, fields in saved.items()}
     return Statistics(
         **parts,
         n_images=n_images,
@@ -111,81 +221,53 @@ def statistics_from_plain(plain: dict[str, Any]) -> Statistics:
     )
 
 
-def read_input_type(value: object) -> str | None:
-    """Check the saved type that the inverse gives by default."""
-    if value is None or (isinstance(value, str) and value in _INPUT_TYPES):
-        return value
-    raise ValueError(
-        f"input_type must be null or one of {', '.join(_INPUT_TYPES)}; got {value!r:.80}."
+def _read_strings(name: str, value: Any) -> list[str]:
+    """Check a saved list of strings."""
+    is_list = isinstance(value, list | tuple)
+    require(
+        is_list and all(isinstance(each, str) for each in value), f"{name} is a list of strings"
     )
+    return list(value)
 
 
-def check_keys(
-    name: str,
-    mapping: object,
-    required: Collection[str] = (),
-    optional: Collection[str] = (),
-    *,
-    open_ended: bool = False,
-) -> None:
-    if not isinstance(mapping, dict):
-        raise ValueError(f"{name} must be keys and values, in braces; got {mapping!r:.80}.")
-    known = list(dict.fromkeys([*required, *optional]))
-    if not open_ended and (unknown := [key for key in mapping if key not in known]):
-        cure = f"Its keys are {', '.join(known)}" if known else "It must be empty"
-        raise ValueError(f"{name} cannot have {unknown}. {cure}.")
-    if missing := [key for key in required if key not in mapping]:
-        raise ValueError(f"{name} lacks {missing}. Restore what is missing, or fit again.")
-
-
-def read_count(name: str, value: object, least: int = 0) -> int:
-    if type(value) is not int or value < least:
-        raise ValueError(f"{name} must be an integer of at least {least}; got {value!r:.80}.")
-    return value
-
-
-def read_numbers(name: str, value: object) -> np.ndarray:
-    """As float64. NumPy alone would take true, null and "1" for numbers."""
-    if not isinstance(value, np.ndarray):
-        value = np.array(value, dtype=object)
-        if not set(map(type, value.ravel())) <= {int, float}:
-            raise ValueError(
-                f"{name} must hold numbers, in rows of one length; got {value.tolist()!r:.80}."
-            )
-    return value.astype(np.float64)
-
-
-def _arrays(name: str, fields: Any, keys: Collection[str]) -> list[np.ndarray]:
+def _read_arrays(name: str, fields: Any, keys: Collection[str]) -> list[np.ndarray]:
+    """Return the numbers under each key of a dict, which must have just those keys."""
     check_keys(name, fields, keys)
     return [read_numbers(key, fields[key]) for key in keys]
 
 
-def _moments(fields: object, n_channels: int, rows: tuple[int, ...] = ()) -> Moments:
-    moments = Moments(*_arrays("a set of moments", fields, _MOMENTS))
+def _read_moments(fields: object, n_channels: int, rows: tuple[int, ...] = ()) -> Moments:
+    """Read moments whose fields have the shape ``(*rows, n_channels)``."""
+    moments = Moments(*_read_arrays("a set of moments", fields, _MOMENTS))
     require(
         all(field.shape == (*rows, n_channels) for field in moments),
         f"moments have a value for each of the {n_channels} channel(s)",
     )
-    require(np.isfinite(moments[:4]).all(), "moments are finite")
+    # The extremes are left out, since they are infinite in a channel that has had no pixel.
+    sums = [moments.weight, moments.mean, moments.residual, moments.squares]
+    require(np.isfinite(sums).all(), "moments are finite")
     require((moments.weight >= 0).all(), "a number of pixels is never negative")
     require((moments.squares >= 0).all(), "a variance is never negative")
-    ordered = (moments.minimum <= moments.maximum) | (moments.weight == 0)
-    require(ordered.all(), "a minimum is never above its maximum")
+    are_ordered = (moments.minimum <= moments.maximum) | (moments.weight == 0)
+    require(are_ordered.all(), "a minimum is never above its maximum")
     return moments
 
 
-def _spreads(fields: object, n_channels: int) -> Moments:
-    spreads = _moments(fields, n_channels)
+def _read_spreads(fields: object, n_channels: int) -> Moments:
+    """Read the moments of the images' own variances or standard deviations."""
+    spreads = _read_moments(fields, n_channels)
     require(not (spreads.average() < 0).any(), "a variance is never negative")
     return spreads
 
 
-def _landmarks(fields: object, n_channels: int) -> Moments:
-    return _moments(fields, n_channels, rows=NYUL_PERCENTILES.shape)
+def _read_landmarks(fields: object, n_channels: int) -> Moments:
+    """Read the moments of the images' own landmarks, which have a row for each landmark."""
+    return _read_moments(fields, n_channels, rows=NYUL_PERCENTILES.shape)
 
 
-def _covariance(fields: Any, n_channels: int) -> Covariance:
-    _, weight, mean, products = _arrays("covariance", fields, _COVARIANCE)
+def _read_covariance(fields: Any, n_channels: int) -> Covariance:
+    """Read the sums that give the channels' covariance."""
+    _, weight, mean, products = _read_arrays("covariance", fields, _COVARIANCE)
     require(
         (weight.shape, mean.shape, products.shape) == ((), (n_channels,), (n_channels, n_channels)),
         f"a covariance has a row for each of the {n_channels} channel(s)",
@@ -196,25 +278,39 @@ def _covariance(fields: Any, n_channels: int) -> Covariance:
     return Covariance(read_count("n_pixels", fields["n_pixels"]), float(weight), mean, products)
 
 
-def _histogram(fields: Any, n_channels: int) -> Histogram:
+def _read_pixel_sums(fields: object, n_channels: int) -> PixelSums:
+    """Read the sums that give a mean image."""
+    sums = PixelSums(*_read_arrays("pixel_sums", fields, _PIXEL_SUMS))
+    require(
+        sums.weight.shape == sums.total.shape and sums.total.shape[:1] == (n_channels,),
+        f"pixel sums have the shape of an image of {n_channels} channel(s)",
+    )
+    require(np.isfinite(sums).all(), "pixel sums are finite")
+    require((sums.weight >= 0).all(), "a number of pixels is never negative")
+    return sums
+
+
+def _read_histogram(fields: Any, n_channels: int) -> Histogram:
+    """Read a histogram, which has a table for each channel."""
     check_keys("histogram", fields, ("channels", "divisor"))
-    tables, divisor = fields["channels"], read_numbers("divisor", fields["divisor"])
+    tables = fields["channels"]
+    divisor = read_numbers("divisor", fields["divisor"])
     require(
         isinstance(tables, list | tuple) and len(tables) == n_channels,
         "a histogram has a table for each channel",
     )
     require(divisor.ndim == 0 and 0 < divisor < np.inf, "a divisor is positive")
-    return Histogram(tuple(map(_counts, tables)), float(divisor))
+    return Histogram(tuple(map(_read_table, tables)), float(divisor))
 
 
-def _counts(fields: Any) -> Counts:
+def _read_table(fields: Any) -> Counts:
     """Read one channel's table, and give its keys back the low bits that were not saved."""
     check_keys("a histogram's table", fields, ("shift", "padding"), open_ended=True)
     shift = read_count("shift", fields["shift"])
     padding = read_count("padding", fields["padding"])
     require(shift <= FRACTION_BITS, "a shift is less than a key's length")
     keys, weights = read_keys_and_weights(fields, MAGNITUDE >> (shift + padding))
-    # The low bits of a negative key are ones.
+    # The unused bits of a negative key are ones.
     keys = np.where(keys < 0, ~(~keys << padding), keys << padding)
     return Counts(keys, weights, shift)
 
@@ -239,37 +335,15 @@ def read_keys_and_weights(fields: Any, largest_key: int) -> tuple[np.ndarray, np
     return keys.astype(np.int64), weights
 
 
-def _pixel_sums(fields: object, n_channels: int) -> PixelSums:
-    sums = PixelSums(*_arrays("pixel_sums", fields, _PIXEL_SUMS))
-    require(
-        sums.weight.shape == sums.total.shape and sums.total.shape[:1] == (n_channels,),
-        f"pixel sums have the shape of an image of {n_channels} channel(s)",
-    )
-    require(np.isfinite(sums).all(), "pixel sums are finite")
-    require((sums.weight >= 0).all(), "a number of pixels is never negative")
-    return sums
-
-
-def require(condition: object, rule: str) -> None:
-    if not condition:
-        raise ValueError(f"the statistics break the rule that {rule}. Restore them, or fit again.")
-
-
-def _pack(values: np.ndarray) -> dict[str, str]:
-    """In the narrowest type that holds them exactly, deflated, in base 64."""
-    with np.errstate(invalid="ignore"):
-        dtype = next(each for each in _PACKED_TYPES if (values.astype(each) == values).all())
-    # The first bytes of all the numbers, then the second: high bytes are mostly alike.
-    planes = values.astype(dtype).view(np.uint8).reshape(len(values), -1).T
-    return {"type": dtype, "packed": base64.b64encode(zlib.compress(planes.tobytes(), 1)).decode()}
-
-
-def _unpack(fields: dict[str, Any], max_length: int) -> np.ndarray:
+def _unpack(fields: Plain, max_length: int) -> np.ndarray:
+    """Undo ``_pack``. Text that would inflate beyond ``max_length`` numbers is refused."""
+    max_bytes = max_length * np.dtype(np.float64).itemsize
     try:
         if set(fields) != {"type", "packed"} or fields["type"] not in _PACKED_TYPES:
             raise ValueError("it needs a type and its packed text")
-        dtype, inflater = np.dtype(fields["type"]), zlib.decompressobj()
-        data = inflater.decompress(base64.b64decode(fields["packed"]), max_length * 8 + 1)
+        dtype = np.dtype(fields["type"])
+        inflater = zlib.decompressobj()
+        data = inflater.decompress(base64.b64decode(fields["packed"]), max_bytes + 1)
         if not inflater.eof:
             raise ValueError("it is cut short, or too long")
         planes = np.frombuffer(data, np.uint8).reshape(dtype.itemsize, -1)

@@ -503,12 +503,12 @@ class Normalizer(Transformer):
         if fitted or internal:
             state |= self._restored_state(fitted, internal) | _channel_state(fitted)
         self._replace_fitted(state)._check_usable()
-        self.__dict__ = migrations.upgrade_channel_labels(vars(self), self._units)
+        self.__dict__ = migrations.upgrade_channel_labels(self.__dict__, self._units)
         return self
 
     def __setstate__(self, state: State) -> None:
         super().__setstate__(state)
-        self.__dict__ = migrations.upgrade_channel_labels(vars(self), self._units)
+        self.__dict__ = migrations.upgrade_channel_labels(self.__dict__, self._units)
 
     def _restored_state(self, fitted: State, internal: State) -> State:
         """Check the saved sections, and return a subclass's attributes beside the channels."""

@@ -236,9 +236,10 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
             raise NotFittedError(cause) from None
 
     def to_torch(self, *, plain: bool = True) -> "PlainNormalize":  # type: ignore[override]
-        """Make a plain module, called as ``module(x, index)`` with positions in ``groups_``.
+        """Make a plain module, called as ``module(x, "north")`` or with a label for each image.
 
-        With ``unknown="pooled"``, an index of -1 stands for any other group.
+        A tensor holds positions in ``groups_``. With ``unknown="pooled"``, any other label, or a
+        position of -1, gives the pooled statistics.
         """
         from imgnorm._modules.plain import PlainNormalize
 
@@ -247,7 +248,7 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
         plans = self._plans(self._fitted_labels(), plan_of)
         check_result_type(plans[0])
         pooled = [self.pooled_._plan()] if self.unknown == "pooled" else []
-        return PlainNormalize([plan.formula for plan in plans + pooled], n_groups=len(plans))
+        return PlainNormalize([plan.formula for plan in plans + pooled], groups=self.groups_)
 
     @property
     def _members(self) -> dict[Label, Learner]:

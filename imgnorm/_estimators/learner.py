@@ -430,7 +430,7 @@ class Learner(Normalizer):
         if _SAVED_STATISTICS in state:
             plain = migrations.upgrade_statistics(self.__dict__.pop(_SAVED_STATISTICS))
             self._statistics = serialization.statistics_from_plain(plain)
-            self.__dict__ = migrations.upgrade_pickled_learner(vars(self), self._meaning_now)
+            self.__dict__ = migrations.upgrade_pickled_learner(self.__dict__, self._meaning_now)
 
 
 def pixel_attributes(statistics: Statistics) -> State:

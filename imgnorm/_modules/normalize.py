@@ -1,6 +1,6 @@
 """A normaliser as a torch module."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -11,27 +11,37 @@ from torch.compiler import is_compiling
 from torch.utils._pytree import tree_leaves
 
 from imgnorm._backends.backend import Backend
-from imgnorm._backends.host import is_capturing, is_plain_subclass, is_tracked, like_subclass
-from imgnorm._core.arrays import INVERSE_TYPES, parse_dtype, to_numpy
-from imgnorm._core.formula import JitterDraws, fixed_formula
+from imgnorm._backends.host import (
+    is_capturing,
+    is_onnx_export,
+    is_plain_subclass,
+    is_tracked,
+    like_subclass,
+)
+from imgnorm._core.arrays import INVERSE_TYPES, parse_dtype
+from imgnorm._core.formula import Formula, JitterDraws, fixed_formula
 from imgnorm._core.jitter import Jitter, generator_for_call
 from imgnorm._core.layout import axes_of
 from imgnorm._core.options import Options
 from imgnorm._core.padded import Padded
-from imgnorm._core.stretch import StretchLike
+from imgnorm._core.stretch import StretchLike, stretch_to_plain
 from imgnorm._core.typing import DType, Keys
 from imgnorm._core.units import Units
 from imgnorm._engine.batch import Batch
 from imgnorm._engine.transform import Plan
 from imgnorm._export import mean_std
-from imgnorm._modules.buffers import DevicePlan
-from imgnorm._modules.checkpoint import BUFFERS, StatefulModule
+from imgnorm._modules.plans import DevicePlan
 from imgnorm._modules.samples import map_images
+from imgnorm._modules.statistics import StatisticsModule
+from imgnorm._modules.tracing import trace_with_constants
 from imgnorm._sources import open_source
 from imgnorm._sources.pictures import PictureSource
 
+_SHOWN_DECIMALS = 6
+_LARGEST_SEED = 2**62  # It is well within the int64 that torch draws it as.
 
-class Normalize(StatefulModule):
+
+class Normalize(StatisticsModule):
     """``FixedNormalizer`` as a module, and what every normaliser's ``to_torch()`` returns.
 
     It runs the same kernels, wherever its input is. Under autograd, ``torch.compile``,
@@ -52,6 +62,8 @@ class Normalize(StatefulModule):
     ----------
     mean, std : Tensor
         float64 buffers. They follow ``.to()``, but no cast ever rounds them.
+    matrix, levels, shares : Tensor or None
+        Likewise, the whitening matrix, and the table of a quantile map or a histogram matcher.
     settings : Tensor
         The rest of the normaliser, encoded for the ``state_dict``. It is not for editing.
 
@@ -88,13 +100,16 @@ class Normalize(StatefulModule):
     ) -> None:
         super().__init__()
         is_blank = mean is None and std is None
+        if is_blank:
+            mean = 0
+            std = 1
         options = Options.checked(
             layout, output_layout, dtype, nodata, fill_value, key, on_mismatch
         )
         formula = fixed_formula(
             options,
-            mean=0 if is_blank else mean,
-            std=1 if is_blank else std,
+            mean=mean,
+            std=std,
             max_value=max_value,
             model_max_value=model_max_value,
             model_order=model_order,
@@ -103,125 +118,156 @@ class Normalize(StatefulModule):
             stretch=stretch,
         )
         self._n_threads = Backend.checked("auto", None, n_threads).n_threads
-        self._adopt(replace(formula, owner="Normalize"), None, None)
+        self._hold(replace(formula, owner="Normalize"))
         if is_blank:
-            is_plain = formula.units == Units(model_order="RGB") and formula.clip is None
-            if (
-                not is_plain
-                or not formula.is_affine
-                or options != Options(key=options.key, on_mismatch=on_mismatch)
-            ):
-                raise TypeError(
-                    "A blank Normalize takes its settings from the checkpoint, so it has only key, "
-                    "on_mismatch and n_threads. Leave the others out, or give it a mean and a std."
-                )
-            given = {"key": options.key, "on_mismatch": on_mismatch}
-            self._blank = {k: v for k, v in given.items() if v != getattr(Options(), k)}
-            self._settings = self._settings | {"owner": None}
+            self._blank_options = _options_of_blank(formula)
+            self._settings = replace(self._settings, owner=None)
             self._refresh()
 
     def forward(self, x: Any, *others: object) -> Any:
         """Normalise a batch, one image, a PIL image, or the images in a sample."""
-        varies = self._parameters or (self._jitter and self.training)
+        # A tensor that is like an earlier one goes straight to that call's kernel.
+        varies = self._parameters or (self._settings.jitter and self.training)
         if type(x) is torch.Tensor and not (others or varies or is_compiling()):
             plan = self._plans.find(self._buffers, (False, self._result_type(x)))
-            if plan is not None and (result := plan.repeat(x)) is not None:
-                return result
-        has_others = type(others) is tuple and others  # torch.fx may put a proxy in its place
-        return self._map((x, *others) if has_others else x, inverse=False)
+            if plan is not None:
+                result = plan.repeat(x)
+                if result is not None:
+                    return result
+        if type(others) is tuple and others:  # torch.fx may put a proxy in the tuple's place.
+            x = (x, *others)
+        return self._map_sample(x, inverse=False)
 
     def inverse(self, y: Any, *, dtype: DType = None) -> Any:
         """Find the input of type ``dtype``, floats by default, that would give ``y``."""
-        if self._formula().measures_each_image:
+        if self._settings.measures_each_image:
             raise ValueError(
                 "Each image was normalised by its own statistics, so there is no inverse."
             )
-        return self._map(y, inverse=True, dtype=parse_dtype(dtype, INVERSE_TYPES))
+        return self._map_sample(y, inverse=True, dtype=parse_dtype(dtype, INVERSE_TYPES))
 
     def mean_std(self, max_value: float | None = 1) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """Give the constants for other libraries, as a normaliser's ``mean_std`` does."""
         self._undo_cast()
-        formula = self._formula()
-        on_host = replace(formula, mean=to_numpy(formula.mean), std=to_numpy(formula.std))
-        return mean_std(on_host, max_value)
+        return mean_std(self._formula_on_host(), max_value)
 
     def _result_type(self, x: object) -> str | None:
-        """What ``.half()`` and the like have made of integer tensors, if not float32."""
+        """Return the type that ``.half()`` and the like have set for integer tensors, or None."""
         if self._float_type is torch.float32:
             return None
-        x = x.images if isinstance(x, Padded) else x
-        is_integers = isinstance(x, torch.Tensor) and not x.is_floating_point()
-        return str(self._float_type).removeprefix("torch.") if is_integers else None
+        if isinstance(x, Padded):
+            x = x.images
+        if isinstance(x, torch.Tensor) and not x.is_floating_point():
+            return str(self._float_type).removeprefix("torch.")
+        return None
 
-    def _map(self, sample: object, *, inverse: bool, dtype: str | None = None) -> Any:
+    def _map_sample(self, sample: object, *, inverse: bool, dtype: str | None = None) -> Any:
+        """Normalise the images in a sample, or undo that, and pass the rest of it through."""
         is_image = type(sample) is torch.Tensor or PictureSource.accepts(sample)
-        for leaf in () if is_image else tree_leaves(sample):
-            if isinstance(leaf, torch.fx.Proxy):
-                return self._as_one_node(leaf.tracer, sample, inverse, dtype)
+        if not is_image:
+            for leaf in tree_leaves(sample):
+                if isinstance(leaf, torch.fx.Proxy):
+                    return self._record_fx_call(leaf.tracer, sample, inverse, dtype)
+        # A tracer cannot follow the search for a cast, so it gets one only if the type shows it.
         if self.settings.dtype != torch.float64 or not is_tracked(self.std):
             self._undo_cast()
-        jitter = self._jitter if self.training and not inverse else None
-        run = partial(self._run, inverse=inverse, dtype=dtype, jitters=jitter is not None)
+
+        settings = self._settings
+        jitter = settings.jitter if self.training and not inverse else None
+        run = partial(self._map_images, inverse=inverse, dtype=dtype, jitters=jitter is not None)
         if is_image:
             return run(sample)
-        mirrors = self._settings["mirror"] or bool(jitter and jitter["mirror"])
-        return map_images(run, sample, Options(**self._settings["form"]), mirrors)
+        may_mirror = settings.mirror or (jitter is not None and bool(jitter.mirror))
+        return map_images(run, sample, settings.options, may_mirror)
 
-    def _as_one_node(self, tracer: Any, sample: object, inverse: bool, dtype: str | None) -> object:
-        """torch.fx then treats it as it does torch's own modules."""
-        if tracer.root is self:  # a graph can only call what its root holds
+    def _record_fx_call(
+        self, tracer: Any, sample: object, inverse: bool, dtype: str | None
+    ) -> object:
+        """Put one call of this module in a torch.fx graph, as fx does for torch's own modules."""
+        if tracer.root is self:  # A graph can call only the modules that its root holds.
             tracer.root = torch.nn.Sequential(self).train(self.training)
             tracer.submodule_paths = {self: "0"}
         if inverse:
             return tracer.create_proxy("call_method", "inverse", (self, sample), {"dtype": dtype})
         return tracer.create_proxy("call_module", tracer.path_of_module(self), (sample,), {})
 
-    def _run(self, x: object, *, inverse: bool, dtype: str | None, jitters: bool) -> Any:
+    def _map_images(self, x: object, *, inverse: bool, dtype: str | None, jitters: bool) -> Any:
+        """Normalise a batch or one image, or undo that."""
         if isinstance(x, torch.Tensor) and x.ndim > 4 and self._takes_leading_axes(x, inverse):
-            y = self._run(x.flatten(0, -4), inverse=inverse, dtype=dtype, jitters=jitters)
+            y = self._map_images(x.flatten(0, -4), inverse=inverse, dtype=dtype, jitters=jitters)
             y = y.unflatten(0, x.shape[:-3])
             return like_subclass(y, x) if is_plain_subclass(x) else y
-        dtype = dtype if inverse else self._result_type(x)
-        # The buffers are tracked under a tracer too, which constants made from them belong to.
-        if isinstance(x, torch.Tensor) and is_tracked(self.mean, self.std):
-            formula = self._formula(None if inverse else dtype)
-            plan = Plan(formula, Backend(), inverse=inverse, inverse_type=dtype, keeps_maps=False)
-            batch = Batch(x, axes_of(x.shape, plan.source_layout, table=True, single=True))
-            return plan.tracked(batch, self._draw(batch.length("N")) if jitters else None)
+
+        if not inverse:
+            dtype = self._result_type(x)
+        # Under a tracer the buffers count as tracked too.
+        if isinstance(x, torch.Tensor) and is_tracked(*self._arrays().values()):
+            return self._map_tracked(x, inverse, dtype, jitters)
+
         plan = self._plan(inverse, dtype)
         y = open_source(x, plan.source_layout).apply(plan, None, self._draw if jitters else None)
         if not PictureSource.accepts(x):
             return y
-        is_settled = inverse or self._settings["form"]["dtype"] or self._float_type is torch.float32
-        return torch.from_numpy(y) if is_settled else torch.from_numpy(y).to(self._float_type)
+        tensor = torch.from_numpy(y)
+        if inverse or self._settings.options.dtype or self._float_type is torch.float32:
+            return tensor
+        return tensor.to(self._float_type)
+
+    def _map_tracked(
+        self, x: torch.Tensor, inverse: bool, dtype: str | None, jitters: bool
+    ) -> torch.Tensor:
+        """Map a tensor by operations that autograd and tracers can follow, from the buffers on."""
+        default_type = None if inverse else dtype
+
+        def make_plan(formula: Formula) -> Plan:
+            return Plan(
+                formula,
+                Backend(),
+                inverse=inverse,
+                inverse_type=dtype,
+                keeps_maps=False,  # Constants that are made under a tracer belong to its graph.
+                history=self._plans.history,  # torch.compile could not make a new one.
+            )
+
+        if not jitters and is_onnx_export() and torch.jit.is_tracing():
+            return trace_with_constants(lambda: make_plan(self._formula_on_host(default_type)), x)
+        plan = make_plan(self._formula(default_type))
+        batch = Batch(x, axes_of(x.shape, plan.source_layout, table=True, single=True))
+        return plan.tracked(batch, self._draw(batch.length("N")) if jitters else None)
 
     def _takes_leading_axes(self, x: torch.Tensor, inverse: bool) -> bool:
-        """As torchvision's does, unless it could be taking a volume's depth for its channels."""
-        options, n_channels = self._settings["form"], self._settings["n_channels"]
-        given = (inverse and options["output_layout"]) or "NCHW"
-        if options["layout"] != "NCHW" or not (options["output_layout"] or "N").startswith("N"):
+        """Tell whether all the axes before the last three count images, as in torchvision.
+
+        They do not where that could take a volume's depth for its channels.
+        """
+        settings = self._settings
+        output_layout = settings.options.output_layout or "NCHW"
+        if settings.options.layout != "NCHW" or not output_layout.startswith("N"):
             return False
-        if n_channels is None:
-            return self._settings["own_statistics"] is None
-        return x.shape[given.index("C") - 4] == n_channels
+        if settings.n_channels is None:  # If all values are mapped alike, no axis matters.
+            return not settings.measures_each_image
+        layout = output_layout if inverse else "NCHW"
+        return x.shape[layout.index("C") - len("NCHW")] == settings.n_channels
 
     def _draw(self, n_images: int) -> JitterDraws:
-        assert self._jitter is not None
-        device, in_graph = self.std.device, is_tracked() or is_capturing()
-        if self._seed is not None:
+        """Draw the contrast, the illumination and the mirror of each image."""
+        jitter = self._settings.jitter
+        assert jitter is not None
+        device = self.std.device
+        in_graph = is_tracked() or is_capturing()
+        if self._settings.seed is not None:
             self._check_draws_can_be_counted(in_graph)
             self._n_draws += 1
-            generator = generator_for_call(self._seed, self._n_draws)
-        elif in_graph:  # only torch's own generator gives new numbers each time that a graph runs
-            uniform = torch.rand(3, n_images, dtype=torch.float64, device=device)
-            return Jitter(**self._jitter).from_uniform(uniform)
+            generator = generator_for_call(self._settings.seed, self._n_draws)
+        elif in_graph:  # Only torch's own generator gives new numbers each time that a graph runs.
+            return jitter.from_uniform(torch.rand(3, n_images, dtype=torch.float64, device=device))
         else:
-            generator = generator_for_call(int(torch.randint(2**62, (), device="cpu")), 0)
+            generator = generator_for_call(int(torch.randint(_LARGEST_SEED, (), device="cpu")), 0)
         uniform = torch.from_numpy(generator.random((n_images, 3)).T)
-        uniform = uniform.to(device, non_blocking=device.type == "cuda")
-        return Jitter(**self._jitter).from_uniform(uniform)
+        return jitter.from_uniform(uniform.to(device, non_blocking=device.type == "cuda"))
 
     def _check_draws_can_be_counted(self, in_graph: bool) -> None:
+        """Refuse a seeded jitter where the count of its calls would be lost, or would be wrong."""
         if in_graph:
             place = "in a compiled, traced or captured graph"
         elif torch._C._current_graph_task_id() != -1:  # backward is running forward again
@@ -236,38 +282,77 @@ class Normalize(StatefulModule):
         )
 
     def _plan(self, inverse: bool, dtype: str | None) -> Plan:
-        arrays = self._arrays()  # also where a user has made one a Parameter
-        if (plan := self._plans.find(arrays, (inverse, dtype))) is None:
-            read = partial(self._formula, None if inverse else dtype)
-            make: Callable[..., Plan] = Plan
-            if not all(array.is_cpu for array in arrays.values()):
-                make = partial(
-                    DevicePlan, read_formula=read, buffers=[*map(arrays.get, BUFFERS[:5])]
-                )
-            backend = Backend(n_threads=self._n_threads)
-            history = self._plans.history
-            plan = make(read(), backend, inverse=inverse, inverse_type=dtype, history=history)
-            self._plans.keep(arrays, (inverse, dtype), plan)
-        return plan
+        """Return the plan for the buffers as they are now, from the cache if it is there."""
+        arrays = self._arrays()
+        plan = self._plans.find(arrays, (inverse, dtype))
+        if plan is not None:
+            return plan
+
+        read_formula = partial(self._formula, None if inverse else dtype)
+        make_plan: Any = Plan
+        if not all(array.is_cpu for array in arrays.values()):
+            make_plan = partial(DevicePlan, read_formula=read_formula, buffers=arrays)
+        new_plan = make_plan(
+            read_formula(),
+            Backend(n_threads=self._n_threads),
+            inverse=inverse,
+            inverse_type=dtype,
+            history=self._plans.history,
+        )
+        self._plans.put(arrays, (inverse, dtype), new_plan)
+        return new_plan
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise TypeError("torch.jit.script cannot compile a Normalize. Use to_torch(plain=True).")
 
     def extra_repr(self) -> str:
-        owner = self._settings["owner"]
-        if owner is None or self.std.is_meta or self._settings["own_statistics"] is not None:
-            return owner or ""
-        mean = "an image" if self.mean_image is not None else self.mean.round(decimals=6).tolist()
-        max_value = self._settings["units"]["max_value"]
-        return f"mean={mean}, std={self.std.round(decimals=6).tolist()}, max_value={max_value!r}"
+        settings = self._settings
+        if settings.owner is None:
+            return ""
+        if settings.quantile_method is not None:
+            return f"{settings.owner}, {settings.quantile_method!r}"
+
+        if self.std.is_meta or settings.per_image is not None:
+            parts = [settings.owner]
+        elif self.matrix is not None:
+            parts = [settings.owner, f"mean={_shown(self.mean)}"]
+        else:
+            mean = _shown(self.mean) if self.mean_image is None else "an image"
+            max_value = settings.units.max_value
+            parts = [f"mean={mean}", f"std={_shown(self.std)}", f"max_value={max_value!r}"]
+        if settings.stretch is not None:
+            parts.append(f"stretch={stretch_to_plain(settings.stretch)!r}")
+        return ", ".join(parts)
+
+
+def _shown(values: torch.Tensor) -> object:
+    """Return a buffer's values as a module's repr shows them."""
+    return values.round(decimals=_SHOWN_DECIMALS).tolist()
+
+
+def _options_of_blank(formula: Formula) -> dict[str, object]:
+    """Return the options that a blank module was given, and refuse those that it cannot have."""
+    options = formula.options
+    has_default_map = formula.is_affine and formula.clip is None
+    has_default_units = formula.units == Units(model_order="RGB")
+    has_default_options = options == Options(key=options.key, on_mismatch=options.on_mismatch)
+    if not (has_default_map and has_default_units and has_default_options):
+        raise TypeError(
+            "A blank Normalize takes its settings from the checkpoint, so it has only key, "
+            "on_mismatch and n_threads. Leave the others out, or give it a mean and a std."
+        )
+    defaults = Options()._asdict()
+    return {name: value for name, value in options._asdict().items() if value != defaults[name]}
 
 
 def module_from(plan: Plan, jitter: Jitter | None = None, seed: int | None = None) -> Normalize:
+    """Make the module that does what a normaliser's plan does, and jitters in training mode."""
     module = Normalize(0, 1, n_threads=plan.backend.n_threads)
-    module._adopt(plan.formula, jitter, seed)
+    module._hold(plan.formula, jitter, seed)
     return module
 
 
 def plan_of_module(module: Normalize) -> Plan:
+    """Return the plan by which a module normalises, without its jitter."""
     module._undo_cast()
     return module._plan(False, None)

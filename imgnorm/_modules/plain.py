@@ -2,186 +2,375 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
-from imgnorm._core.affine import Affine
-from imgnorm._core.arrays import IMAGE_TYPES, INTEGER_RANGES
+from imgnorm._backends.host import is_onnx_export
+from imgnorm._backends.torch import curves
+from imgnorm._core.arrays import IMAGE_TYPES, INTEGER_RANGES, to_numpy
+from imgnorm._core.chain import Chain
 from imgnorm._core.formula import Formula
-from imgnorm._core.layout import canonical_axes, rearrange
-from imgnorm._modules.buffers import ExactModule
+from imgnorm._core.options import Options
+from imgnorm._core.serialization import Plain
+from imgnorm._core.stretch import Stretches
+from imgnorm._engine.groups import Label, as_labels
+from imgnorm._modules import compatibility
+from imgnorm._modules import plain_steps as steps
+from imgnorm._modules.checkpoint import SavedModule, Tensors
+from imgnorm._modules.labels import positions_of
+from imgnorm._modules.plain_constants import constants_of, find_obstacle, map_of
+from imgnorm._modules.settings import Settings, check_groups
 
-_AUTO_TYPES = ("float32", "uint8", "uint16")  # each has its own terms under max_value="auto"
-_FAR_FROM_ZERO = 16  # standard deviations, beyond which rounding the centre would cost over 1e-6
+if TYPE_CHECKING:
+    Groups: TypeAlias = torch.Tensor | ArrayLike | None
+else:
+    Groups = torch.Tensor | None  # TorchScript reads this, and a scripted module takes no labels.
 
 
-class PlainNormalize(ExactModule):
+class PlainNormalize(SavedModule):
     """What ``to_torch(plain=True)`` returns: float32 buffers and torch's own operations.
 
-    It takes tensors, and does not check them. That of a ``GroupedNormalizer`` is called as
-    ``module(x, index)``, with each image's position in ``groups_``.
+    It takes tensors, and does not check them. A value outside a stretch's domain gives NaN.
+
+    That of a ``GroupedNormalizer`` is called with the images' groups: ``module(x, "north")``,
+    ``module(x, ["north", "east"])``, or a tensor of positions in ``groups``.
     """
 
     __module__ = "imgnorm.nn"  # pickles name the public path
-    __constants__ = ("_is_auto", "_is_grouped", "_mirrors", "_top")
     _buffer_type = torch.float32
+    _array_names = (
+        "centre",
+        "gain",
+        "bias",
+        "low",
+        "high",
+        "divisor",
+        "matrix",
+        "levels",
+        "shares",
+    )
+
+    # TorchScript leaves out the branches that these, or an attribute that is None, rule out.
+    # Pickles hold the attributes by name, so renaming one takes a migration.
+    __constants__ = ("_is_auto", "_is_grouped", "_is_normal", "_mirrors", "_top", "_polynomial")
+    __jit_ignored_attributes__ = ("_settings", "_originals", "_positions")
+    __jit_unused_properties__ = ["groups"]  # noqa: RUF012 (TorchScript reads a list)
+    _polynomial = curves.NDTRI_POLYNOMIAL
 
     centre: torch.Tensor
     gain: torch.Tensor
-    if TYPE_CHECKING:  # a script must find for itself which of these are None
+    if TYPE_CHECKING:  # A script must find for itself which of these are None.
         _buffers: dict[str, torch.Tensor]  # type: ignore[assignment]
         bias: torch.Tensor | None
         low: torch.Tensor | None
         high: torch.Tensor | None
+        divisor: torch.Tensor | None
+        matrix: torch.Tensor | None
+        levels: torch.Tensor | None
+        shares: torch.Tensor | None
 
-    def __init__(self, formulas: Sequence[Formula], *, n_groups: int = 0) -> None:
-        """One formula, or one for each group and perhaps a last for any other."""
+    def __init__(self, formulas: Sequence[Formula], *, groups: Sequence[Label] = ()) -> None:
+        """Take one formula, or one for each group and perhaps a last one for any other group."""
         super().__init__()
-        formula, options = formulas[0], formulas[0].options
-        _check_expressible(formula)
+        for formula in formulas:
+            obstacle = find_obstacle(formula)
+            if obstacle is not None:
+                _refuse(obstacle, is_grouped=bool(groups))
+        formula = formulas[0]
+        self._settings = replace(Settings.of_formula(formula), groups=tuple(groups) or None)
         self._is_auto = formula.units.max_value == "auto"
-        self._is_grouped, self._n_groups = n_groups > 0, n_groups
-        self._dtype = options.dtype and getattr(torch, options.dtype)
-        self._top = INTEGER_RANGES[options.dtype][1] if options.dtype in IMAGE_TYPES else 0
+        self._is_grouped = len(groups) > 0
+        self._n_groups = len(groups)
+        self._is_normal = self._settings.quantile_method == "normal"
+        self._stretches = _scriptable_stretches(formula.stretch)
+        self._mirrors = formula.mirror
+        self._set_result_type(formula.options.dtype)
+        self._set_order_and_missing(formula)
+        axes = self._set_axes(formula)
 
-        # Axes count from the right, so that one image is taken as a batch is.
-        axes = options.layout.replace("N", "")
-        result_axes = (options.output_layout or axes).replace("N", "")
-        self._adds_channels = len(result_axes) > len(axes)
-        axes += "C" * self._adds_channels
-        self._axes = [axes.index(letter) - len(axes) for letter in result_axes]
-        self._places, self._moves = sorted(self._axes), options.output_layout is not None
-        self._channel_axis, self._width_axis = (axes.find(letter) - len(axes) for letter in "CW")
-
-        order = formula.units.model_order or ""
-        n_channels, target = formula.n_channels or len(order), options.dtype or "float32"
-        affines = [
-            [each.affine(source, target, n_channels) for each in formulas]
-            for source in (_AUTO_TYPES if self._is_auto else _AUTO_TYPES[:1])
-        ]
-        self._register_terms(affines, axes, canonical_axes(options.layout))
-        first = affines[0][0]
-        self._order = None if first.order is None else list(first.order)
-        self._mirrors, self._fill = formula.mirror, first.fill
-        has_missing = first.fills or options.nodata is not None
-        self._nodata = _markers(options.nodata) if has_missing else None
+        constants = constants_of(formulas, axes, self._is_grouped)
+        self._set_arrays({name: torch.from_numpy(array) for name, array in constants.items()})
+        self._refresh()
         self.to(torch.empty(0).device)  # the default one
 
-    def _register_terms(self, affines: list[list[Affine]], axes: str, canonical: str) -> None:
-        """Each has an axis for the input's type and one for the group, where those matter."""
-        every = [affine for row in affines for affine in row]
-        if any(affine.arithmetic_type("float32", "float32") != "float32" for affine in every):
-            raise ValueError("float32 cannot hold these statistics. Use to_torch() without plain.")
-        tables = np.stack([_terms(affine, canonical, axes) for affine in every], 1)
-        leading = [len(affines)] * self._is_auto + [len(affines[0])] * self._is_grouped
-        centre, gain, bias, low, high = tables.reshape(5, *leading, *tables.shape[2:])
-        needs_bias = np.nanmax(abs(centre * gain)) > _FAR_FROM_ZERO
-        terms = {"centre": centre, "gain": gain, "bias": bias if needs_bias else None}
-        terms |= {"low": low, "high": high} if every[0].clip else {"low": None, "high": None}
-        for name, term in terms.items():
-            self._register(name, None if term is None else torch.from_numpy(np.array(term)))
+    def _set_result_type(self, dtype: str | None) -> None:
+        """Note the result's type, and its largest value if it is an integer type."""
+        self._dtype = None if dtype is None else getattr(torch, dtype)
+        self._top = INTEGER_RANGES[dtype][1] if dtype in IMAGE_TYPES else 0
 
-    def forward(self, x: torch.Tensor, index: torch.Tensor | None = None) -> torch.Tensor:
-        """Normalise a batch or one image."""
+    def _set_order_and_missing(self, formula: Formula) -> None:
+        """Note the order that the channels are put in, and how missing pixels are treated."""
+        first = last = map_of(formula)
+        if isinstance(first, Chain):
+            last = first.last
+            first = first.first
+        assert not isinstance(last, Chain)
+        self._order = None if first.order is None else list(first.order)
+        self._fill = last.fill
+        self._nodata = None
+        if last.fills or formula.options.nodata is not None:
+            self._nodata = _nodata_values(formula.options)
+
+    def _set_axes(self, formula: Formula) -> str:
+        """Note where an image's axes are, counted from the right, and return their letters."""
+        options = formula.options
+        axes = options.layout.replace("N", "")
+        result_axes = (options.output_layout or axes).replace("N", "")
+        # A table and a matrix need an axis of channels, even if the input and result have none.
+        needs_channels = formula.quantiles is not None or formula.matrix is not None
+        self._adds_channels = "C" not in axes and ("C" in result_axes or needs_channels)
+        self._drops_channels = self._adds_channels and "C" not in result_axes
+        if self._adds_channels:
+            axes += "C"
+        if self._drops_channels:
+            result_axes += "C"
+        self._axes = [axes.index(letter) - len(axes) for letter in result_axes]
+        self._moves = options.output_layout is not None
+        self._channel_axis = axes.find("C") - len(axes)
+        self._width_axis = axes.find("W") - len(axes)
+        return axes
+
+    @property
+    def groups(self) -> list[Label] | None:
+        """The groups' labels, in the order of their positions, or None if there are none.
+
+        A checkpoint of release 0.3 has no labels, so loading one leaves None. Assign them then.
+        """
+        labels = self._settings.groups
+        return None if labels is None else list(labels)
+
+    @groups.setter
+    def groups(self, labels: ArrayLike) -> None:
+        checked = check_groups(as_labels(labels))
+        self._check_number_of_groups(checked)
+        self._settings = replace(self._settings, groups=checked)
+        self._refresh()
+
+    def _check_number_of_groups(self, labels: Sequence[Label]) -> None:
+        if len(labels) != self._n_groups:
+            raise ValueError(
+                f"This module has the statistics of {self._n_groups} group(s), so it cannot have "
+                f"the groups {list(labels)!r:.200}. Make it from a normaliser that has those."
+            )
+
+    def forward(self, x: torch.Tensor, index: Groups = None) -> torch.Tensor:
+        """Normalise a batch or one image. ``index`` gives the groups, for a grouped module."""
+        divides = False
         if torch.jit.is_scripting():
-            centre, gain = self.centre, self.gain
+            centre = self.centre
+            gain = self.gain
         else:
             if self._buffers["gain"].dtype != torch.float32:
                 self._undo_cast()
-            centre, gain = self._buffers["centre"], self._buffers["gain"]  # quicker than by name
-        if self._is_grouped:
-            if index is None:
-                raise TypeError("Call it as module(x, index), with positions in groups_.")
-            # -1 must not count from the end.
-            index = torch.where(index < 0, self._n_groups, index.long())
+            centre = self._buffers["centre"]  # This is quicker than the attribute.
+            gain = self._buffers["gain"]
+            if is_onnx_export():
+                # ONNX Runtime's quantisation rounds both factors of a product to 8 bits, with one
+                # step for all channels. It leaves a quotient alone.
+                divides = True
+                gain = torch.div(1.0, gain)
+            if self._is_grouped:
+                index = self._positions_for(index, x)
 
-        y = x.unsqueeze(-1) if self._adds_channels else x
-        if self._order is not None:
-            channels = [y.select(self._channel_axis, c) for c in self._order]
-            y = torch.stack(channels, self._channel_axis)
-        pixels = y
-        if self._is_auto or self._is_grouped:
-            centre, gain = self._pick(centre, x, index), self._pick(gain, x, index)
-        y = (y - centre).mul_(gain)
+        positions = self._rows_of(index) if self._is_grouped else None  # type: ignore[arg-type]
+        pixels = self._in_model_order(x)
+        y = self._through_curves(pixels, x, positions)
+        y = y - self._pick(centre, x, positions)
+        if self.matrix is not None:
+            matrix = self._of_groups(self.matrix, positions)
+            y = steps.mixed(y, matrix, self._channel_axis, len(self._axes))
+        gain = self._pick(gain, x, positions)
+        y = y / gain if divides else y.mul_(gain)
         if self.bias is not None:
-            y = y.add_(self._pick(self.bias, x, index))
+            y = y.add_(self._pick(self.bias, x, positions))
         if self.low is not None and self.high is not None:
-            y = y.clamp(self._pick(self.low, x, index), self._pick(self.high, x, index))
+            y = y.clamp(self._pick(self.low, x, positions), self._pick(self.high, x, positions))
         if self._nodata is not None:
-            y = y.masked_fill(_is_missing(pixels, self._nodata), self._fill)
+            missing = steps.is_missing(pixels, self._nodata)
+            if self.matrix is not None:
+                missing = missing.any(self._channel_axis, keepdim=True)
+            y = y.masked_fill(missing, self._fill)
+        return self._as_result(y, x)
+
+    def _positions_for(self, groups: object, x: torch.Tensor) -> torch.Tensor | None:
+        """Return the positions of labels. A tensor holds positions already."""
+        if groups is None or isinstance(groups, (torch.Tensor, torch.fx.Proxy)):
+            return groups  # type: ignore[return-value]
+        if not self._positions:
+            raise ValueError(
+                "This module's statistics were saved without the groups' labels. Pass a tensor of "
+                "positions, or first set module.groups to the groups_ that they were fitted with."
+            )
+        n_rows = self.gain.shape[1 if self._is_auto else 0]
+        pooled_position = self._n_groups if n_rows > self._n_groups else None
+        positions = positions_of(groups, self._positions, pooled_position)
+
+        if isinstance(positions, list) and isinstance(x, torch.Tensor):
+            # Broadcasting would hide a list of the wrong length.
+            is_one_image = x.dim() + self._adds_channels == len(self._axes)
+            n_images = 1 if is_one_image else x.shape[0]
+            if len(positions) != n_images:
+                raise ValueError(
+                    f"Got {len(positions)} label(s) for {n_images} image(s). "
+                    "Give one group for each image, or one for all."
+                )
+            if is_one_image:
+                positions = positions[0]
+        device = self.gain.device
+        on_host = torch.tensor(positions, dtype=torch.int64, device="cpu")
+        return on_host.to(device, non_blocking=device.type == "cuda")
+
+    def _rows_of(self, index: torch.Tensor | None) -> torch.Tensor:
+        """Return the rows of the buffers for these positions. A negative one is the pooled row."""
+        if index is None:
+            raise TypeError(
+                "Call it as module(x, index), with the images' groups as labels, or as a tensor of "
+                "positions."
+            )
+        # Without a pooled row this is out of range, where -1 itself would be the last group.
+        return torch.where(index < 0, self._n_groups, index.long())
+
+    def _in_model_order(self, x: torch.Tensor) -> torch.Tensor:
+        """Return the input with any axis of channels that it lacks, in the model's order."""
+        if self._adds_channels:
+            x = x.unsqueeze(-1)
+        if self._order is not None:
+            channels = [x.select(self._channel_axis, channel) for channel in self._order]
+            x = torch.stack(channels, self._channel_axis)
+        return x
+
+    def _through_curves(
+        self, y: torch.Tensor, x: torch.Tensor, positions: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Apply any stretch or quantile map to y. The input x gives the type."""
+        if self._stretches is not None and self.divisor is not None:
+            names, scales, floors = self._stretches
+            y = y / self._of_type(self.divisor, x)
+            y = steps.stretched(y, names, scales, floors, self._channel_axis)
+        if self.levels is not None and self.shares is not None:
+            levels = self._of_groups(self.levels, positions)
+            shares = self._of_groups(self.shares, positions)
+            y = steps.to_shares(y, levels, shares, self._channel_axis, len(self._axes))
+            if self._is_normal:
+                y = curves.to_normal(y, self._polynomial)
+        return y
+
+    def _as_result(self, y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        """Mirror y, and give it the result's layout and type."""
         if self._mirrors:
             y = y.flip(self._width_axis)
         if self._moves:
-            y = y.movedim(self._axes, self._places).contiguous()
+            y = steps.permuted(y, self._axes)
+        if self._drops_channels:
+            y = y.squeeze(-1)
         if self._top:
             y = y.nan_to_num().clamp(0, self._top).round()
-        return _as_result(y, x, self._float_type) if self._dtype is None else y.to(self._dtype)
+        if self._dtype is None:
+            return steps.in_result_type(y, x, self._float_type)
+        else:  # noqa: RET505 (TorchScript leaves out only a branch that it cannot take)
+            return y.to(self._dtype)
 
     def _pick(
-        self, term: torch.Tensor, x: torch.Tensor, index: torch.Tensor | None
+        self, term: torch.Tensor, x: torch.Tensor, positions: torch.Tensor | None
     ) -> torch.Tensor:
+        """Return the part of an affine term that is for x's type and for each image's group."""
         if self._is_auto:
-            term = _for_type_of(x, term)
-        if self._is_grouped:
-            assert index is not None
-            term = term[index]
+            term = steps.for_type_of(x, term)
+        if positions is not None:
+            term = steps.for_groups(positions, term)
         return term
 
+    def _of_type(self, constants: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        """Return the constants for x's type, which matters only under ``max_value="auto"``."""
+        return steps.for_type_of(x, constants) if self._is_auto else constants
 
-# torch.fx records a call to each of these, since it cannot branch on a tensor's type.
+    def _of_groups(self, constants: torch.Tensor, positions: torch.Tensor | None) -> torch.Tensor:
+        """Return the constants of each image's group, or all of them if there are no groups."""
+        return constants if positions is None else steps.for_groups(positions, constants)
+
+    def _refresh(self) -> None:
+        self._index_groups()
+        super()._refresh()
+
+    def _index_groups(self) -> None:
+        """Note each label's position, so that a call need not search for it."""
+        labels = self._settings.groups or ()
+        self._positions = {label: position for position, label in enumerate(labels)}
+
+    def _adopt_checkpoint(self, arrays: Tensors, saved: Settings | None, n_draws: int) -> None:
+        if not arrays:
+            return
+        saved = saved or Settings()
+        self._check_settings(saved)
+        compatibility.check_constants(self._arrays(), arrays)
+        groups = saved.groups
+        if groups is None and self._is_grouped and self._has_same_values(arrays):
+            groups = self._settings.groups  # Otherwise the rows could be those of any groups.
+        self._settings = replace(self._settings, groups=groups)
+        self._make_room(arrays)
+
+    def _adopt_assigned_settings(self, saved: Settings) -> None:
+        self._check_settings(saved)
+        self._settings = replace(self._settings, groups=saved.groups)
+        self._index_groups()
+
+    def _check_settings(self, saved: Settings) -> None:
+        """Check that a checkpoint with these settings means what the module's own do."""
+        compatibility.check_fits_plain_module(self._settings, saved)
+        if saved.groups is not None:
+            self._check_number_of_groups(saved.groups)
+
+    def _has_same_values(self, arrays: Tensors) -> bool:
+        """Tell whether loading these arrays would change nothing."""
+        own = self._arrays()
+        if own.keys() != arrays.keys() or any(a.is_meta for a in [*own.values(), *arrays.values()]):
+            return False
+        return all(
+            np.array_equal(to_numpy(own[name]), to_numpy(arrays[name]), equal_nan=True)
+            for name in own
+        )
+
+    def __getstate__(self) -> Plain:
+        state = super().__getstate__()
+        del state["_positions"]
+        return state
+
+    def __setstate__(self, state: Plain) -> None:
+        super().__setstate__(state)
+        self._index_groups()
 
 
-@torch.fx.wrap
-def _for_type_of(x: torch.Tensor, term: torch.Tensor) -> torch.Tensor:
-    if x.is_floating_point() or x.dtype == torch.bool:
-        return term[0]
-    if x.dtype == torch.uint8 or x.dtype == torch.int32 or x.dtype == torch.int64:
-        return term[1]
-    if x.element_size() == 2 and not x.is_signed():
-        return term[2]
-    raise ValueError("max_value='auto' cannot tell full brightness in this type. Give a number.")
+def _refuse(obstacle: str, is_grouped: bool) -> None:
+    """Raise the error for a normaliser that a plain module cannot express."""
+    cure = "Use to_torch() without plain."
+    if is_grouped:
+        cure = "Call to_torch() on each of normalizers_, without plain."
+    raise ValueError(f"A plain module cannot {obstacle}. {cure}")
 
 
-@torch.fx.wrap
-def _is_missing(x: torch.Tensor, nodata: list[float]) -> torch.Tensor:
-    x = x if x.is_floating_point() else x.float()
-    missing = x.isnan()
-    for value in nodata:
-        missing = missing | (x == value)
-    return missing
+def _scriptable_stretches(
+    stretch: Stretches,
+) -> tuple[list[str], list[float], list[float]] | None:
+    """Return the names, scales and floors of the stretches, as ``steps.stretched`` takes them."""
+    if stretch is None:
+        return None
+    names = []
+    scales = []
+    floors = []
+    for each in stretch if isinstance(stretch, tuple) else [stretch]:
+        names.append("" if each is None else each.name)
+        scales.append(1.0 if each is None else each.scale)
+        floors.append(math.nan if each is None or each.floor is None else each.floor)
+    return names, scales, floors
 
 
-@torch.fx.wrap
-def _as_result(y: torch.Tensor, x: torch.Tensor, float_type: torch.dtype) -> torch.Tensor:
-    dtype = x.dtype if x.is_floating_point() else float_type
-    return y if y.dtype == dtype else y.to(dtype)
-
-
-def _terms(affine: Affine, canonical: str, axes: str) -> np.ndarray:
-    """Centre, gain, bias, low and high, to broadcast against one image with these axes."""
-    table, image = affine.rounded(np.dtype("float32"))
-    table = table.reshape(5, -1, *[1] * (len(canonical) - 2))
-    if image is not None:  # it takes the place of the centre, which is 0
-        table = table + np.zeros_like(image[0])
-        table[0], table[2] = image[0], -image[1] * table[1]
-    return rearrange(table, canonical, "N" + axes)
-
-
-def _markers(nodata: float | tuple[float, ...] | None) -> list[float]:
-    """One infinity stands for both. NaN is listed since a script cannot type an empty list."""
-    values = [math.nan] if nodata is None else np.ravel(nodata).astype(float).tolist()
+def _nodata_values(options: Options) -> list[float]:
+    """List the values that mark a missing pixel. One infinity stands for both."""
+    if options.nodata is None:
+        return [math.nan]  # TorchScript cannot tell the type of an empty list.
+    values = np.ravel(options.nodata).astype(float).tolist()
     return values + [-value for value in values if math.isinf(value)]
-
-
-def _check_expressible(formula: Formula) -> None:
-    layouts = formula.options.layout, formula.options.output_layout or ""
-    obstacles = {
-        "use each image's own statistics": formula.measures_each_image,
-        "apply a curve or a matrix": not formula.is_affine,
-        "crop its mean image": formula.crop,
-        "take a layout in which N is not first": any("N" in layout[1:] for layout in layouts),
-    }
-    if found := [what for what, applies in obstacles.items() if applies]:
-        raise ValueError(f"A plain module cannot {found[0]}. Use to_torch() without plain.")

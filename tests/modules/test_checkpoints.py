@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from imgnorm import PerImageNormalizer, ZNormalizer
+from imgnorm import PerImageNormalizer, ZNormalizer, save
 from imgnorm._core.serialization import FORMAT_VERSION
 from imgnorm.nn import Normalize, make_imagenet_normalizer
 from tests import processes
@@ -268,10 +268,10 @@ def test_loading_in_inference_mode_leaves_the_buffers_writable():
 
 
 def rewritten(state, old, new):
-    text = state["settings"][4:-1].byte().numpy().tobytes()
+    text = state["settings"][4:-2].byte().numpy().tobytes()
     assert old in text and json.loads(text)
     text = text.replace(old, new)
-    return state | {"settings": torch.tensor([*zlib.crc32(text).to_bytes(4, "big"), *text, 0])}
+    return state | {"settings": torch.tensor([*zlib.crc32(text).to_bytes(4, "big"), *text, 0, 0])}
 
 
 DAMAGE = {
@@ -309,3 +309,25 @@ def test_a_mean_image_of_another_size_loads():
     module = RECIPES["mean_image"].make().fit(FITTED[:, :1, :2]).to_torch()
     module.load_state_dict(state_of("mean_image"))
     assert_close(module(x).numpy(), expected("mean_image"), 2e-5)
+
+
+@pytest.mark.parametrize("name", ["fixed", "per_image_percentiles", "jitter"])
+def test_the_settings_are_described_as_in_the_normalisers_json(name, tmp_path):
+    norm = RECIPES[name].make().fit(FITTED)
+    save(norm, tmp_path / "norm.json")
+    document = json.loads((tmp_path / "norm.json").read_text())
+    settings = json.loads(norm.to_torch().settings[4:-2].byte().numpy().tobytes())
+    assert settings.keys() == {"version", "class", "params", "fitted", "internal"}
+    shared = settings["params"].keys() & document["params"].keys()
+    assert len(shared) >= 5
+    for parameter in shared - {"key", "on_mismatch"}:
+        assert settings["params"][parameter] == document["params"][parameter]
+
+
+@pytest.mark.parametrize("name", ["jitter", "per_image_percentiles", "vgg16"])
+def test_an_old_checkpoint_and_an_old_pickle_give_the_settings_of_a_new_module(name):
+    blank = Normalize()
+    blank.load_state_dict(torch.load(HERE / "v3" / f"{name}.state_dict.pt", weights_only=True))
+    pickled = torch.load(HERE / "v3" / f"{name}.module.pt", weights_only=False)
+    for module in (blank, pickled):
+        assert torch.equal(module.settings, state_of(name)["settings"])

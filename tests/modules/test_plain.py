@@ -119,3 +119,46 @@ def test_an_index_must_be_that_of_a_group():
             module(x, torch.tensor([0, 0, index]))
     with pytest.raises(TypeError, match=r"module\(x, index\)"):
         module(x)
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"),
+    [
+        (ZNormalizer(input_order="BGR"), "input_order='BGR', or input_order='RGB'"),
+        (FixedNormalizer([1, 2, 3], model_order="BGR"), "model_order is 'BGR'"),
+        (ZNormalizer(max_value=255), "max_value is 255"),
+        (ZNormalizer(clip_percentiles=(5, 95)), "shapes.*'low'"),
+        (JitterNormalizer(ZNormalizer(), mirror=True), "mirror is True"),
+        (FixedNormalizer([0, 0, 0], 255, dtype="uint8"), "dtype is 'uint8'"),
+    ],
+)
+def test_a_checkpoint_that_means_something_else_changes_nothing(other, cause):
+    module = ZNormalizer().fit(QUERY).to_torch(plain=True)
+    with pytest.raises(ValueError, match=cause):
+        module.load_state_dict(other.fit(FITTED).to_torch(plain=True).state_dict())
+    assert_close(module(x).numpy(), standardised(QUERY))
+
+
+def test_a_module_keeps_the_order_of_its_own_input():
+    module = ZNormalizer(input_order="BGR").fit(FITTED).to_torch(plain=True)
+    module.load_state_dict(ZNormalizer().fit(QUERY).to_torch(plain=True).state_dict())
+    assert_close(module(x.flip(1)).numpy(), standardised(QUERY))
+
+
+@pytest.mark.parametrize("has_settings", [True, False])  # Release 0.3 saved none.
+def test_checkpoints_load_whether_or_not_their_statistics_need_a_bias(rng, has_settings):
+    kelvin = rng.normal(290, 5, QUERY.shape).astype("float32")
+    module = ZNormalizer().fit(FITTED).to_torch(plain=True)
+    for X in (kelvin, QUERY):
+        state = ZNormalizer().fit(X).to_torch(plain=True).state_dict()
+        if not has_settings:
+            del state["settings"]
+        module.load_state_dict(state)
+        assert_close(module(torch.from_numpy(X)).numpy(), standardised(X))
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_the_two_sorts_of_module_refuse_each_others_checkpoints(plain):
+    norm = ZNormalizer().fit(FITTED)
+    with pytest.raises(ValueError, match=r"to_torch\(plain=True\)"):
+        norm.to_torch(plain=plain).load_state_dict(norm.to_torch(plain=not plain).state_dict())

@@ -7,8 +7,7 @@ import torch
 from imgnorm import JitterNormalizer, MeanImageSubtractor
 from imgnorm._backends.backend import Backend
 from imgnorm._backends.torch import devices
-from imgnorm._modules.buffers import DevicePlan, PlanCache
-from imgnorm._modules.checkpoint import BUFFERS
+from imgnorm._modules.plans import DevicePlan, PlanCache
 from imgnorm.nn import Normalize
 from tests.oracle import assert_close
 
@@ -28,7 +27,7 @@ def place(backend, monkeypatch):
         """One for the module's whole life, so that only reading the buffers can follow them."""
         if (inverse, dtype) not in plans:
             own = {"read_formula": module._formula, "inverse": inverse, "inverse_type": dtype}
-            buffers = [getattr(module, name) for name in BUFFERS]
+            buffers = module._arrays()
             plan = DevicePlan(module._formula(), Backend("torch"), buffers=buffers, **own)
             plans[inverse, dtype] = plan
         return plans[inverse, dtype]
@@ -86,7 +85,7 @@ def test_a_known_form_takes_the_short_way_until_anything_changes(X, monkeypatch)
     module, x = Normalize(0, 1), torch.from_numpy(X)
     module(x)
     with monkeypatch.context() as patch:
-        patch.setattr(Normalize, "_map", None)
+        patch.setattr(Normalize, "_map_sample", None)
         assert_close(module(x).numpy(), X)
     module.std.data = torch.tensor(2.0, dtype=torch.float64)
     assert_close(module(x).numpy(), X / 2)

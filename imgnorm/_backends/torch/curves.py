@@ -56,9 +56,10 @@ def stretch(
 
 
 def _asinh(x: torch.Tensor) -> torch.Tensor:
+    """Return the inverse hyperbolic sine, by operations that ONNX has if it may be needed."""
     if not _may_be_exported():
         return x.asinh()
-    # ONNX Runtime has asinh only for float32.
+    # The sign is taken out, since the sum would cancel for large negative values.
     sign = torch.where(x < 0, -torch.ones_like(x), torch.ones_like(x))
     return sign * (sign * x + (x * x + 1).sqrt()).log()
 
@@ -96,7 +97,7 @@ def interpolate(
     x: torch.Tensor, xs: torch.Tensor, ys: torch.Tensor, takes_last: bool = True
 ) -> torch.Tensor:
     """Do as ``np.interp`` does in each row. Among tied points, take the last or the first."""
-    upper = _search(xs, x, takes_last).clamp(1, xs.shape[1] - 1)
+    upper = _search(xs, x, takes_last).clamp(1, int(xs.shape[1]) - 1)
     x0 = xs.gather(1, upper - 1)
     y0 = ys.gather(1, upper - 1)
     width = xs.gather(1, upper) - x0
@@ -116,7 +117,7 @@ def _search(ordered: torch.Tensor, x: torch.Tensor, counts_ties: bool) -> torch.
 
     # ONNX has no such operator, so this is a binary search, which finds one bit of the count at a
     # time. The entries that it would read beyond the row's end are too high.
-    length = ordered.shape[1]
+    length = int(ordered.shape[1])  # Under torch.jit.trace a length is a tensor.
     count = torch.zeros_like(x, dtype=torch.int64)
     step = 1
     while 2 * step <= length:
@@ -126,7 +127,7 @@ def _search(ordered: torch.Tensor, x: torch.Tensor, counts_ties: bool) -> torch.
         entry = ordered.gather(1, tried.clamp(max=length) - 1)
         is_below = entry <= x if counts_ties else entry < x
         count = torch.where(is_below & (tried <= length), tried, count)
-        step //= 2
+        step = step // 2  # TorchScript has no //=.
     return count
 
 
@@ -215,6 +216,7 @@ def _percentiles(own: torch.Tensor, n_valid: torch.Tensor, shares: torch.Tensor)
 
 
 def _between_landmarks(x: torch.Tensor, own: torch.Tensor, standard: torch.Tensor) -> torch.Tensor:
+    """Map each row's own landmarks to the standard ones, with straight lines between and beyond."""
     widths = own[:, 1:] - own[:, :-1]
     are_apart = widths > LANDMARK_TOLERANCE * (own[:, -1:] - own[:, :1])
     slopes = (standard[:, 1:] - standard[:, :-1]) / torch.where(are_apart, widths, math.inf)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from imgnorm._backends.host import view_as_array
+from imgnorm._backends.host import is_onnx_export, view_as_array
 from imgnorm._backends.torch import devices
 from imgnorm._backends.torch.devices import Terms, widest_float
 from imgnorm._core import arrays
@@ -31,14 +31,19 @@ def apply(pixels: Pixels, affine: Affine, terms: Terms, target: str) -> torch.Te
             valid = _reorder(valid, affine.order)
 
     pixel_axes = (1,) * (x.ndim - 2)
-    centre, gain, bias, low, high = terms.table.reshape(*terms.table.shape, *pixel_axes).unbind()
+    table = terms.table.reshape(*terms.table.shape, *pixel_axes)
+    # ONNX Runtime's quantisation would round the whole table to 8 bits for unbind, and both factors
+    # of a product. It leaves an index and a quotient alone.
+    centre, gain, bias, low, high = [table[row] for row in range(5)]
     y = x - centre
     image = affine.cropped(terms.image, x.shape[2:])
     if image is not None:
-        image_rounded, image_remainder = image.unbind()
+        image_rounded = image[0]
+        image_remainder = image[1]
     if affine.centre_image is not None:
         y = (y - image_rounded) - image_remainder
-    y = y * gain + bias
+    y = y / torch.div(1.0, gain) if is_onnx_export() else y * gain
+    y = y + bias
     if affine.bias_image is not None:
         y = (y + image_remainder) + image_rounded
     if affine.clip is not None:
@@ -62,6 +67,8 @@ def _reorder(x: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
     if order == tuple(range(len(order)))[::-1]:
         return x.flip(1)
     reordered = torch.stack([x[:, channel] for channel in order], 1)
+    if is_onnx_export():  # ONNX has no memory format, and no operator for this copy
+        return reordered
     return torch.empty_like(x).copy_(reordered)
 
 
