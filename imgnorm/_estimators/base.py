@@ -36,6 +36,7 @@ from imgnorm._sources.base import Source
 from imgnorm._sources.xarray import aligned, names_of, other_labels
 
 if TYPE_CHECKING:
+    from imgnorm._estimators.onnx_export import Conversion
     from imgnorm._modules.normalize import Normalize
     from imgnorm._modules.plain import PlainNormalize
 
@@ -213,6 +214,11 @@ class Transformer(Step):
             are 0.
         """
         return to_display(self._plan(), self._fitted_statistics(), Y)
+
+    def _onnx_conversion(self) -> "Conversion":
+        from imgnorm._estimators.onnx_export import Normalizing
+
+        return Normalizing(self._plan())
 
     def _fitted_statistics(self) -> Statistics:
         """Return what has been learned, which for a wrapper is what its normaliser has."""

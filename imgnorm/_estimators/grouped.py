@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import Enum
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, ClassVar, overload
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -393,6 +393,13 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
     def _build_plan(self) -> Plan:
         raise TypeError(
             "A GroupedNormalizer has no single mean and std. Use its normalizers_ or pooled_."
+        )
+
+    def _onnx_conversion(self) -> NoReturn:
+        raise ValueError(
+            "skl2onnx cannot convert a GroupedNormalizer, because it gives a step no groups. "
+            "Export its to_torch() with torch.onnx.export, or put one of its normalizers_ in "
+            "the Pipeline."
         )
 
     def _with_state_of(self, other: "GroupedNormalizer") -> "GroupedNormalizer":

@@ -6,7 +6,7 @@ Each image lies in the top left of its *slot*, which is its place along the batc
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -300,6 +300,12 @@ class ImagePadder(Step):
         if self.size is not None:
             return height, width
         return max(height, least[0]), max(width, least[1])
+
+    def _onnx_conversion(self) -> NoReturn:
+        raise ValueError(
+            "skl2onnx cannot convert an ImagePadder, because a graph takes images of one size, as "
+            "an exported to_torch() module does. Pad them first, and convert the later steps."
+        )
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -16,6 +16,9 @@ from imgnorm._estimators.step import Step, is_frame
 from imgnorm._sources import open_source
 from imgnorm._sources.detect import is_dask_array
 
+if TYPE_CHECKING:
+    from imgnorm._estimators.onnx_export import Conversion, Shape
+
 
 @dataclass(eq=False, repr=False)
 class Flatten(Step, gives_rows=True):
@@ -55,10 +58,7 @@ class Flatten(Step, gives_rows=True):
         if len(shape) == 1 and len(expected) == 1:
             _check_features(self, X, batch)
         if shape != expected:
-            raise ValueError(
-                f"X has images of shape {shape}, but Flatten was fitted on {expected}, so the "
-                "features would not line up. Resize them, or use ImagePadder."
-            )
+            raise _other_shape_error(shape, expected)
         return _flattened(batch)
 
     def inverse_transform(self, X: Any) -> Array:
@@ -79,6 +79,19 @@ class Flatten(Step, gives_rows=True):
             return super().get_feature_names_out(input_features)
         names = ["_".join(["pixel", *map(str, index)]) for index in np.ndindex(self.image_shape_)]
         return np.asarray(names, dtype=object)
+
+    def _onnx_conversion(self) -> "Conversion":
+        from imgnorm._estimators.onnx_export import Reshaping
+
+        return Reshaping(self._row_shape_in_graph)
+
+    def _row_shape_in_graph(self, batch_shape: "Shape") -> list[int]:
+        """Return the shape of a row, for the shape that an ONNX graph declares for the batch."""
+        shape = _known_lengths(batch_shape, self)
+        expected = tuple(getattr(self, "image_shape_", shape))
+        if shape != expected:
+            raise _other_shape_error(shape, expected)
+        return [math.prod(shape)]
 
 
 @dataclass(eq=False, repr=False)
@@ -120,6 +133,36 @@ class Unflatten(Step):
     def inverse_transform(self, X: Images) -> Array:
         """Flatten each image again."""
         return _flattened(_as_batch(X))
+
+    def _onnx_conversion(self) -> "Conversion":
+        from imgnorm._estimators.onnx_export import Reshaping
+
+        return Reshaping(self._image_shape_in_graph)
+
+    def _image_shape_in_graph(self, rows_shape: "Shape") -> list[int]:
+        """Return the shape of an image, for the shape that an ONNX graph declares for the rows."""
+        lengths = _known_lengths(rows_shape, self)
+        return _image_shape((rows_shape[0], *lengths), self.shape, self)
+
+
+def _known_lengths(batch_shape: "Shape", step: Step) -> tuple[int, ...]:
+    """Return the lengths after the first of an ONNX graph's input, which must all be declared."""
+    lengths = tuple(length for length in batch_shape[1:] if length is not None)
+    if not lengths or len(lengths) != len(batch_shape) - 1:
+        raise ValueError(
+            f"{type(step).__name__} needs to know every length but the first, and its input's "
+            f"shape is {batch_shape}. Give them in initial_types, or convert only the normaliser, "
+            "with skl2onnx or through to_torch()."
+        )
+    return lengths
+
+
+def _other_shape_error(shape: tuple[int, ...], expected: tuple[int, ...]) -> ValueError:
+    """Make the error for images that are not shaped as those that ``Flatten`` was fitted on."""
+    return ValueError(
+        f"X has images of shape {shape}, but Flatten was fitted on {expected}, so the "
+        "features would not line up. Resize them, or use ImagePadder."
+    )
 
 
 def _as_batch(X: Any, fitting: bool = False) -> Array:

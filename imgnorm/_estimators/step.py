@@ -5,7 +5,7 @@ pickle.
 """
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, overload
 
@@ -19,6 +19,9 @@ from imgnorm._core.serialization import FORMAT_VERSION, check_format_version
 from imgnorm._core.typing import Batched, Images
 from imgnorm._sources import refuse_stream
 from imgnorm._sources.detect import is_column_of_files
+
+if TYPE_CHECKING:
+    from imgnorm._estimators.onnx_export import Conversion
 
 Self = TypeVar("Self", bound="Step")
 State = dict[str, Any]
@@ -67,6 +70,22 @@ class Step(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type
         check_is_fitted(self)
         n_channels = getattr(self, "n_features_in_", 0)
         return np.asarray([f"x{number}" for number in range(n_channels)], dtype=object)
+
+    def onnx_parser(self) -> Callable[..., Any]:
+        """Give skl2onnx the function that declares this step's result. It calls this itself."""
+        return self._onnx_conversion().declare_result
+
+    def onnx_shape_calculator(self) -> Callable[..., None]:
+        """Give skl2onnx the function that finds this step's shape. It calls this itself."""
+        return self._onnx_conversion().calculate_shape
+
+    def onnx_converter(self) -> Callable[..., None]:
+        """Give skl2onnx the function that adds this step to a graph. It calls this itself."""
+        return self._onnx_conversion().convert
+
+    def _onnx_conversion(self) -> "Conversion":
+        """Return the step as skl2onnx needs it, or raise an error that says what to do instead."""
+        raise NotImplementedError
 
     def _replace_fitted(self: Self, attributes: State) -> Self:
         """Replace all the fitted attributes with these, and return the estimator.
