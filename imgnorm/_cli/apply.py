@@ -16,6 +16,7 @@ from imgnorm._cli.messages import counted, progress_bar
 from imgnorm._cli.output_folder import all_or_none, check_spares_inputs
 from imgnorm._cli.result_names import result_names
 from imgnorm._core.messages import Cure, Message, message_of, report
+from imgnorm._core.spellings import Spellings
 from imgnorm._engine.groups import Label
 from imgnorm._estimators.base import Transformer
 from imgnorm._formats.atomic import local_path
@@ -144,7 +145,8 @@ def _fitted_groups(
 
     # A path gives text, but groups that were fitted in Python may be integers.
     labels: dict[Label, Label | None] = {str(label): label for label in normalizer.groups_}
-    found = groups_in_paths(paths, by)
+    spellings = Spellings(labels)
+    found = [spellings.match(text) for text in groups_in_paths(paths, by)]
     for path, text in zip(paths, found, strict=True):
         if text in labels:
             continue

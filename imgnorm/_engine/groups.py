@@ -19,6 +19,7 @@ from imgnorm._core.messages import RangeWarning, report
 from imgnorm._core.moments import Moments
 from imgnorm._core.pixels import Pixels
 from imgnorm._core.ranges import Expected
+from imgnorm._core.spellings import Spellings
 from imgnorm._core.statistics import Statistics
 from imgnorm._engine import outputs
 from imgnorm._engine.batch import Batch, index_of
@@ -102,12 +103,17 @@ class GroupedAccumulator(Accumulator):
     needs_order = True
 
     def __init__(
-        self, like: Accumulator, earlier: Callable[[Label], Statistics], sample_weight: object
+        self,
+        like: Accumulator,
+        earlier: Callable[[Label], Statistics],
+        spellings: Spellings,
+        sample_weight: object,
     ) -> None:
         self._settings = (like.spec, like.options, like.backend, like.owner)
         super().__init__(*self._settings, like.total(), sample_weight)
         self.labels = label_cursor([])
         self._earlier_of_group = earlier
+        self._spellings = spellings
         self._groups: dict[Label, Accumulator] = {}
 
     def add_tiles(self, tiles: Iterable[Batch], n_images: int) -> None:
@@ -138,6 +144,7 @@ class GroupedAccumulator(Accumulator):
 
     def _accumulator_of(self, label: Label) -> Accumulator:
         """Return a group's accumulator, which starts from what that group has learned before."""
+        label = self._spellings.match(label)
         if label not in self._groups:
             self._groups[label] = Accumulator(*self._settings, self._earlier_of_group(label))
         return self._groups[label]

@@ -288,6 +288,10 @@ class Transformer(Step):
         """Become fitted as the two sections of the JSON say, checking them and the parameters."""
         raise NotImplementedError
 
+    def _part_to_verify(self) -> "Transformer":
+        """Return what ``save`` must load again, to be sure that its whole file will load."""
+        return self
+
     def _check_alike(self, others: Sequence["Transformer"]) -> None:
         """Check that the others have this class, and parameters that allow a merge."""
         ours = self._meaning()

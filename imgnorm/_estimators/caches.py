@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, fields
 from functools import lru_cache
 from operator import attrgetter, is_
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -27,6 +27,7 @@ from imgnorm._engine.transform import Plan
 from imgnorm._estimators.step import State, Step
 
 Settings = tuple[FitSpec, Options, Backend]
+AnyStep = TypeVar("AnyStep", bound=Step)
 
 _IMMUTABLE_TYPES = frozenset([type(None), bool, int, float, str])
 # No plan reads these attributes, so an edit inside them need not be noticed.
@@ -94,10 +95,19 @@ class Run:
     functions: dict[Hashable, Callable[..., Statistics] | None] = field(default_factory=dict)
 
 
+class _Merge(NamedTuple):
+    """A merged normaliser, and what it was made from."""
+
+    merged: Step
+    params: _Snapshot  # of the normaliser that gave it its parameters
+    parts: list[Statistics]
+
+
 _snapshots: WeakKeyDictionary[Step, _Snapshot] = WeakKeyDictionary()
 _runs: WeakKeyDictionary[Step, Run] = WeakKeyDictionary()
 _locks: WeakKeyDictionary[Step, "threading.RLock"] = WeakKeyDictionary()
 _histories: WeakKeyDictionary[Step, tuple[object, History]] = WeakKeyDictionary()
+_merges: WeakKeyDictionary[Step, _Merge] = WeakKeyDictionary()
 _settings: dict[Hashable, Settings] = {}
 
 if hasattr(os, "register_at_fork"):
@@ -120,6 +130,24 @@ def cached_plan(estimator: Step, key: Hashable, build: Callable[[], Plan]) -> Pl
         plan = build()
         snapshot.plans[key] = plan
     return plan
+
+
+def cached_merge(
+    owner: Step, template: AnyStep, parts: list[Statistics], merge: Callable[[], AnyStep]
+) -> AnyStep:
+    """Return the result of ``merge``, which is called again once the template or a part changes.
+
+    Statistics never change in place, so their identity shows that, even for thousands of parts.
+    """
+    kept = _merges.get(owner)
+    if kept is not None:
+        has_same_params = type(template) is type(kept.merged) and kept.params.matches(template)
+        has_same_parts = len(parts) == len(kept.parts) and all(map(is_, parts, kept.parts))
+        if has_same_params and has_same_parts:
+            return cast(AnyStep, kept.merged)
+    merged = merge()
+    _merges[owner] = _Merge(merged, _Snapshot(template), parts)
+    return merged
 
 
 def history_of(estimator: Step, max_value: object) -> History:

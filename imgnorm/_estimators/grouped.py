@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import Enum
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, overload
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, cast, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,6 +17,7 @@ from sklearn.exceptions import NotFittedError
 from imgnorm._core import parameters
 from imgnorm._core.messages import Cure, Message, message_of
 from imgnorm._core.serialization import check_keys
+from imgnorm._core.spellings import Spellings
 from imgnorm._core.statistics import NOTHING, Statistics
 from imgnorm._core.typing import Batched, DType, Images
 from imgnorm._engine.groups import (
@@ -31,7 +32,13 @@ from imgnorm._engine.groups import (
 from imgnorm._engine.harmonize import HarmonizingPlan, Target
 from imgnorm._engine.transform import Plan
 from imgnorm._estimators.base import CHANNELS, Transformer, check_result_type, plan_of
-from imgnorm._estimators.caches import cached_plan, have_same_params, history_of, lock_of
+from imgnorm._estimators.caches import (
+    cached_merge,
+    cached_plan,
+    have_same_params,
+    history_of,
+    lock_of,
+)
 from imgnorm._estimators.learner import Learner
 from imgnorm._estimators.step import State, no_data
 from imgnorm._sources import refuse_stream
@@ -40,6 +47,23 @@ from imgnorm._sources.groups import find_groups
 
 if TYPE_CHECKING:
     from imgnorm._modules.plain import PlainNormalize
+
+
+class _DefaultRequests:
+    """Shows a fitted normaliser's request for ``groups`` to a ``FrozenEstimator`` around it.
+
+    That wrapper sees only the attribute ``_metadata_request``, which scikit-learn sets in
+    ``set_fit_request`` and the like. Until then, this stands in for it. It is no property, because
+    it must give way to what scikit-learn sets.
+    """
+
+    def __get__(self, grouped: "GroupedNormalizer | None", owner: type) -> Any:
+        if grouped is None:
+            return self
+        # With ``by``, any groups are a splitter's, and no fit is left to catch them overruling it.
+        if not grouped._members or grouped.by is not None:
+            raise AttributeError("_metadata_request")
+        return grouped._unfitted().get_metadata_routing()
 
 
 @dataclass(eq=False, repr=False)
@@ -61,7 +85,7 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
     Attributes
     ----------
     groups_ : list of str or of int
-        The labels, sorted.
+        The labels, sorted. Composed and decomposed Unicode are one label, in its first spelling.
     normalizers_ : dict
         Each group's fitted normaliser. Set parameters on ``normalizer``, not on these.
     pooled_ : normaliser
@@ -94,6 +118,7 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
     __metadata_request__partial_fit: ClassVar = {"groups": True}
     __metadata_request__transform: ClassVar = {"groups": True}
     __metadata_request__inverse_transform: ClassVar = {"groups": True}
+    _metadata_request = _DefaultRequests()
     _for_transform_too = ("groups",)
 
     def fit(
@@ -193,8 +218,11 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
             In X's own type, layout, channel order and range. Integers are rounded and clipped.
             Missing pixels keep their values, and no valid integer becomes ``nodata``.
         """
-        label = as_labels(to) if isinstance(to, str | Integral | Enum) else None
-        if label not in self._fitted_labels():
+        self._check_fitted()
+        label = None
+        if isinstance(to, str | Integral | Enum):
+            label = Spellings(self._members).match(cast(Label, as_labels(to)))
+        if label is None or label not in self._members:
             raise ValueError(
                 f"to must be one of the groups, {self.groups_!r:.200}; got {to!r:.80}."
             )
@@ -215,10 +243,11 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
         """Make a new normaliser with every group of these, each fitted on all of its data."""
         self._check_alike(others)
         parts: dict[Label, list[Learner]] = {}
+        spellings = Spellings(self._members)
         for each in (self, *others):
             each._learner()._check_alike((self._learner(),))
             for label in each._members:
-                parts.setdefault(label, []).append(each._member(label))
+                parts.setdefault(spellings.match(label), []).append(each._member(label))
         if not parts:
             raise NotFittedError("None of these normalisers has seen any data. Fit one first.")
         blank = self._learner()._unfitted()
@@ -228,10 +257,22 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
 
     @property
     def pooled_(self) -> Learner:
-        first, *others = map(self._member, self._fitted_labels())
+        """The merge of all groups. It is a copy, so an edit of it changes nothing here."""
+        return self._pooled().merge()
+
+    def _pooled(self) -> Learner:
+        """Return the merge of all groups, which is kept until they or the parameters change."""
+        self._check_fitted()
+        statistics = [member._statistics for member in self._members.values()]
+        return cached_merge(self, self.normalizer, statistics, self._merge_members)
+
+    def _merge_members(self) -> Learner:
+        """Merge the groups. They share their parameters, so those need no comparing."""
+        members = [self._member(label) for label in self._members]
         try:
-            return first.merge(*others)
-        except ValueError as error:  # this one is an AttributeError too, which dir() depends on
+            return members[0]._merge_of(members)
+        except ValueError as error:
+            # A NotFittedError is also an AttributeError, which dir() and hasattr() expect.
             cause = Message("The groups cannot be pooled. ", message_of(error))
             raise NotFittedError(cause) from None
 
@@ -245,7 +286,8 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
 
         if not parameters.check_flag("plain", plain):
             raise ValueError("The module of a GroupedNormalizer is always plain. Leave plain out.")
-        plans = self._plans(self._fitted_labels(), plan_of)
+        self._check_fitted()
+        plans = self._plans(list(self._members), plan_of)
         check_result_type(plans[0])
         pooled = [self.pooled_._plan()] if self.unknown == "pooled" else []
         return PlainNormalize([plan.formula for plan in plans + pooled], groups=self.groups_)
@@ -255,11 +297,10 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
         """Each group's fitted normaliser, in the order of ``groups_``. It is empty before a fit."""
         return vars(self).get("normalizers_", {})
 
-    def _fitted_labels(self) -> list[Label]:
-        """Return the groups' labels, or refuse before a fit."""
+    def _check_fitted(self) -> None:
+        """Check that there is at least one group."""
         if not self._members:
             raise NotFittedError("This GroupedNormalizer has no groups yet. Call fit first.")
-        return list(self._members)
 
     def _requires_fit(self) -> bool:
         return True
@@ -309,9 +350,9 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
 
         # The groups share their channels and their names, so any one of them can check X.
         was_fitted = bool(self._members)
-        reference = self._member(self.groups_[0]) if was_fitted else blank
+        reference = self._member(next(iter(self._members))) if was_fitted else blank
         like = reference._accumulator(reference._current_statistics())
-        accumulator = GroupedAccumulator(like, earlier, sample_weight)
+        accumulator = GroupedAccumulator(like, earlier, Spellings(self._members), sample_weight)
         X, accumulator.labels = find_groups(X, groups, self.by, accumulator.options)
         names = reference._measure(X, accumulator, mask, resume=was_fitted)
 
@@ -349,9 +390,11 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
     ) -> Any:
         """Apply each group's plan to its images, and then any inverse of the group ``like``."""
         refuse_stream(X)
-        first = self._member(self._fitted_labels()[0])
+        self._check_fitted()
+        first_label = next(iter(self._members))
+        first = self._member(first_label)
         X, labels = find_groups(X, groups, self.by, self._learner()._options())
-        distinct = distinct_labels(labels) or self._fitted_labels()[:1]
+        distinct = distinct_labels(labels) or [first_label]  # an empty X needs some plan too
         plans = self._plans(distinct, get_plan)
         source = first._open(X, plans[0])
         labels.check_count(source.count())
@@ -371,24 +414,38 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
         return source.apply(plan, out, next_terms)
 
     def _plans(self, labels: list[Label], get_plan: Callable[[Learner], Plan]) -> list[Plan]:
-        unseen = [label for label in labels if label not in self._members]
-        if unseen and type(unseen[0]) is not type(self.groups_[0]):
-            raise ValueError(
-                f"Group {unseen[0]!r} was not fitted: the groups are {self.groups_!r:.200}. "
-                f"Convert the labels to {type(self.groups_[0]).__name__}, as they were in fit."
-            )
-        if unseen and self.unknown != "pooled":
-            cause = f"Group {unseen[0]!r} was not fitted: the groups are {self.groups_!r:.200}. "
-            cure = Cure("unknown", "pooled")
-            raise ValueError(Message(cause, "Fit on some of its images, or ", cure, "."))
-        stand_ins = dict.fromkeys(unseen, self.pooled_) if unseen else {}
+        """Return each label's plan: that of its group, or the pooled one for an unknown label."""
+        spellings = Spellings(self._members)
+        labels = [spellings.match(label) for label in labels]
+        unknown = [label for label in labels if label not in self._members]
+        stand_ins = {}
+        if unknown:
+            self._check_may_pool(unknown[0])
+            stand_ins = dict.fromkeys(unknown, self._pooled())
+
         plans = []
         for label in labels:
             try:
-                plans.append(get_plan(stand_ins.get(label) or self._member(label)))
+                member = stand_ins[label] if label in stand_ins else self._member(label)
+                plans.append(get_plan(member))
             except ValueError as error:
                 raise ValueError(Message(f"Group {label!r}: ", message_of(error))) from None
         return plans
+
+    def _check_may_pool(self, label: Label) -> None:
+        """Check that the pooled statistics may stand in for a group that was not fitted."""
+        # Otherwise "1" would pass for a new group, where the group 1 is meant.
+        fitted_type = type(self.groups_[0])
+        has_right_type = type(label) is fitted_type
+        if has_right_type and self.unknown == "pooled":
+            return
+        cause = f"Group {label!r} was not fitted: the groups are {self.groups_!r:.200}. "
+        if not has_right_type:
+            raise ValueError(
+                f"{cause}Convert the labels to {fitted_type.__name__}, as they were in fit."
+            )
+        cure = Cure("unknown", "pooled")
+        raise ValueError(Message(cause, "Fit on some of its images, or ", cure, "."))
 
     def _build_plan(self) -> Plan:
         raise TypeError(
@@ -401,6 +458,10 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
             "Export its to_torch() with torch.onnx.export, or put one of its normalizers_ in "
             "the Pipeline."
         )
+
+    def __sklearn_clone__(self) -> "GroupedNormalizer":
+        """Clone an unfitted copy, so that the default requests are not taken for the user's."""
+        return super(GroupedNormalizer, self._unfitted()).__sklearn_clone__()
 
     def _with_state_of(self, other: "GroupedNormalizer") -> "GroupedNormalizer":
         """Return a copy with these parameters, and with what ``other``'s groups have learned."""
@@ -425,6 +486,18 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
             fitted["normalizers_"].append(member_fitted)
             internal["normalizers"].append(member_internal)
         return fitted, internal
+
+    def _part_to_verify(self) -> "GroupedNormalizer":
+        """Keep the first group, and any that were edited. The rest load just as the first does.
+
+        Reading every group back would take most of the time that saving takes.
+        """
+        members = {
+            label: member
+            for position, (label, member) in enumerate(self._members.items())
+            if position == 0 or member._is_edited()
+        }
+        return self._unfitted()._set_members(members)
 
     def _restore(self, fitted: State, internal: State) -> "GroupedNormalizer":
         """Make each group's member from its entries in the saved lists."""

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from sklearn.exceptions import NotFittedError
 
 from imgnorm._core import fit_rules, migrations, parameters, serialization
-from imgnorm._core.arrays import cache_put, form_of
+from imgnorm._core.arrays import cache_put, form_of, to_numpy
 from imgnorm._core.formula import Formula
 from imgnorm._core.messages import report
 from imgnorm._core.options import Options
@@ -116,7 +116,7 @@ class Learner(Normalizer):
         """Return the fitted state after x, by a shortcut if the last calls had such arrays.
 
         The shortcut leaves ``mean_`` and the rest to be derived on first use. Deriving them in
-        each call would take a 224×224 image 2.2 times as long.
+        each call would take a 224×224 image three times as long.
         """
         run = caches.current_run(self, self._statistics)
         form = form_of(x)
@@ -402,6 +402,17 @@ class Learner(Normalizer):
         written = read_attributes(fitted, derived, self._read_by_transform)
         return self._fitted_state() | {"n_samples_seen_": self._statistics.n_images, **written}
 
+    def _is_edited(self) -> bool:
+        """Tell whether the public attributes differ from those that the statistics give."""
+        state = vars(self)
+        expected = self._state_for(self._statistics, lazily=self._is_lazy(state))
+        for name, value in state.items():
+            if not is_fitted_name(name) or name in NAMES:
+                continue
+            if name not in expected or not _are_identical(value, expected[name]):
+                return True
+        return not expected.keys() <= state.keys()
+
     def _check_usable(self) -> None:
         """Check the parameters, and the formula too if there has been enough data for one."""
         self._accumulator()
@@ -442,3 +453,11 @@ def pixel_attributes(statistics: Statistics) -> State:
     fits_int64 = all(map(float.is_integer, counts)) and max(counts) < 2**63
     n_pixels = moments.weight.astype(np.int64 if fits_int64 else np.float64)
     return {"data_min_": minimum, "data_max_": maximum, "n_pixels_seen_": n_pixels}
+
+
+def _are_identical(a: object, b: object) -> bool:
+    """Tell whether two numbers or arrays have the same type, shape and bits."""
+    ours = to_numpy(a)
+    theirs = to_numpy(b)
+    has_same_form = ours.dtype == theirs.dtype and ours.shape == theirs.shape
+    return has_same_form and ours.tobytes() == theirs.tobytes()

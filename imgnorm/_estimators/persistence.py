@@ -53,7 +53,9 @@ def save(normalizer: Transformer, path: str | os.PathLike[str]) -> None:
     """
     try:
         document = describe(normalizer)
-        build(document)  # never write what could not be read
+        # Never write what could not be read.
+        part = normalizer._part_to_verify()
+        build(document if part is normalizer else describe(part))
     except ValueError as error:
         raise ValueError(f"Cannot save this {type(normalizer).__name__}: {error}") from None
     text = to_text({"format": "imgnorm", "version": FORMAT_VERSION, **document})

@@ -21,6 +21,9 @@ _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 # A message quotes at most this much of a file.
 _QUOTED_CHARACTERS = 20
 
+# With any option, ``json.dumps`` would make a new encoder for each of a file's many rows.
+_ENCODER = json.JSONEncoder(allow_nan=False)
+
 
 def read_json(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> object:
     """Parse a file in UTF-8, UTF-16 or UTF-32, or raise a ``ValueError`` that names it."""
@@ -97,6 +100,8 @@ def encode(value: object, name: str) -> Any:
         return [encode(item, name) for item in value]
     if isinstance(value, dict):
         return {key: encode(item, key) for key, item in value.items()}
+    if isinstance(value, np.ndarray):
+        return _encode_array(to_numpy(value), name)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if is_instance(value, "torch", "device"):
@@ -136,9 +141,11 @@ def to_text(value: object, indent: str = "") -> str:
     """
     inner = indent + "  "
     if isinstance(value, dict) and value:
-        lines = [f"{inner}{json.dumps(key)}: {to_text(item, inner)}" for key, item in value.items()]
+        lines = [
+            f"{inner}{_ENCODER.encode(key)}: {to_text(item, inner)}" for key, item in value.items()
+        ]
         return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
     if isinstance(value, list) and value and isinstance(value[0], list | dict):
         lines = [inner + to_text(item, inner) for item in value]
         return "[\n" + ",\n".join(lines) + f"\n{indent}]"
-    return json.dumps(value, allow_nan=False)
+    return _ENCODER.encode(value)

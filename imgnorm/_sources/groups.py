@@ -8,6 +8,7 @@ from typing import Any
 
 from imgnorm._core.messages import Cure, Message
 from imgnorm._core.options import Options
+from imgnorm._core.spellings import composed
 from imgnorm._engine.groups import Label, as_labels, label_cursor
 from imgnorm._engine.rows import RowCursor
 from imgnorm._io.image_files import files_for_call, storage_of
@@ -44,8 +45,9 @@ def find_groups(
     if by is None or not (ListSource.accepts(X) or StreamSource.accepts(X)):
         raise ValueError(
             "The groups are missing. Pass groups, with a label for each image; or, for records "
-            "and files, set by. A Pipeline needs metadata routing to pass groups on, and a scorer "
-            "passes none, so there use by."
+            "and files, set by. A Pipeline passes groups on only under metadata routing, and even "
+            "then cross_val_predict and scorers pass none. For those, make X a list of records "
+            "such as {'image': image, 'site': label}, and set by='site'."
         )
     return _find_groups_in_records(X, by, options)
 
@@ -98,7 +100,7 @@ def groups_in_paths(paths: list[str], by: str) -> list[Label]:
     if by == "folder":
         return _folder_names([folder_of(path) for path in paths])
     try:
-        pattern = re.compile(by)
+        pattern = re.compile(composed(by))
     except re.error as error:
         raise ValueError(f"{by!r} is not 'folder' or a regular expression: {error}.") from None
     if not pattern.groups:
@@ -108,7 +110,7 @@ def groups_in_paths(paths: list[str], by: str) -> list[Label]:
         )
     labels: list[Label] = []
     for path in paths:
-        match = pattern.search(path)
+        match = pattern.search(composed(path))  # \w would stop at a decomposed accent
         if match is None or not match[1]:
             raise ValueError(f"{by!r} finds no group in {path}. Change it, or exclude that file.")
         labels.append(match[1])
@@ -123,7 +125,7 @@ def _folder_names(folders: list[str]) -> list[Label]:
         # Not Path.resolve, so that a link keeps its own name.
         full_path = folder if is_url(folder) else os.path.abspath(folder)  # noqa: PTH100
         name = PurePath(full_path).name
-        first = first_with_name.setdefault(name, full_path)
+        first = first_with_name.setdefault(composed(name), full_path)
         if first != full_path:
             raise ValueError(
                 Message(
