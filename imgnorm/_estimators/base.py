@@ -216,6 +216,7 @@ class Transformer(Step):
         return to_display(self._plan(), self._fitted_statistics(), Y)
 
     def _onnx_conversion(self) -> "Conversion":
+        """Describe the plan for skl2onnx, which is imported only now."""
         from imgnorm._estimators.onnx_export import Normalizing
 
         return Normalizing(self._plan())
@@ -487,6 +488,7 @@ class Normalizer(Transformer):
         return copy.deepcopy(dict(ChainMap(*states)))
 
     def _saved_params(self) -> State:
+        """Return the type and any stretch as plain values."""
         params = {"dtype": parse_dtype(self.dtype, OUTPUT_TYPES)}
         if hasattr(self, "stretch"):
             params["stretch"] = self._plain_stretch()
@@ -497,10 +499,12 @@ class Normalizer(Transformer):
         return stretch_to_plain(check_stretch(self.stretch))
 
     def _saved_state(self) -> tuple[State, State]:
+        """Return the channels, and the private notes under their saved names."""
         notes = {name.removeprefix("_"): value for name, value in self._picked(self._notes).items()}
         return self._picked(CHANNELS), notes
 
     def _restore(self: Self, fitted: State, internal: State) -> Self:
+        """Take the notes from ``internal``, and let the subclass read whatever else is there."""
         internal = dict(internal)
         state = {}
         for name, kind in self._notes.items():

@@ -44,6 +44,7 @@ class ConstantNormalizer(Normalizer):
         return self._for_each_channel(self._fitted_formula().std)
 
     def _has_seen_data(self) -> bool:
+        """Tell whether ``fit`` has been called, also on images that it did not read."""
         return super()._has_seen_data() or self._takes_any_channels
 
     def _fitted_formula(self) -> Formula:
@@ -60,6 +61,7 @@ class ConstantNormalizer(Normalizer):
         return np.broadcast_to(values, n_channels)
 
     def _fitted_type(self) -> str | None:
+        """Return the integer type that ``fit`` saw, checked since it may come from a file."""
         return read_input_type(self._input_type)
 
     def _recorded(self, X: Images, resume: bool) -> State:
@@ -183,6 +185,7 @@ class FixedNormalizer(ConstantNormalizer, saved_as="FixedNormalizer"):
         return cls(**(params | overrides))
 
     def _formula(self, options: Options) -> Formula:
+        """Check the given constants, and make their formula."""
         return fixed_formula(
             options,
             mean=self.mean,
@@ -232,6 +235,7 @@ class ImageNetNormalizer(ConstantNormalizer, saved_as="ImageNetNormalizer"):
     input_order: str | None = "RGB"
 
     def _formula(self, options: Options) -> Formula:
+        """Make the formula of ImageNet's constants."""
         return _preset_formula("imagenet", options, self.max_value, self.input_order)
 
 
@@ -273,6 +277,7 @@ class VGG16MeanSubtractor(ConstantNormalizer, saved_as="VGG16MeanSubtractor"):
     input_order: str | None = "BGR"
 
     def _formula(self, options: Options) -> Formula:
+        """Make the formula of VGG16's constants."""
         return _preset_formula("vgg16", options, self.max_value, self.input_order)
 
 

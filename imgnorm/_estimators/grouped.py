@@ -303,6 +303,7 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
             raise NotFittedError("This GroupedNormalizer has no groups yet. Call fit first.")
 
     def _requires_fit(self) -> bool:
+        """Say that ``transform`` needs a fit, since that is where the groups come from."""
         return True
 
     def _learner(self) -> Learner:
@@ -448,11 +449,13 @@ class GroupedNormalizer(Transformer, saved_as="GroupedNormalizer"):
         raise ValueError(Message(cause, "Fit on some of its images, or ", cure, "."))
 
     def _build_plan(self) -> Plan:
+        """Refuse what needs one plan for all images, such as ``mean_std`` and ``to_display``."""
         raise TypeError(
             "A GroupedNormalizer has no single mean and std. Use its normalizers_ or pooled_."
         )
 
     def _onnx_conversion(self) -> NoReturn:
+        """Refuse skl2onnx, and say what to do instead."""
         raise ValueError(
             "skl2onnx cannot convert a GroupedNormalizer, because it gives a step no groups. "
             "Export its to_torch() with torch.onnx.export, or put one of its normalizers_ in "

@@ -195,10 +195,12 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
         return self._with_overrides(self.normalizer._with_state_of(fitted))
 
     def _check_columns(self, X: Images) -> None:
+        """Check a data frame against the columns that the wrapped normaliser was fitted on."""
         if hasattr(X, "columns"):
             self._inner()._check_columns(X)
 
     def _names(self, units: Units | None) -> Names:
+        """Return the names of the axes and channels that the wrapped normaliser has seen."""
         return vars(self).get("normalizer_", self.normalizer)._names(units)
 
     def _with_overrides(self, inner: Normalizer) -> Normalizer:
@@ -214,6 +216,7 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
         return {"normalizer": self._inner()}
 
     def _saved_state(self) -> tuple[State, State]:
+        """Save the count of draws. What was learned is saved with the wrapped normaliser."""
         return {}, {"n_draws": self._n_draws}
 
     def _restore(self, fitted: State, internal: State) -> "JitterNormalizer":
@@ -228,9 +231,11 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
         return self._replace_fitted({"_n_draws": n_draws} if n_draws else {})
 
     def _fitted_type(self) -> str | None:
+        """Return the type that the wrapped normaliser's inverse gives by default."""
         return self._inner()._fitted_type()
 
     def _fitted_statistics(self) -> Statistics:
+        """Return what the wrapped normaliser has learned."""
         return self._inner()._statistics
 
     def _set_inner(self, inner: Normalizer, n_draws: int = 0) -> "JitterNormalizer":
@@ -239,6 +244,7 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
         return self._replace_fitted(state | inner._picked(CHANNELS))
 
     def _with_state_of(self, other: "JitterNormalizer") -> "JitterNormalizer":
+        """Return a copy with these parameters, and with what ``other`` has learned."""
         return self._detached()._set_inner(self._inner()._with_state_of(other._inner()))
 
     def _seed(self) -> int:
@@ -287,9 +293,11 @@ class JitterNormalizer(Transformer, saved_as="JitterNormalizer"):
         return replace(plan, formula=formula)
 
     def _meaning(self) -> State:
+        """Return the parameters that must agree in a merge, which the seed need not."""
         return {name: value for name, value in super()._meaning().items() if name != "random_state"}
 
     def _requires_fit(self) -> bool:
+        """Tell whether the wrapped normaliser needs a fit before ``transform``."""
         return self._wraps_a_normalizer() and self.normalizer._requires_fit()
 
     def __sklearn_is_fitted__(self) -> bool:

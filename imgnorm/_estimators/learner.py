@@ -155,9 +155,11 @@ class Learner(Normalizer):
         return self
 
     def _requires_fit(self) -> bool:
+        """Say that ``transform`` needs a fit first."""
         return True
 
     def _units(self) -> Units:
+        """Return the units from the parameters alone, since there may be no formula yet."""
         return self._fit_spec().units
 
     def _settings(self) -> caches.Settings:

@@ -302,6 +302,7 @@ class ImagePadder(Step):
         return max(height, least[0]), max(width, least[1])
 
     def _onnx_conversion(self) -> NoReturn:
+        """Refuse skl2onnx, and say what to do instead."""
         raise ValueError(
             "skl2onnx cannot convert an ImagePadder, because a graph takes images of one size, as "
             "an exported to_torch() module does. Pad them first, and convert the later steps."

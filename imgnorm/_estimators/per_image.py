@@ -176,6 +176,7 @@ class PerImageNormalizer(Normalizer, saved_as="PerImageNormalizer"):
         return restored
 
     def _module(self, plain: bool) -> Any:
+        """Make the torch module. It takes no mask, so report a fit that had one."""
         check_no_mask_is_due(self, "a module")
         return super()._module(plain)
 

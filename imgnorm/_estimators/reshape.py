@@ -81,6 +81,7 @@ class Flatten(Step, gives_rows=True):
         return np.asarray(names, dtype=object)
 
     def _onnx_conversion(self) -> "Conversion":
+        """Describe the reshaping for skl2onnx, which is imported only now."""
         from imgnorm._estimators.onnx_export import Reshaping
 
         return Reshaping(self._row_shape_in_graph)
@@ -135,6 +136,7 @@ class Unflatten(Step):
         return _flattened(_as_batch(X))
 
     def _onnx_conversion(self) -> "Conversion":
+        """Describe the reshaping for skl2onnx, which is imported only now."""
         from imgnorm._estimators.onnx_export import Reshaping
 
         return Reshaping(self._image_shape_in_graph)
