@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import joblib
 import numpy as np
@@ -48,7 +49,9 @@ def run(options: Namespace) -> str:
         first, *others = parts.values()
         normalizer = first.merge(*others).set_params(by=options.by)
     elif options.sample:
-        images = {path: one for part in parts.values() for path, one in part.normalizers_.items()}
+        images: dict[Any, Any] = {}  # each file's own ZNormalizer, by its path
+        for part in parts.values():
+            images |= part.normalizers_
         normalizer = _merged(images)
     else:
         normalizer = _merged(parts)

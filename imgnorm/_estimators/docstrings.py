@@ -49,7 +49,7 @@ def with_shared_parameters(cls: type) -> str | None:
         return cls.__doc__
     before, _, after = cls.__doc__.partition(_PLACEHOLDER)
 
-    lines = []
+    lines: list[str] = []
     for entry in re.split(r"\n(?=\w)", _SHARED_PARAMETERS):  # each starts on an unindented line
         name = entry.split()[0]
         if hasattr(cls, name) and f" {name} : " not in before:

@@ -406,7 +406,7 @@ class Learner(Normalizer):
 
     def _is_edited(self) -> bool:
         """Tell whether the public attributes differ from those that the statistics give."""
-        state = vars(self)
+        state = self.__dict__
         expected = self._state_for(self._statistics, lazily=self._is_lazy(state))
         for name, value in state.items():
             if not is_fitted_name(name) or name in NAMES:

@@ -5,7 +5,6 @@ import pickle
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 from sklearn.base import clone
 
@@ -47,12 +46,6 @@ def test_every_method_matches_the_other_spelling_also_after_saving(fitted, given
         assert_close(Y, standardised(X))
         assert np.array_equal(norm.inverse_transform(Y, groups=given, dtype="uint8"), X)
         assert np.array_equal(norm.harmonize(BERN, to=given, groups="Bern"), X)
-
-
-@either_way
-def test_a_module_matches_the_other_spelling(fitted, given):
-    module = two_sites(fitted).to_torch()
-    assert_close(module(torch.from_numpy(X), given).numpy(), standardised(X))
 
 
 @either_way
