@@ -39,7 +39,7 @@ _BARELY_SUPPORTED = (torch.uint16, torch.uint32, torch.uint64)
 _FOR_EVERY_TYPE = {
     "clone", "contiguous", "reshape", "flatten", "cat", "concatenate", "stack", "flip", "numpy",
     "int", "long", "bool", "empty_like", "new_empty", "new_empty_strided", "zeros_like",
-    "new_zeros", "eq", "ne", "__eq__", "__ne__",
+    "new_zeros", "eq", "ne", "__eq__", "__ne__", "requires_grad_",
 }  # fmt: skip
 
 # The storages that count as the device's, by address. Views share them, and they outlast a test, as

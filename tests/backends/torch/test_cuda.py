@@ -1,13 +1,21 @@
 """What only a real GPU can show. The tests that take ``backend`` run there too."""
 
+import gc
+
 import joblib
 import numpy as np
 import pytest
 import torch
 
-from imgnorm import ImageNetNormalizer, JitterNormalizer, PerImageNormalizer, ZNormalizer
+from imgnorm import (
+    ImageNetNormalizer,
+    JitterNormalizer,
+    PerImageNormalizer,
+    QuantileNormalizer,
+    ZNormalizer,
+)
 from imgnorm._backends.torch import devices
-from tests import every_backend, processes
+from tests import every_backend, map_oracle, processes
 from tests.oracle import assert_close, assert_exact_statistics, imagenet, standardised
 
 pytestmark = pytest.mark.cuda
@@ -76,6 +84,21 @@ def test_a_cuda_graph(X, x):
     static.copy_(x)
     graph.replay()
     assert_close(y.cpu().numpy(), imagenet(X))
+
+
+def test_a_cuda_graph_keeps_the_tables_of_a_normaliser_that_is_gone(X, x):
+    norm = QuantileNormalizer(n_quantiles=17).fit(X)
+    graph = torch.cuda.CUDAGraph()
+    norm.transform(x)
+    with torch.cuda.graph(graph):
+        y = norm.transform(x)
+    del norm
+    gc.collect()
+    # These would take the tables' memory, if it had been freed.
+    others = [torch.zeros(3, 17, dtype=torch.float64, device="cuda") for _ in range(64)]
+    graph.replay()
+    del others
+    assert_close(y.cpu().numpy(), map_oracle.to_uniform(X, X, 17))
 
 
 def test_a_captured_module_follows_its_state_dict(X, x):

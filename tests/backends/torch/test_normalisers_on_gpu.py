@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torchvision import tv_tensors
 
 from imgnorm import (
     GroupedNormalizer,
@@ -131,6 +132,20 @@ def test_an_array_that_is_sent_to_the_device(gpu, name):
     check(norm.fit_transform(X.astype(np.uint16)), RECIPES[name].formula(X, X, 65535))
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype"), cases([*INVERTIBLE, "fixed"], ["uint8", "uint16", "uint32", "float16"])
+)
+def test_a_plain_module(gpu, name, dtype):
+    recipe = RECIPES[name]
+    X = images(dtype, recipe.brightest_float)
+    x = gpu.put(X, dtype)
+    norm = recipe.make().fit(x)
+    if name == "jitter":  # which a plain module cannot do
+        norm.set_params(max_contrast=0, max_illumination=0)
+    module = norm.to_torch(plain=True).to(gpu.device)
+    check(gpu.warm_result(module, x), recipe.formula(X, X, BRIGHTEST.get(dtype)), dtype)
+
+
 @pytest.mark.parametrize(("name", "dtype"), cases(INVERTIBLE, ["uint8", "uint16", "float32"]))
 def test_an_inverse(gpu, name, dtype):
     X = images(dtype, RECIPES[name].brightest_float)
@@ -194,6 +209,12 @@ def test_groups(gpu, name, dtype):
     expected = by_group(name, X)
     norm = GroupedNormalizer(RECIPES[name].make()).fit(x, groups=GROUPS)
     check(gpu.warm_result(norm.transform, x, groups=GROUPS), expected, dtype)
+    if dtype == "float64":  # the module's buffers are float32
+        return
+    module = norm.to_torch().to(gpu.device)
+    check(gpu.warm_result(module, x, gpu.put(GROUPS == "north", "int64")), expected, dtype)
+    check(gpu.warm_result(module, x, GROUPS.tolist()), expected, dtype)
+    check(gpu.warm_result(module, x[1:3], "east"), expected[1:3], dtype)
 
 
 @pytest.mark.parametrize("name", ["z", "mean_image", "z_log1p", "quantiles", "whitened"])
@@ -261,3 +282,11 @@ def test_lists_and_padded_batches(gpu):
     padded = gpu.warm_result(lambda: collate([x[0], x[1, :, :3]]).images)
     expected[1, :, 3:] = 0
     check(padded, expected[:2])
+
+
+def test_a_sample_of_torchvision(gpu):
+    X = images("uint16")
+    x = gpu.put(X, "uint16")
+    module = ZNormalizer().fit(x).to_torch().to(gpu.device)
+    sample = (tv_tensors.Image(x), tv_tensors.Mask(x[:, 0]))
+    check(gpu.warm_result(lambda: module(*sample)[0]), RECIPES["z"].formula(X, X, None))

@@ -41,6 +41,7 @@ def test_devices_cannot_be_mixed(gpu):
         np.asarray(x)
 
 
+@pytest.mark.parametrize("gpu", ["pretend-plain"], indirect=True)  # a later torch may add indexing
 @pytest.mark.parametrize("dtype", ["uint16", "uint32", "uint64"])
 def test_wide_unsigned_types_can_be_moved_and_converted_but_not_indexed(gpu, dtype):
     x = gpu.put(VALUES, dtype)
