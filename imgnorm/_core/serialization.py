@@ -38,7 +38,7 @@ _KEYS_OF_PARTS = {
 }
 
 _INPUT_TYPES = ("uint8", "uint16", "int32", "int64")  # those that max_value="auto" takes
-# A histogram of bytes stays readable. A longer one is packed, which makes it far smaller.
+# In JSON, a histogram of bytes stays readable. A longer one is packed, which makes it far smaller.
 _LONGEST_PLAIN_TABLE = 256
 _PACKED_TYPES = ("<u1", "<u2", "<u4", "<f8")
 # bfloat16, the coarsest type that a checkpoint is cast to, rounds by less than this share.
@@ -127,15 +127,15 @@ def require(condition: object, rule: str) -> None:
 # Writing statistics
 
 
-def statistics_to_plain(statistics: Statistics, *, packed: bool = False) -> Plain:
-    """Return the saved form of statistics. If ``packed``, long tables of counts become text."""
+def statistics_to_plain(statistics: Statistics, *, for_json: bool = False) -> Plain:
+    """Return the saved form of statistics. Tables of counts are packed: as text, or as bytes."""
     parts: Plain = {}
     for name, keys in _KEYS_OF_PARTS.items():
         part = getattr(statistics, name)
         if part is not None:
             parts[name] = dict(zip(keys, part, strict=True))
     if statistics.histogram is not None:
-        tables = [table_to_plain(table, packed) for table in statistics.histogram.channels]
+        tables = [table_to_plain(table, for_json) for table in statistics.histogram.channels]
         parts["histogram"] = {"channels": tables, "divisor": statistics.histogram.divisor}
     return {
         "n_images": statistics.n_images,
@@ -149,18 +149,18 @@ def statistics_to_plain(statistics: Statistics, *, packed: bool = False) -> Plai
     }
 
 
-def table_to_plain(table: Counts, packed: bool = False) -> Plain:
+def table_to_plain(table: Counts, for_json: bool = False) -> Plain:
     """Return the saved form of one channel's histogram."""
     padding = _count_unused_bits(table.keys)
     keys = table.keys >> padding
     bits = {"shift": table.shift, "padding": padding}
-    if not packed or len(keys) <= _LONGEST_PLAIN_TABLE:
+    if len(keys) == 0 or (for_json and len(keys) <= _LONGEST_PLAIN_TABLE):
         return {"keys": keys, "weights": table.weights, **bits}
     steps = np.diff(keys, prepend=keys[0])  # These are small, and so pack well.
     return {
         "first_key": int(keys[0]),
-        "key_steps": _pack(steps),
-        "weights": _pack(table.weights),
+        "key_steps": _pack(steps, for_json),
+        "weights": _pack(table.weights, for_json),
         **bits,
     }
 
@@ -175,14 +175,16 @@ def _count_unused_bits(keys: np.ndarray) -> int:
     return lowest_used_bit.bit_length() - 1
 
 
-def _pack(values: np.ndarray) -> dict[str, str]:
-    """Write numbers as text: in the narrowest type that is exact, deflated, and in base 64."""
+def _pack(values: np.ndarray, as_text: bool) -> Plain:
+    """Deflate numbers in the narrowest type that is exact. As text, they are in base 64."""
     with np.errstate(invalid="ignore"):
         dtype = next(each for each in _PACKED_TYPES if (values.astype(each) == values).all())
     # Take the first bytes of all the numbers, and then the second, since high bytes are alike.
     planes = values.astype(dtype).view(np.uint8).reshape(len(values), -1).T
     deflated = zlib.compress(planes.tobytes(), level=1)
-    return {"type": dtype, "packed": base64.b64encode(deflated).decode()}
+    if as_text:
+        return {"type": dtype, "packed": base64.b64encode(deflated).decode()}
+    return {"type": dtype, "packed": deflated}
 
 
 # Reading statistics
@@ -342,8 +344,11 @@ def _unpack(fields: Plain, max_length: int) -> np.ndarray:
         if set(fields) != {"type", "packed"} or fields["type"] not in _PACKED_TYPES:
             raise ValueError("it needs a type and its packed text")
         dtype = np.dtype(fields["type"])
+        deflated = fields["packed"]
+        if not isinstance(deflated, bytes):
+            deflated = base64.b64decode(deflated)
         inflater = zlib.decompressobj()
-        data = inflater.decompress(base64.b64decode(fields["packed"]), max_bytes + 1)
+        data = inflater.decompress(deflated, max_bytes + 1)
         if not inflater.eof:
             raise ValueError("it is cut short, or too long")
         planes = np.frombuffer(data, np.uint8).reshape(dtype.itemsize, -1)

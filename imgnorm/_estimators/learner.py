@@ -372,7 +372,7 @@ class Learner(Normalizer):
         self._current_statistics()  # for its check
         fitted |= {name: value for name, value in state.items() if is_fitted_name(name)}
 
-        plain = serialization.statistics_to_plain(self._statistics, packed=True)
+        plain = serialization.statistics_to_plain(self._statistics, for_json=True)
         internal: State = {"learned_with": dict(self._learned_with)}
         # The rest of the statistics follows from the parameters and the attributes.
         for name in ("grey", "depths", "scales", "input_type", "statistics"):

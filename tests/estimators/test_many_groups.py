@@ -1,14 +1,16 @@
 """Many groups stay cheap to use and to save. Work is counted, since times would be noisy."""
 
+import copy
 import gc
 import pickle
 import weakref
 
+import joblib
 import numpy as np
 import pytest
 
 import imgnorm
-from imgnorm import GroupedNormalizer, ZNormalizer
+from imgnorm import GroupedNormalizer, RobustNormalizer, ZNormalizer
 from imgnorm._core.statistics import Statistics
 from tests.oracle import assert_close
 from tests.recipes import RECIPES
@@ -101,3 +103,15 @@ def test_a_bad_edit_of_any_group_stops_the_saving(norm, tmp_path, name, value, w
     with pytest.raises(ValueError, match=f"Cannot save.*{name}"):
         imgnorm.save(norm, tmp_path / "norm.json")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint16"])
+def test_a_pickle_of_histograms_is_no_larger_than_their_json(rng, tmp_path, dtype):
+    x = rng.normal(9000, 900, (2, 3, 100, 100)).astype(dtype)
+    norm = GroupedNormalizer(RobustNormalizer()).fit(x, groups=[0, 1])
+    imgnorm.save(norm, tmp_path / "norm.json")
+    joblib.dump(norm, tmp_path / "norm.joblib")
+    assert (tmp_path / "norm.joblib").stat().st_size <= (tmp_path / "norm.json").stat().st_size
+    for loaded in (joblib.load(tmp_path / "norm.joblib"), copy.deepcopy(norm)):
+        loaded.partial_fit(x[1:], groups=0)
+        assert_close(loaded.normalizers_[0].center_, np.median(x.astype("f8"), (0, 2, 3)), 1e-9)
