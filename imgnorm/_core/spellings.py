@@ -13,6 +13,11 @@ def composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def decomposed(text: str) -> str:
+    """Return the text in Unicode's decomposed form, NFD."""
+    return unicodedata.normalize("NFD", text)
+
+
 class Spellings:
     """Gives all the spellings of a label the one that was known or met first.
 

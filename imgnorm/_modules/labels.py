@@ -1,8 +1,22 @@
 """Turning the labels that a grouped module is called with into positions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from imgnorm._core.spellings import composed, decomposed
 from imgnorm._engine.groups import Label, as_labels
+
+
+def index_of_labels(labels: Sequence[Label]) -> dict[Label, int]:
+    """Map each label to its position, and after those, its other spellings in Unicode.
+
+    They are worked out now, because torch.compile could not follow that in a call.
+    """
+    positions = {label: position for position, label in enumerate(labels)}
+    for position, label in enumerate(labels):
+        if isinstance(label, str):
+            positions.setdefault(composed(label), position)
+            positions.setdefault(decomposed(label), position)
+    return positions
 
 
 def positions_of(
@@ -31,7 +45,8 @@ def _position_of(label: Label, positions: Mapping[Label, int], pooled_position: 
     """Return one label's position, or that of the pooled statistics for an unknown label."""
     if label in positions:
         return positions[label]
-    known = list(positions)
+    n_groups = max(positions.values()) + 1
+    known = list(positions)[:n_groups]  # without the other spellings
     if type(label) is not type(known[0]):  # Otherwise "1" would pass for a group that is not 1.
         raise ValueError(
             f"Got the label {label!r:.80}, but this module's groups are {known!r:.200}. Convert "

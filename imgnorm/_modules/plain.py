@@ -21,7 +21,7 @@ from imgnorm._engine.groups import Label, as_labels
 from imgnorm._modules import compatibility
 from imgnorm._modules import plain_steps as steps
 from imgnorm._modules.checkpoint import SavedModule, Tensors
-from imgnorm._modules.labels import positions_of
+from imgnorm._modules.labels import index_of_labels, positions_of
 from imgnorm._modules.plain_constants import constants_of, find_obstacle, map_of
 from imgnorm._modules.settings import Settings, check_groups
 
@@ -298,8 +298,7 @@ class PlainNormalize(SavedModule):
 
     def _index_groups(self) -> None:
         """Note each label's position, so that a call need not search for it."""
-        labels = self._settings.groups or ()
-        self._positions = {label: position for position, label in enumerate(labels)}
+        self._positions = index_of_labels(self._settings.groups or ())
 
     def _adopt_checkpoint(self, arrays: Tensors, saved: Settings | None, n_draws: int) -> None:
         if not arrays:

@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from sklearn.base import clone
 
@@ -46,6 +47,16 @@ def test_every_method_matches_the_other_spelling_also_after_saving(fitted, given
         assert_close(Y, standardised(X))
         assert np.array_equal(norm.inverse_transform(Y, groups=given, dtype="uint8"), X)
         assert np.array_equal(norm.harmonize(BERN, to=given, groups="Bern"), X)
+
+
+@either_way
+def test_a_module_matches_the_other_spelling(fitted, given):
+    module = two_sites(fitted).to_torch()
+    compiled = torch.compile(module, fullgraph=True, backend="eager")
+    for call in (module, compiled):
+        assert_close(call(torch.from_numpy(X), given).numpy(), standardised(X))
+        pooled = standardised(np.concatenate([X, BERN]))[:4]
+        assert_close(call(torch.from_numpy(X), "Gen\u00e8ve").numpy(), pooled)
 
 
 @either_way
