@@ -8,7 +8,6 @@ from sklearn.exceptions import NotFittedError
 
 import imgnorm
 from imgnorm import MeanImageSubtractor, write_mean_image
-from tests.io.test_dicom import scan
 from tests.oracle import assert_close, from_nchw, to_nchw
 
 BYTES_TOLERANCE = 2e-5  # of float32 results as large as 255
@@ -110,6 +109,8 @@ def test_pixel_that_was_never_valid_takes_the_mean_of_its_channel(backend, X):
 
 @pytest.mark.parametrize("params", [{}, {"fill_value": 0}])
 def test_padding_that_every_dicom_file_has_gives_finite_results(tmp_path, rng, params):
+    from tests.io.test_dicom import scan  # .ci/gpu imports this file, and has no DICOM packages
+
     slices = rng.integers(0, 1000, (4, 1, 6, 7), dtype=np.int16)
     slices[..., 0] = -2000
     folder = tmp_path / "series"
