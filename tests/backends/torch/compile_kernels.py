@@ -71,7 +71,7 @@ def forms():
         "NHWC to NCHW": transform(last, output_layout="NCHW"),
         "bands": transform(bands),
         "huge": lambda: fixed.transform(torch.empty((1, 1, 2**15, 2**15 + 1), dtype=torch.uint8)),
-        "masked": transform(masked, nodata=0, fill_value=1, dtype="uint8"),
+        "masked": transform(masked, nodata=0, fill_value=1, dtype="uint8", on_mismatch="ignore"),
         "one pixel": transform(x[:1, :1, :1, :1]),
         "buffers": bind_terms(
             [*torch.ones(4, 3).double(), x[0].double()], 255.0, 1 / 255, torch.float32
@@ -116,6 +116,7 @@ def describe(binary):
 
 def main(pattern=""):
     def compile_for_each_target(kernel, *arguments, grid, warmup, **options):
+        launched.add(form)
         for capability in (80, 90):
             target = GPUTarget("cuda", capability, 32)
             driver.set_active(
@@ -132,12 +133,14 @@ def main(pattern=""):
                 print(json.dumps(facts | describe(binary)), flush=True)
 
     seen = set()
+    launched = set()
     run, triton.JITFunction.run = triton.JITFunction.run, compile_for_each_target
     fused.DEVICE_TYPES = ("cpu",)
     for form, launch in forms().items():
         if re.search(pattern, form):
             with suppress(ValueError):  # no kernel has filled the table
                 launch()
+            assert form in launched, f"{form!r} was refused before it reached a kernel"
 
 
 if __name__ == "__main__":
