@@ -75,12 +75,12 @@ def is_tracked(*tensors: Array) -> bool:
     return False
 
 
-def is_onnx_export() -> bool:
-    """Tell whether one of torch's two ONNX exporters is recording the operations."""
+def is_exporting() -> bool:
+    """Tell whether torch.jit.trace or torch.export is recording a graph, which may go to ONNX."""
     torch = sys.modules["torch"]
-    if not (torch.compiler.is_compiling() or torch._C._is_tracing()):
-        return False
-    return not torch.compiler.is_dynamo_compiling() and torch.onnx.is_in_onnx_export()
+    if torch.compiler.is_compiling():  # which is true under torch.export too
+        return not torch.compiler.is_dynamo_compiling()
+    return torch._C._is_tracing()
 
 
 def is_plain_subclass(tensor: Array) -> bool:

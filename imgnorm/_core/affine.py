@@ -205,8 +205,11 @@ def _cast(array: Array, real: Any) -> Array:
 
 def _round(array: Array, real: Any) -> tuple[Array, Array]:
     """Split an array into the nearest values of type ``real`` and the rest, in its own type."""
-    # The clip changes nothing, but stops torch.compile from cancelling the two casts.
-    rounded = _cast(_cast(array, real).clip(-math.inf, math.inf), array.dtype)
+    narrow = _cast(array, real)
+    if not isinstance(narrow, np.ndarray):
+        # This changes nothing, but stops torch.compile from cancelling the two casts.
+        narrow = narrow.clamp(-math.inf, math.inf)
+    rounded = _cast(narrow, array.dtype)
     return rounded, array - rounded
 
 

@@ -60,7 +60,7 @@ class ExactModule(torch.nn.Module):
             self._originals = self._originals | {name: _Original(tensor)}
 
     def _hold_originals(self) -> None:
-        """Take the buffers as they are now for the exact ones."""
+        """Remember the buffers' present values, so that a later cast can be undone."""
         originals = {}
         for name, buffer in self._buffers.items():
             if buffer is None:

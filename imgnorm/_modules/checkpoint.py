@@ -32,7 +32,7 @@ class SavedModule(ExactModule):
         raise NotImplementedError
 
     def _adopt_assigned_settings(self, saved: Settings) -> None:
-        """Check and take the settings that a loader assigns, apart from the arrays."""
+        """Check and take a checkpoint's settings, from a loader that assigns buffers one by one."""
         raise NotImplementedError
 
     def _arrays(self) -> Tensors:

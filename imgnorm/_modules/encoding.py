@@ -65,6 +65,7 @@ def decode(tensor: torch.Tensor, arrays: Mapping[str, torch.Tensor]) -> Settings
 
 def _verified_text(values: np.ndarray) -> bytes:
     """Return the JSON among a tensor's values, if its checksum is right."""
+    # The version is inside the JSON, so try where the JSON ends now, and where it used to end.
     for n_numbers in (_N_NUMBERS, migrations.N_NUMBERS_AFTER_SETTINGS):
         with np.errstate(invalid="ignore"):  # A NaN fails the checksum, which says more.
             data = np.rint(values[:-n_numbers]).astype(np.uint8).tobytes()

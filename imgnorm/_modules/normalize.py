@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_leaves
 from imgnorm._backends.backend import Backend
 from imgnorm._backends.host import (
     is_capturing,
-    is_onnx_export,
     is_plain_subclass,
     is_tracked,
     like_subclass,
@@ -229,7 +228,7 @@ class Normalize(StatisticsModule):
                 history=self._plans.history,  # torch.compile could not make a new one.
             )
 
-        if not jitters and is_onnx_export() and torch.jit.is_tracing():
+        if not jitters and torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
             return trace_with_constants(lambda: make_plan(self._formula_on_host(default_type)), x)
         plan = make_plan(self._formula(default_type))
         batch = Batch(x, axes_of(x.shape, plan.source_layout, table=True, single=True))

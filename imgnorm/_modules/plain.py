@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from imgnorm._backends.host import is_onnx_export
+from imgnorm._backends.host import is_exporting
 from imgnorm._backends.torch import curves
 from imgnorm._core.arrays import IMAGE_TYPES, INTEGER_RANGES, to_numpy
 from imgnorm._core.chain import Chain
@@ -168,7 +168,7 @@ class PlainNormalize(SavedModule):
                 self._undo_cast()
             centre = self._buffers["centre"]  # This is quicker than the attribute.
             gain = self._buffers["gain"]
-            if is_onnx_export():
+            if is_exporting():
                 # ONNX Runtime's quantisation rounds both factors of a product to 8 bits, with one
                 # step for all channels. It leaves a quotient alone.
                 divides = True
@@ -177,13 +177,18 @@ class PlainNormalize(SavedModule):
                 index = self._positions_for(index, x)
 
         positions = self._rows_of(index) if self._is_grouped else None  # type: ignore[arg-type]
+        if self._is_auto or self._is_grouped:
+            centre = self._pick(centre, x, positions)
+            gain = self._pick(gain, x, positions)
+
         pixels = self._in_model_order(x)
-        y = self._through_curves(pixels, x, positions)
-        y = y - self._pick(centre, x, positions)
+        y = pixels
+        if self.divisor is not None or self.levels is not None:
+            y = self._through_curves(y, x, positions)
+        y = y - centre
         if self.matrix is not None:
             matrix = self._of_groups(self.matrix, positions)
             y = steps.mixed(y, matrix, self._channel_axis, len(self._axes))
-        gain = self._pick(gain, x, positions)
         y = y / gain if divides else y.mul_(gain)
         if self.bias is not None:
             y = y.add_(self._pick(self.bias, x, positions))

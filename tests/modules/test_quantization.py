@@ -19,10 +19,16 @@ X = np.random.default_rng(0).integers(0, [[[256]], [[60]], [[8]]], (32, 3, 8, 8)
 x = torch.from_numpy(X)
 
 
-def exported(model, dynamo, example=x):
+def exported(model, dynamo, example=x, records_first=False):
+    """With ``records_first``, the exporter gets a graph that torch has made beforehand."""
+    model.eval()
+    if records_first:
+        model = (
+            torch.export.export(model, (example,)) if dynamo else torch.jit.trace(model, example)
+        )
     if dynamo:
-        return torch.onnx.export(model.eval(), (example,), dynamo=True, verbose=False).model_proto
-    torch.onnx.export(model.eval(), (example,), file := io.BytesIO(), dynamo=False)
+        return torch.onnx.export(model, (example,), dynamo=True, verbose=False).model_proto
+    torch.onnx.export(model, (example,), file := io.BytesIO(), dynamo=False)
     return onnx.load_from_string(file.getvalue())
 
 
@@ -81,11 +87,11 @@ class OneBatch(quantization.CalibrationDataReader):
         return next(self.batches, None)
 
 
-def error_of_int8(normalize, dynamo, path):
+def error_of_int8(normalize, dynamo, path, records_first=False):
     """Return how far a small network's int8 results are from its float ones, in their own std."""
     torch.manual_seed(0)
     layers = [torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU(), torch.nn.Conv2d(8, 4, 3)]
-    graph = exported(torch.nn.Sequential(normalize, *layers), dynamo)
+    graph = exported(torch.nn.Sequential(normalize, *layers), dynamo, records_first=records_first)
     floats = run(graph)
     # With weights of a full 8 bits, the sums saturate on processors that lack VNNI.
     quantization.quantize_static(
@@ -96,14 +102,15 @@ def error_of_int8(normalize, dynamo, path):
     return (run(quantized) - floats).std() / floats.std()
 
 
+@pytest.mark.parametrize("records_first", [False, True])
 @pytest.mark.parametrize("dynamo", [False, True])
-def test_int8_is_as_good_as_behind_a_normalisation_by_hand(dynamo, tmp_path):
+def test_int8_is_as_good_as_behind_a_normalisation_by_hand(dynamo, records_first, tmp_path):
     path = tmp_path / "int8.onnx"
     by_hand = error_of_int8(ByHand(), dynamo, path)
     assert by_hand < 0.05
     for plain in (False, True):
         module = ZNormalizer().fit(X).to_torch(plain=plain)
-        assert error_of_int8(module, dynamo, path) < 1.05 * by_hand
+        assert error_of_int8(module, dynamo, path, records_first) < 1.05 * by_hand
 
 
 def test_int8_is_as_good_behind_each_images_own_statistics(tmp_path):

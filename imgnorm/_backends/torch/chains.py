@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from imgnorm._backends.host import is_onnx_export, is_tracked, view_as_array
+from imgnorm._backends.host import is_exporting, is_tracked, view_as_array
 from imgnorm._backends.torch import curves, devices, plain
 from imgnorm._backends.torch.operations import apply_tracked
 from imgnorm._core.arrays import Array, type_name
@@ -135,7 +135,7 @@ def _as_rows(x: torch.Tensor) -> torch.Tensor:
 def _as_images(rows: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """Undo ``_as_rows``, to the shape and the memory order of ``like``."""
     images = rows.reshape(like.transpose(0, 1).shape).transpose(0, 1)
-    if is_onnx_export():  # ONNX has no memory order, and no operator for this copy
+    if is_exporting():  # ONNX has no memory order, and no operator for this copy
         return images
     return torch.empty_like(like).copy_(images)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from imgnorm._backends.host import is_onnx_export, view_as_array
+from imgnorm._backends.host import is_exporting, view_as_array
 from imgnorm._backends.torch import devices
 from imgnorm._backends.torch.devices import Terms, widest_float
 from imgnorm._core import arrays
@@ -42,7 +42,7 @@ def apply(pixels: Pixels, affine: Affine, terms: Terms, target: str) -> torch.Te
         image_remainder = image[1]
     if affine.centre_image is not None:
         y = (y - image_rounded) - image_remainder
-    y = y / torch.div(1.0, gain) if is_onnx_export() else y * gain
+    y = y / torch.div(1.0, gain) if is_exporting() else y * gain
     y = y + bias
     if affine.bias_image is not None:
         y = (y + image_remainder) + image_rounded
@@ -67,7 +67,7 @@ def _reorder(x: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
     if order == tuple(range(len(order)))[::-1]:
         return x.flip(1)
     reordered = torch.stack([x[:, channel] for channel in order], 1)
-    if is_onnx_export():  # ONNX has no memory format, and no operator for this copy
+    if is_exporting():  # ONNX has no memory format, and no operator for this copy
         return reordered
     return torch.empty_like(x).copy_(reordered)
 
