@@ -98,11 +98,20 @@ class PerImageCollector(_Collector):
         if self._should_check(batch.values):
             check_finite_on_device(measured, batch.name)
             if self.options.on_mismatch != "ignore":
-                report(self.options.on_mismatch, _find_mismatch(pixels, measured, batch.name))
+                extremes = self._input_extremes(pixels, measured)
+                report(self.options.on_mismatch, _find_mismatch(pixels, extremes, batch.name))
             self._record_check(batch.values)
         elif self.options.on_mismatch == "raise":
-            measured = _with_nan_for_mismatches(pixels, measured)
+            extremes = self._input_extremes(pixels, measured)
+            measured = _with_nan_for_mismatches(pixels, extremes, measured)
         self._parts.append(measured)
+
+    def _input_extremes(self, pixels: Pixels, measured: PerImageScaling) -> PerImageScaling:
+        """Return statistics from before any stretch, in which a marker still has its own value."""
+        if self._plan.formula.stretch is None:
+            return measured
+        nodata = self.options.nodata_in(type_name(pixels.values))
+        return self.backend.per_image_scaling(pixels, nodata, _EXTREMES)
 
     def skip(self) -> None:
         self._parts.append(None)
@@ -177,9 +186,11 @@ def _history_key(x: Array) -> tuple[str, str]:
     return "with a mask", type_name(x)
 
 
-def _with_nan_for_mismatches(pixels: Pixels, measured: PerImageScaling) -> PerImageScaling:
+def _with_nan_for_mismatches(
+    pixels: Pixels, extremes: PerImageScaling, measured: PerImageScaling
+) -> PerImageScaling:
     """Give NaN to the images that ``_find_mismatch`` would report, without waiting for them."""
-    is_spoiled = mismatch.show_unmarked_nodata(measured.low, measured.high).any(1, keepdim=True)
+    is_spoiled = mismatch.show_unmarked_nodata(extremes.low, extremes.high).any(1, keepdim=True)
     if pixels.valid is not None:
         other_axes = tuple(range(1, pixels.valid.ndim))
         is_spoiled |= ~pixels.valid.any(other_axes)[:, None]

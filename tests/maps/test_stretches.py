@@ -263,3 +263,14 @@ def test_the_gradient_of_a_root_is_finite_at_zero():
     x = torch.tensor([0.0, 4.0]).reshape(1, 1, 1, 2).requires_grad_()
     FixedNormalizer(stretch="sqrt").transform(x).sum().backward()
     assert x.grad.ravel().tolist() == [0, 0.25]
+
+
+def test_a_marker_under_a_mask_is_found_although_it_is_stretched(rng):
+    X = rng.normal(0, 50, (2, 1, 8, 8))
+    X[1, 0, 0] = -9999
+    mask = np.ones(X.shape, bool)
+    with pytest.raises(ValueError, match="nodata=-9999"):
+        PerImageNormalizer(stretch="asinh").transform(X, mask=mask)
+    Y = PerImageNormalizer(stretch="asinh", nodata=-9999).transform(X, mask=mask)
+    stretched = np.arcsinh(X[1, 0, 1:])
+    np.testing.assert_allclose(Y[1, 0, 1:], (stretched - stretched.mean()) / stretched.std())
