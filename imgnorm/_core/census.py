@@ -35,8 +35,9 @@ class Category(Enum):
     INTEGERS = auto()
     DIM = auto()  # a picture in 0..1
     BRIGHT = auto()  # with a mean far beyond 0..1
-    BETWEEN = auto()  # beyond 0..1, but not bright
-    BLANK = auto()  # black, flat, of zeros and ones, or mostly negative
+    CENTRED = auto()  # small and partly negative, as a picture in -1..1 or a standardised one is
+    BETWEEN = auto()  # beyond 0..1, but neither bright nor centred
+    BLANK = auto()  # black, flat, of zeros and ones, or far below 0
     TINY = auto()  # too small to judge alone, as a row of a table is
 
 
@@ -162,13 +163,17 @@ class Census(NamedTuple):
         """Count the images of these categories."""
         return sum(self.tallies[each].n_images for each in categories if each in self.tallies)
 
-    def floats(self) -> Tally | None:
-        """Return one tally of all the float images, or None if there are none."""
+    def total(self, *categories: Category) -> Tally | None:
+        """Return one tally of the images of these categories, or None if there are none."""
         merged = None
         for category, tally in self.tallies.items():
-            if category is not Category.INTEGERS:
+            if category in categories:
                 merged = tally if merged is None else merged.merge(tally)
         return merged
+
+    def floats(self) -> Tally | None:
+        """Return one tally of all the float images, or None if there are none."""
+        return self.total(*(each for each in self.tallies if each is not Category.INTEGERS))
 
 
 def _categories(
@@ -184,15 +189,15 @@ def _categories(
         has_only_zeros_and_ones = (
             (low == 0) & (peak == 1) & is_binary(mean, total_squares / n_values)
         )
-        is_picture = (
-            (low >= UNDERSHOOT)
-            & (peak >= MIN_PICTURE_PEAK)
-            & (peak - low > MIN_PICTURE_CONTRAST)
-            & ~has_only_zeros_and_ones
-        )
+        has_contrast = peak - low > MIN_PICTURE_CONTRAST
+    is_picture = (
+        (low >= UNDERSHOOT) & (peak >= MIN_PICTURE_PEAK) & has_contrast & ~has_only_zeros_and_ones
+    )
+    is_centred = (low < UNDERSHOOT) & (low >= -FAR_BEYOND) & (peak <= FAR_BEYOND) & has_contrast
     # Each line overrules those before it.
     categories = np.where(is_picture, Category.DIM.value, Category.BLANK.value)
     categories = np.where(peak > OVERSHOOT, Category.BETWEEN.value, categories)
+    categories = np.where(is_centred, Category.CENTRED.value, categories)
     categories = np.where(mean >= FAR_BEYOND, Category.BRIGHT.value, categories)
     return np.where(n_values < MIN_VALUES, Category.TINY.value, categories)
 

@@ -36,6 +36,8 @@ _MIN_RATIO = 32
 _MIN_RATIO_ALONE = 128
 # Images that are fewer than one in this many are exceptions, and not a population of their own.
 _RARE = 8
+# Some highlight in a set of pictures in 0..255 reaches this.
+_MIN_PEAK_OF_BYTES = 0.9 * 255
 # A spread may be wrong by this share of itself, where percentiles come from a coarse histogram.
 _MAX_SPREAD_ERROR = 0.01
 
@@ -87,7 +89,7 @@ def _is_darker_than_max_value(totals: Totals) -> Message | None:
         return None
     # Another max_value is for measurements, which may well be this small.
     if top == top_of_depth(top) or dim.were_bytes or fills_range(1, [dim.peak], dim.mean):
-        return _not_as_max_value_says(totals, dim, found=1)
+        return _max_value_message(totals, dim, found=1)
     return None
 
 
@@ -100,13 +102,13 @@ def _is_brighter_than_max_value(totals: Totals) -> Message | None:
         return None
     integers = totals.new.get(Category.INTEGERS)
     if integers and totals.units.max_value != "auto" and integers.mean > DEEPER * top:
-        return _not_as_max_value_says(totals, integers, top_of_depth(integers.peak))
+        return _max_value_message(totals, integers, top_of_depth(integers.peak))
     floats = totals.new.floats()
     if top >= WIDE or floats is None or floats.n_values < MIN_VALUES or floats.low == floats.peak:
         return None
     ends_at_255 = floats.peak == 255 or fills_range(255, [floats.peak], floats.mean)
     if ends_at_255 and floats.mean >= WIDE / 2 and floats.low >= 256 * UNDERSHOOT:
-        return _not_as_max_value_says(totals, floats, found=255)
+        return _max_value_message(totals, floats, found=255)
     return None
 
 
@@ -135,28 +137,40 @@ def _mixes_types_and_ranges(totals: Totals) -> Message | None:
         return None
     # "auto" is right only if the floats are in 0..1, and the integers use their type's range.
     fills_the_type = integers.peak > integers.capacity / DEEPER
-    auto_would_help = totals.has_max_value and floats.peak <= OVERSHOOT and fills_the_type
+    is_in_unit_range = floats.low >= UNDERSHOOT and floats.peak <= OVERSHOOT
+    auto_would_help = totals.has_max_value and is_in_unit_range and fills_the_type
     return _units_differ(floats, integers, _AUTO_CURE if auto_would_help else ".")
 
 
 def _mixes_float_ranges(totals: Totals) -> Message | None:
-    # Detects: floats of which some are in 0..1, and others in 0..255 or more.
+    # Detects: floats in 0..1 beside floats in 0..255 or more, and centred floats beside 0..255.
     # Proof: a dim image is bytes over 255, or there are many dim images with a gap above them.
     # Sound data that is dark at times also has images of every brightness in between.
     # Misses: a few resized images in 0..1 among many bright ones, which look like night frames.
     census = totals.combined
-    dim = census.get(Category.DIM)
     bright = census.get(Category.BRIGHT)
-    if dim is None or bright is None or bright.magnitude < _MIN_RATIO * dim.magnitude:
+    if bright is None:
+        return None
+    # Centred images are a mistake only beside pictures in 0..255. Among measurements they are the
+    # empty frames, from which a background has been subtracted.
+    dim_categories = [Category.DIM]
+    middle_categories = [Category.BETWEEN]
+    if _MIN_PEAK_OF_BYTES <= bright.peak <= OVERSHOOT * 255:
+        dim_categories.append(Category.CENTRED)
+    else:
+        middle_categories.append(Category.CENTRED)
+
+    dim = census.total(*dim_categories)
+    if dim is None or bright.magnitude < _MIN_RATIO * dim.magnitude:
         return None
     if dim.were_bytes:
         return _units_differ(dim, bright, ".")
 
     if totals.follows_bright_data:
         # Darkness alone stops no run that has started well, but a whole batch is more than that.
-        is_all_dim = totals.new.n_images(Category.BRIGHT, Category.BETWEEN) == 0
-        is_proved = is_all_dim and totals.new.n_images(Category.DIM) >= MIN_IMAGES_FOR_PROOF
-    elif census.n_images(Category.BETWEEN) * _RARE > dim.n_images:
+        is_all_dim = totals.new.n_images(Category.BRIGHT, *middle_categories) == 0
+        is_proved = is_all_dim and totals.new.n_images(*dim_categories) >= MIN_IMAGES_FOR_PROOF
+    elif census.n_images(*middle_categories) * _RARE > dim.n_images:
         is_proved = False
     elif dim.n_images >= MIN_IMAGES_FOR_PROOF:
         is_proved = dim.n_images * _RARE >= bright.n_images
@@ -219,7 +233,7 @@ def census_of_fitted(statistics: Statistics, units: Units) -> Census:
     )
 
 
-def _not_as_max_value_says(totals: Totals, tally: Tally, found: int) -> Message:
+def _max_value_message(totals: Totals, tally: Tally, found: int) -> Message:
     """Return the message for images in 0..``found``, where ``max_value`` says otherwise."""
     return Message(
         f"{tally.name} seems to be in 0..{found}, but max_value={totals.units.max_value!r} takes "

@@ -18,6 +18,7 @@ IMAGES = {
     "bytes over 255": lambda rng: photograph(rng, 16).astype(np.float32) / 255,
     "night": lambda rng: night_frame(rng, 16),
     "dusk": lambda rng: photograph(rng, 16) * np.float32(0.02),
+    "centred": lambda rng: photograph(rng, 16) / np.float32(127.5) - 1,
     "black": lambda rng: np.zeros((3, 16, 16), np.float32),
     "marked": lambda rng: np.where(np.tri(16), np.float32(-9999), photograph(rng, 16)),
 }
@@ -79,6 +80,28 @@ def test_two_ranges_in_one_array_stop_in_every_form(rng, n_bright, prepare):
     for fit in every_form(X, rng):
         with pytest.raises(ValueError, match="units differ"):
             fit(ZNormalizer())
+
+
+@pytest.mark.parametrize(("mean", "std"), [(127.5, 127.5), (115, 58)])
+def test_centred_images_beside_0_to_255_stop_in_every_form(rng, mean, std):
+    X = photographs(rng, 32, 20).astype(np.float32)
+    X[16:] = (X[16:] - mean) / std
+    in_two_calls = [lambda norm: norm.partial_fit(X[:16]).partial_fit(X[16:])]
+    for fit in every_form(X, rng) + in_two_calls:
+        with pytest.raises(ValueError, match="units differ"):
+            fit(ZNormalizer())
+
+
+def test_empty_frames_of_measurements_pass_without_their_background(rng):
+    X = rng.normal(0, 1, (32, 1, 16, 16))
+    X[16:] += rng.exponential(300, (16, 1, 16, 16))
+    assert_close(ZNormalizer().fit(X).mean_, [X.mean()])
+
+
+def test_auto_is_not_offered_for_bytes_beside_floats_in_minus_1_to_1(rng):
+    X = photographs(rng, 8, 20)
+    with pytest.raises(ValueError, match=r"Convert them to one range\. If"):
+        ZNormalizer().fit([X, X / 127.5 - 1])
 
 
 def test_depth_in_millimetres_and_in_metres_stops_and_is_to_be_converted(rng):
