@@ -139,7 +139,7 @@ class Converter:
     def _check_scales(self, scales: str | None, path: str) -> None:
         """Apply fit's rule on declared scales to the files of this run.
 
-        ``transform`` compares a file with the fitted ones, but a preset has none to go by.
+        ``transform`` does so for the files of one call, but here each file has a call of its own.
         """
         if not scales or self.formula.scales or self.formula.measures_each_image:
             return

@@ -254,6 +254,9 @@ class GroupsPlan(Plan):
             self._check_each_range(batch, terms)
         return super().prepare(batch, out, terms, **options)
 
+    def check_same_scales(self, batches: Iterable[Batch]) -> None:
+        """Accept any scales, since each group has constants of its own."""
+
     def _check_each_range(self, batch: Batch, terms: GroupFormulas) -> None:
         """Check the images of groups that expect the same range together."""
         on_mismatch = self.formula.options.on_mismatch
@@ -273,7 +276,10 @@ class GroupsPlan(Plan):
     def _prepare_each_run(
         self, batch: Batch, out: Array | None, terms: GroupFormulas
     ) -> Callable[[], Array]:
-        """Prepare each run of one group's images, as a map has one mean image, curve or matrix."""
+        """Split the batch wherever the group changes, and prepare each part with its group's plan.
+
+        A kernel takes a mean and a std for each image, but only one mean image, curve or matrix.
+        """
         starts = np.flatnonzero(np.diff(terms.positions, prepend=-1)).tolist()
         bounds = pairwise([*starts, len(terms.positions)])
         regions = [{"N": slice(start, stop)} for start, stop in bounds]

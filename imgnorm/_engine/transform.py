@@ -11,7 +11,7 @@ import numpy as np
 from imgnorm._backends import host
 from imgnorm._backends.backend import Backend, Write
 from imgnorm._backends.host import is_tracked
-from imgnorm._core import layout, mismatch
+from imgnorm._core import fit_rules, layout, mismatch
 from imgnorm._core.affine import Affine, replace
 from imgnorm._core.arrays import (
     INTEGER_RANGES,
@@ -410,6 +410,21 @@ class Plan:
             check = self._for_declared_depth(batch).value_check(type_name(batch.values))
             if check is not None and check.heeds_suspicions and self.reads_values_of(batch):
                 check.shows_range(self.pixels_to_check(batch))
+
+    def check_same_scales(self, batches: Iterable[Batch]) -> None:
+        """Report batches that declare different scales, since one set of constants cannot suit all.
+
+        Where the fit saw declared scales, each batch is compared with those instead.
+        """
+        formula = self.formula
+        if self.inverse or formula.scales or formula.measures_each_image:
+            return
+        first_names: dict[str, str] = {}
+        for batch in batches:
+            if batch.scales and batch.scales not in first_names:
+                finding = fit_rules.different_scales(first_names, {batch.scales: batch.name})
+                report(formula.options.on_mismatch, finding)
+                first_names[batch.scales] = batch.name
 
     def domain_check(self, source: str, target: str) -> DomainCheck | None:
         """Return the check for values that have no result, or None if the type has none."""

@@ -87,6 +87,10 @@ def pad_images(
 
     entries = _read_entries(images, layout, plan, normalizer)
     common = _common_slot(entries, plan)
+    if plan is not None:
+        present = [entry for entry in entries if entry is not None]
+        plan.check_same_scales(present)
+        plan.preview(present)
     pad_value = check_pad_value(pad_value, common.dtype)
     sizes = _sizes_of(entries)
     height, width = batch_size(sizes, size, snap_size_to, entries)

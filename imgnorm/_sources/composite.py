@@ -39,6 +39,7 @@ class CompositeSource(Source):
         batches = {leaf: leaf.batch() for leaf in _leaves(loaded) if isinstance(leaf, ArraySource)}
         if plan.formula.per_image is not None and next_terms is None:
             check_volumes(_names_of_flat_files(batches), plan.formula.options)
+        plan.check_same_scales(batches.values())
         plan.preview(batches.values())
         has_colour = any(batch.colour == "RGB" for batch in batches.values())
         # An array that is listed twice would be normalised twice in place.

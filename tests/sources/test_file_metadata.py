@@ -14,6 +14,7 @@ from pydicom import uid
 
 from imgnorm import (
     DataWarning,
+    FixedNormalizer,
     GroupedNormalizer,
     ImageFiles,
     ImageNetNormalizer,
@@ -246,6 +247,17 @@ def test_paths_among_other_things_are_read_as_files_are(tmp_path, stored, holder
             call(holder(path))
     result = ImageNetNormalizer(on_mismatch="ignore").transform(holder(path))
     assert_close(result[-1], imagenet(chw(frames[0])[None])[0])
+
+
+def test_given_constants_are_not_applied_to_files_of_different_scales(tmp_path):
+    values = noise(1, 20, 30, dtype="u2") % 5000
+    paths = [write_scene(tmp_path / f"{b}.tif", values, scale=0.5, offset=b) for b in (0, -70)]
+    norm = FixedNormalizer(1000, 500)
+    for call in (norm.transform, partial(pad_images, normalizer=norm)):
+        with pytest.raises(ValueError, match="different scales.*rescale=True"):
+            call(paths)
+    _, second = norm.transform(ImageFiles(paths, rescale=True))
+    assert_close(second, (0.5 * values - 70 - 1000) / 500)
 
 
 def test_transform_holds_files_to_the_fitted_scales(tmp_path):
