@@ -42,6 +42,9 @@ _HUGE = 1e30
 _MIN_LEVELS = 8
 # float32 holds a byte over 255 so closely that 255 times it is within this of the byte.
 _GRID_TOLERANCE = 1e-3
+# Sound input often lies on these grids: bytes over 255, readings with two decimals, and the
+# binary fractions that float16, or resizing by a power of two, leaves.
+_ROUND_STEPS = (1 / 255, 1 / 100, 1 / 256)
 # A result in float16 undoes to within this of its pixel value.
 _UNDONE_TOLERANCE = 0.1
 # Off the grid of bytes, it takes this many values to tell a picture from a few dark pixels.
@@ -104,10 +107,10 @@ def _is_normalised_already(case: Case) -> Message | None:
     if not any(case.undone.has_levels(2 * _MIN_LEVELS, step) for step in grids):
         return None
 
-    # Round constants also undo bytes over 255, and readings with two decimals, to whole numbers.
+    # Round constants, such as a std of 128, also undo input on a round grid to whole numbers.
     # Such values count only if undoing takes them from below 0 into the expected range.
     values = case.values
-    if any(values.are_multiples_of(step, _GRID_TOLERANCE) for step in (1 / 255, 1 / 100)):
+    if any(values.are_multiples_of(step, _GRID_TOLERANCE) for step in _ROUND_STEPS):
         if top is None or values.low >= 0:
             return None
         half_a_level = top / 510

@@ -8,7 +8,13 @@ import pytest
 import torch
 from scipy import ndimage
 
-from imgnorm import FixedNormalizer, ImageNetNormalizer, VGG16MeanSubtractor, ZNormalizer
+from imgnorm import (
+    FixedNormalizer,
+    ImageNetNormalizer,
+    VGG16MeanSubtractor,
+    ZNormalizer,
+    pad_images,
+)
 from tests.oracle import VGG16_MEAN, assert_close, imagenet
 from tests.photographs import night_frame, photograph, photographs, resized
 
@@ -165,3 +171,25 @@ def test_a_proof_stops_a_mistake_after_any_number_of_sound_batches(rng, make, so
         except ValueError:
             n_stopped += 1
     assert n_stopped >= 38
+
+
+@pytest.mark.parametrize(
+    ("mean", "std", "level"), [([128] * 3, [128] * 3, 5), ([40], [400], -950), ([-12], [32], -45)]
+)
+def test_binary_fractions_are_not_taken_for_a_result_of_round_constants(rng, mean, std, level):
+    whole = torch.tensor(rng.integers(level - 4, level + 5, (1, len(mean), 32, 32))).float()
+    X = torch.nn.functional.interpolate(whole, scale_factor=2, mode="bilinear").numpy()
+    assert_close(FixedNormalizer(mean, std).transform(X), (np.float64(X) - mean[0]) / std[0])
+
+
+def test_a_result_of_round_constants_is_still_known_again(rng):
+    norm = FixedNormalizer([128] * 3, [128] * 3)
+    result = norm.transform(rng.integers(0, 256, (2, 3, 32, 32), np.uint8))
+    with pytest.raises(ValueError, match="normalised already"):
+        norm.transform(result)
+
+
+def test_a_padded_batch_may_start_with_a_night_frame(rng):
+    images = [night_frame(rng, 32), photograph(rng, 32).astype(np.float32)]
+    padded = pad_images(images, normalizer=ImageNetNormalizer(max_value=255))
+    assert_close(padded.images, imagenet(np.stack(images)))
