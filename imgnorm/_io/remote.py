@@ -24,6 +24,7 @@ TIMEOUT_SECONDS = 20
 _WHOLE_BYTES = 32 << 20
 
 _WEB_PROTOCOL = re.compile(r"(https?)://")
+_LETTER = re.compile(r"[a-z]")
 _HTML_TYPES = ("text/html", "application/xhtml+xml")
 _NOT_FOUND_STATUSES = (404, 410)
 _DENIED_STATUSES = (401, 403)
@@ -89,7 +90,30 @@ class Servers:
         # fsspec's own ls would read a page of any size.
         with self.open(url, max_bytes) as page:
             text = page.read().decode(errors="ignore")
-        return entries_in_page(text, names.without_credentials(url))
+        entries = entries_in_page(text, names.without_credentials(url))
+        return [self._with_slash_if_folder(url, entry) for entry in entries]
+
+    def _with_slash_if_folder(self, folder_url: str, entry: str) -> str:
+        """Add the slash that some index pages leave off their links to subfolders.
+
+        Only the server can tell such a folder from a file, so it is asked about each name that
+        has no ordinary extension, such as ``train`` or ``v1.0``.
+        """
+        if entry.endswith("/") or "?" in entry or _LETTER.search(names.extension_of(entry)):
+            return entry
+        address, query = names.split_query(folder_url)
+        link = f"{address.removesuffix('/')}/{entry}"
+        # An ordinary page is HTML too, but has no address with a slash.
+        if self._is_web_page(link + query) and self._is_web_page(f"{link}/{query}"):
+            return entry + "/"
+        return entry
+
+    def _is_web_page(self, url: str) -> bool:
+        """Return whether the server answers with HTML. Reading the URL reports any failure."""
+        try:
+            return self._details(url).get("mimetype") in _HTML_TYPES
+        except OSError:
+            return False
 
     def _open_file(self, url: str, max_bytes: float) -> BinaryIO:
         """Fetch a small file whole, or open a large one to be fetched in parts."""

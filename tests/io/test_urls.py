@@ -255,6 +255,15 @@ def test_a_listing_with_a_next_page_stops(server, tmp_path, X, link):
     assert_array_equal(list(ImageFiles(f"{server.url}/data", exclude="cats")), X[[0, 3]])
 
 
+@pytest.mark.parametrize("source", ["data", "data/**/*.png", f"data/{QUERY}"])
+def test_a_subfolder_may_be_linked_without_its_slash(server, tmp_path, X, source):
+    (tmp_path / "data/dogs").rename(tmp_path / "data/v1.0")
+    (tmp_path / "data/LICENSE").write_text("Free to use.")
+    links = [f'<a href="{name}"></a>' for name in ("LICENSE", "a.png", "cats", "v1.0")]
+    (tmp_path / "data/index.html").write_text("".join(links))
+    assert_array_equal(list(ImageFiles(f"{server.url}/{source}")), X)
+
+
 def test_a_folder_that_is_not_listed_as_a_page_is_not_taken_for_empty(server):
     server.faults["/data/cats/"] = "as_json"
     with pytest.raises(OSError, match="data/cats/: .*application/json"):
