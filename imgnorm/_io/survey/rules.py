@@ -148,7 +148,9 @@ def _is_depth(pair: Pair) -> bool:
 
 def _is_normal_map(pair: Pair) -> bool:
     """Find surface normals. "Normal" is also a common class, so the word is not enough."""
-    return "normal" in pair.hints and (pair.extends_name or pair.file.holds_unit_vectors)
+    if "normal" not in pair.hints or pair.file.is_grey:  # A direction takes three channels.
+        return False
+    return pair.extends_name or pair.file.holds_unit_vectors
 
 
 def _is_infrared(pair: Pair) -> bool:
