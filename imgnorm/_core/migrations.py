@@ -217,6 +217,7 @@ def _implied_full_brightness(settings: Plain) -> float | None:
     if units.max_value is not None or units.model_max_value != 1:
         return units.model_max_value
     full_scale, is_certain = settings["expected"]
+    # A range of 0..255 was known only from fitted pixels. From given constants it was a guess.
     was_fitted = settings["owner"] not in ("FixedNormalizer", "Normalize")
     if full_scale == 1 or (full_scale == 255 and is_certain and was_fitted):
         return full_scale

@@ -191,7 +191,10 @@ def _measure_as_tree(accumulator: Accumulator, batch: Batch, mask: Array | None)
 
 
 def _reduce(parts: Array, combine: Callable[..., np.ndarray], axes: tuple[int, ...]) -> Array:
-    """Reduce an array of boxed objects along some axes, about ``_FAN_IN`` at a time."""
+    """Combine the results of blocks along some axes, about ``_FAN_IN`` at a time.
+
+    Each block of ``parts`` is an array that holds one Python object, such as a measurement.
+    """
     import dask.array
 
     # Dask's fan-in is for each axis, so the axes that have several blocks share it out.
@@ -238,7 +241,10 @@ def _join_tiles(parts: np.ndarray, axis: object, keepdims: bool) -> np.ndarray:
 
 
 def _to_statistics(make_accumulator: Callable[..., Accumulator], box: np.ndarray) -> np.ndarray:
-    """Turn the boxed measurement of some whole images into boxed ``Statistics``."""
+    """Turn the measurement of some whole images into ``Statistics``.
+
+    Dask passes only arrays between tasks, so each of the two is in an array of one element.
+    """
     accumulator = make_accumulator()
     measured = box.item()
     if measured.n_images:

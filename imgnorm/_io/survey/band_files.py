@@ -97,7 +97,7 @@ def find_band_files(evidence: Evidence, names: list[str]) -> BandFiles | None:
         if spelling is _T1_OR_T2 and not first.is_scan:
             continue  # Outside MRI they are two times.
         scenes = _scenes(names, list(found.values()), spelling)
-        band_files = _stackable(evidence, scenes)
+        band_files = _choose_bands_to_stack(evidence, scenes)
         if band_files is not None and _are_bands(evidence, band_files, spelling):
             return band_files
     return None
@@ -187,18 +187,22 @@ def _usual_place(band: str) -> tuple[int, int, str]:
     return place, int(re.sub(r"\D", "", band) or 0), band
 
 
-def _stackable(evidence: Evidence, scenes: list[Scene]) -> BandFiles | None:
+def _choose_bands_to_stack(evidence: Evidence, scenes: list[Scene]) -> BandFiles | None:
     """Choose the bands of the finest resolution that nearly all the scenes have."""
     usual = _usual_bands(scenes)
     if scenes and len(usual) < 2:
-        # Sentinel-2 has a folder for each resolution, with other bands in each.
-        areas = [math.prod(evidence.preview(min(scene.values())).size) for scene in scenes]
+        # Sentinel-2 has a folder for each resolution, with other bands in each. The files of one
+        # folder have one size, so the first of them tells its resolution.
+        first_files = [min(scene.values()) for scene in scenes]
+        areas = [math.prod(evidence.preview(name).size) for name in first_files]
         finest = [scene for scene, area in zip(scenes, areas, strict=True) if area == max(areas)]
         usual = _usual_bands(finest)
     whole = [scene for scene in scenes if usual <= scene.keys()]
     if len(usual) < 2 or not whole:
         return None
-    for _, bands in bands_by_size(evidence, {band: whole[0][band] for band in usual}):
+    # Only bands of one size can be stacked. The largest size comes first.
+    file_of_band = {band: whole[0][band] for band in usual}
+    for _, bands in bands_by_size(evidence, file_of_band):
         if len(bands) > 1:
             return BandFiles(bands, whole, scenes)
     return None
