@@ -298,6 +298,7 @@ class PlainNormalize(SavedModule):
         return constants if positions is None else steps.for_groups(positions, constants)
 
     def _refresh(self) -> None:
+        """Bring the labels' positions and the encoded settings up to date."""
         self._index_groups()
         super()._refresh()
 
@@ -306,6 +307,7 @@ class PlainNormalize(SavedModule):
         self._positions = index_of_labels(self._settings.groups or ())
 
     def _adopt_checkpoint(self, arrays: Tensors, saved: Settings | None, n_draws: int) -> None:
+        """Take a checkpoint's constants and its labels, which it may lack."""
         if not arrays:
             return
         saved = saved or Settings()
@@ -318,6 +320,7 @@ class PlainNormalize(SavedModule):
         self._make_room(arrays)
 
     def _adopt_assigned_settings(self, saved: Settings) -> None:
+        """Check assigned settings, and take their labels."""
         self._check_settings(saved)
         self._settings = replace(self._settings, groups=saved.groups)
         self._index_groups()

@@ -81,6 +81,7 @@ class StatisticsModule(SavedModule):
         return self._settings.formula(arrays, default_type)
 
     def _encoded_values(self) -> Tensors:
+        """Return the encoded settings, and the count of a seeded jitter's draws."""
         encoded = super()._encoded_values()
         if self._settings.seed is not None:
             # It changes in training, so it would break the settings' checksum in an average.
@@ -88,11 +89,13 @@ class StatisticsModule(SavedModule):
         return encoded
 
     def _refresh(self) -> None:
+        """Drop the plans and the encoded values, which followed the old state, and encode anew."""
         self._plans = PlanCache()
-        self._buffers.pop("n_draws", None)
+        self._buffers.pop("n_draws", None)  # It comes back only if there is still a seed.
         super()._refresh()
 
     def _adopt_checkpoint(self, arrays: Tensors, saved: Settings | None, n_draws: int) -> None:
+        """Take a checkpoint's statistics. Only a blank module takes its settings too."""
         if self._blank_options is None:
             arrays = self._arrays() | arrays
             self._settings = self._settings_after_loading(arrays, saved)
@@ -106,6 +109,7 @@ class StatisticsModule(SavedModule):
             self._n_draws = n_draws  # The jitter goes on where it stopped.
 
     def _adopt_assigned_settings(self, saved: Settings) -> None:
+        """Take the expected range from assigned settings. That cannot fill a blank module."""
         if self._blank_options is not None:
             raise ValueError(
                 "This loader cannot fill a blank Normalize. Build one with the checkpoint's "
