@@ -11,6 +11,7 @@ from imgnorm._backends.cpu.blocks import as_floats
 from imgnorm._backends.cpu.logarithm import log_in_place
 from imgnorm._core.chain import Chain, Mixing
 from imgnorm._core.distributions import (
+    EXTREME_SHARE,
     LANDMARK_TOLERANCE,
     NYUL_PERCENTILES,
     SMALLEST_SHARE,
@@ -110,9 +111,8 @@ def _to_shares(x: np.ndarray, table: QuantileTable, tolerance: float) -> None:
 def _from_shares(y: np.ndarray, table: QuantileTable) -> None:
     if table.method == "normal":
         ndtr(y, out=y)
-        # The extremes were kept from 0 and 1, and have since been rounded.
-        y[y < 2 * SMALLEST_SHARE] = 0
-        y[y > 1 - 2 * SMALLEST_SHARE] = 1
+        y[y < EXTREME_SHARE] = 0
+        y[y > 1 - EXTREME_SHARE] = 1
     for channel, (levels, shares) in enumerate(zip(table.levels, table.shares, strict=True)):
         y[:, channel] = np.interp(y[:, channel], shares, levels)
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from scipy.special import ndtri
 
-from imgnorm._core.distributions import LANDMARK_TOLERANCE, SMALLEST_SHARE
+from imgnorm._core.distributions import EXTREME_SHARE, LANDMARK_TOLERANCE, SMALLEST_SHARE
 from imgnorm._core.stretch import DECIBELS
 
 # With this degree, the polynomial that stands in for ndtri is right to 1e-8.
@@ -180,8 +180,8 @@ def to_normal(
 def from_normal(z: torch.Tensor) -> torch.Tensor:
     """Return the shares that have these normal quantiles."""
     shares = torch.special.ndtr(z)
-    shares = torch.where(shares < 2 * SMALLEST_SHARE, 0.0, shares)
-    return torch.where(shares > 1 - 2 * SMALLEST_SHARE, 1.0, shares)
+    shares = torch.where(shares < EXTREME_SHARE, 0.0, shares)
+    return torch.where(shares > 1 - EXTREME_SHARE, 1.0, shares)
 
 
 def match(
