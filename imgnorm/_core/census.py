@@ -1,8 +1,8 @@
 """A count of the fitted images by the range that each seems to be in.
 
 ``fit`` judges its input by this census, once it has seen everything. The census depends only on
-each image's own moments, and merges by addition. So the verdict is the same for an array, a list
-and a stream, in any order. ``fit_rules.py`` has the rules that read it.
+each image by itself, and merges by addition. So the verdict is the same for an array, a list and
+a stream, in any order. ``fit_rules.py`` has the rules that read it.
 """
 
 import math
@@ -88,8 +88,12 @@ class Census(NamedTuple):
     tallies: Mapping[Category, Tally] = {}
 
     @classmethod
-    def of_images(cls, each: Moments, names: Sequence[str]) -> "Census":
-        """Count float images, given their moments as ``(N, C)`` and a name for each."""
+    def of_images(cls, each: Moments, names: Sequence[str], sample_was_bytes: bool) -> "Census":
+        """Count float images, given their moments as ``(N, C)`` and a name for each.
+
+        ``sample_was_bytes`` says that some pixels of one of them were bytes over 255. Its extremes
+        would not show that if they are 0 and 1.
+        """
         with np.errstate(over="ignore"):  # such values are reported as nodata or as an overflow
             totals = each.weight * each.mean
             sums = np.array([each.weight, totals, each.squares + totals * each.mean]).sum(axis=2)
@@ -104,6 +108,9 @@ class Census(NamedTuple):
             category = Category(value)
             rows = np.flatnonzero(has_values & (categories == value))
             n_values, total, total_squares = sums[:, rows].sum(axis=1).tolist()
+            were_bytes = category is Category.DIM and (
+                sample_was_bytes or _were_bytes(each.minimum[rows], each.maximum[rows])
+            )
             tallies[category] = Tally(
                 names[rows[0]],
                 len(rows),
@@ -112,7 +119,7 @@ class Census(NamedTuple):
                 total_squares,
                 float(lows[rows].min()),
                 float(peaks[rows].max()),
-                category is Category.DIM and _were_bytes(each.minimum[rows], each.maximum[rows]),
+                were_bytes,
             )
         return cls(tallies)
 
@@ -203,15 +210,20 @@ def _categories(
 
 
 def _were_bytes(lows: np.ndarray, peaks: np.ndarray) -> bool:
-    """Tell whether any image is bytes over 255, going by its channels' extremes, ``(N, C)``.
+    """Tell whether any image is bytes over 255, going by its channels' extremes, ``(N, C)``."""
+    return bool(are_bytes_over_255(np.concatenate([lows, peaks], axis=1)).any())
+
+
+def are_bytes_over_255(values: np.ndarray) -> np.ndarray:
+    """Tell for each image whether it is bytes over 255, given a row of some of its values.
 
     All of them must be multiples of 1/255, and two must be distinct levels that no coarser grid
     has. Other values do that by chance in fewer than one image in a hundred million.
     """
-    extremes = 255 * np.concatenate([lows, peaks], axis=1)
-    levels = np.rint(extremes)
-    with np.errstate(invalid="ignore"):  # a channel without a valid pixel has infinite extremes
-        is_on_grid = (abs(extremes - levels) <= _BYTE_TOLERANCE).all(axis=1)
+    with np.errstate(all="ignore"):  # a value may be missing, infinite or huge
+        scaled = 255 * values
+        levels = np.rint(scaled).clip(0, 255)
+        is_on_grid = (abs(scaled - levels) <= _BYTE_TOLERANCE).all(axis=1)
         telling = np.where(levels % _COARSE_STEP != 0, levels, np.nan)
     has_two_levels = np.fmin.reduce(telling, axis=1) < np.fmax.reduce(telling, axis=1)
-    return bool((is_on_grid & has_two_levels).any())
+    return is_on_grid & has_two_levels

@@ -14,9 +14,10 @@ import numpy as np
 from imgnorm._core.census import Category, Census, Tally
 from imgnorm._core.messages import Cure, Message
 from imgnorm._core.mismatch import APPLY_THE_SCALES, unmarked_nodata
-from imgnorm._core.moments import NOISE
+from imgnorm._core.moments import NOISE, Moments
 from imgnorm._core.ranges import (
     DEEPER,
+    FAR_BEYOND,
     MIN_IMAGES_FOR_PROOF,
     MIN_VALUES,
     OVERSHOOT,
@@ -210,6 +211,17 @@ def wrong_totals(
         if finding is not None:
             return finding
     return None
+
+
+def needs_each_image(each: Moments, units: Units) -> bool:
+    """Tell whether a rule could find more in float images, ``(N, C)``, than in their total.
+
+    They must be all that is fitted. Images that are all bright, or all in 0..1, mix no ranges.
+    """
+    peaks = each.maximum.max(axis=1)
+    if peaks.min() > FAR_BEYOND:
+        return False
+    return bool(peaks.max() > OVERSHOOT) or units.max_value not in (None, "auto")
 
 
 def census_of_fitted(statistics: Statistics, units: Units) -> Census:

@@ -7,9 +7,10 @@ from functools import partial
 import numpy as np
 
 from imgnorm._backends.backend import Backend
-from imgnorm._core import shape_rules
-from imgnorm._core.arrays import IMAGE_TYPES, INTEGER_RANGES, type_name
-from imgnorm._core.census import Census
+from imgnorm._backends.cpu.moments import pooled
+from imgnorm._core import fit_rules, shape_rules
+from imgnorm._core.arrays import IMAGE_TYPES, INTEGER_RANGES, to_numpy, type_name
+from imgnorm._core.census import Census, are_bytes_over_255
 from imgnorm._core.layout import Names, to_canonical
 from imgnorm._core.messages import LayoutWarning, report
 from imgnorm._core.moments import Moments
@@ -25,6 +26,9 @@ from imgnorm._engine.tables import with_tables
 # size are stacked, up to the second, which makes a fit of small images 9 times as fast.
 _MAX_SMALL_BATCH = 1 << 16  # elements
 _MAX_STACK = 1 << 20  # elements
+
+# A sample of this many pixels along each axis has several levels, unless the image is nearly flat.
+_SAMPLES_PER_AXIS = 4
 
 AddArray = Callable[[np.ndarray, Statistics], Statistics]
 
@@ -53,6 +57,7 @@ class Accumulator:
         self.weights = None if sample_weight is None else weight_cursor(sample_weight)
         self.names = Names()  # of the first DataArray, which the others follow
         self.items_are_samples = False  # as a Dataset's are, and never batches
+        self.gets_one_batch = False  # as when X is one array in memory
         self.on_progress: Callable[[int], object] | None = None
 
         self._earlier = earlier
@@ -130,8 +135,13 @@ class Accumulator:
         pixels = self._pixels(batch)
         names = names or [batch.name]
         moments = self._moments(pixels, each_image, names)
+        if each_image and self._may_skip_census():
+            rows = Moments.concatenate(list(moments))
+            each_image = fit_rules.needs_each_image(rows, self.spec.units)
+            moments = [rows if each_image else pooled(rows)]
         kind = Kind.of(batch, pixels, each_image)
-        measured = Measurement(kind, len(pixels.values), moments, weights)
+        were_bytes = bool(self._find_bytes_over_255(pixels, kind, weights).any())
+        measured = Measurement(kind, len(pixels.values), moments, weights, were_bytes=were_bytes)
         return self._with_tables(measured, pixels, names)
 
     def add_measurement(self, measured: Measurement, names: Sequence[str]) -> None:
@@ -230,6 +240,29 @@ class Accumulator:
         if source in INTEGER_RANGES:
             return moments
         return _checked_for_infinity(moments, names)
+
+    def _may_skip_census(self) -> bool:
+        """Tell whether one batch is all the data, and only the census asks for its images' moments.
+
+        A census costs as much as measuring a few images, which makes a small fit twice as slow.
+        """
+        if not self.gets_one_batch or self._earlier is not NOTHING:
+            return False
+        return self.weights is None and self.spec.spread is None
+
+    def _find_bytes_over_255(
+        self, pixels: Pixels, kind: Kind, weights: np.ndarray | None
+    ) -> np.ndarray:
+        """Tell for each image whether a few of its floats are bytes that were divided by 255."""
+        values = pixels.values
+        is_judged = kind.each_image and self.spec.on_mismatch != "ignore"
+        if not is_judged or kind.source not in ("float32", "float64") or 0 in values.shape:
+            return np.zeros(len(values), bool)
+        steps = [math.ceil(length / _SAMPLES_PER_AXIS) for length in values.shape[2:]]
+        index = (slice(None), 0, *[slice(step // 2, None, step) for step in steps])
+        sample = to_numpy(values[index]).reshape(len(values), -1)
+        found = are_bytes_over_255(sample)
+        return found if weights is None else found & (weights > 0)
 
     def _in_colour_if_needed(self, batch: Batch) -> Batch:
         """Return a grey picture as RGB, if each of three channels has a stretch of its own."""

@@ -130,12 +130,15 @@ class GroupedAccumulator(Accumulator):
         # As one array, (6, N, C), from which a group's rows are quick to take.
         table = np.concatenate(list(self._moments(pixels, True, [batch.name])), axis=1)
 
+        are_bytes = self._find_bytes_over_255(pixels, kind, weights)
+
         for label, rows in _rows_by_label(labels).items():
             moments = Moments(*table.take(rows, axis=1))
             if not kind.each_image:
                 moments = pooled(moments)
             group_weights = None if weights is None else weights[rows]
-            measured = Measurement(kind, len(rows), [moments], group_weights)
+            were_bytes = kind.each_image and bool(are_bytes[rows].any())
+            measured = Measurement(kind, len(rows), [moments], group_weights, were_bytes=were_bytes)
             if self.spec.needs_tables:
                 measured = self._with_tables(measured, _images_of(pixels, rows), [batch.name])
             self._accumulator_of(label).add_measurement(measured, [batch.name])

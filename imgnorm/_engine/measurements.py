@@ -147,6 +147,7 @@ class Measurement(NamedTuple):
     covariance: Covariance | None = None
     landmarks: Moments | None = None
     stretched: Moments | None = None  # (n, C), beside moments that come all at once
+    were_bytes: bool = False  # whether a sample of one of the images is bytes over 255
 
     def with_tile(self, other: "Measurement") -> "Measurement":
         """Join the measurement of another part of the same images.
@@ -163,6 +164,7 @@ class Measurement(NamedTuple):
             histogram=merged_parts(self.histogram, other.histogram),
             covariance=merged_parts(self.covariance, other.covariance),
             stretched=stretched,
+            were_bytes=self.were_bytes or other.were_bytes,
         )
 
     def _joined(self, ours: Iterable[Moments], theirs: Iterable[Moments]) -> Moments:
@@ -202,6 +204,7 @@ class Pool:
         self._covariance: Covariance | None = None
         self._landmarks: Moments | None = None
         self._stretched: list[Moments] = []
+        self._were_bytes = False
         self._n_keys = 0
         self._n_images = 0
 
@@ -214,6 +217,7 @@ class Pool:
         """
         self._n_images += measured.n_images
         self._pixel_sums = measured.pixel_sums
+        self._were_bytes |= measured.were_bytes
         self._covariance = merged_parts(self._covariance, measured.covariance)
         self._landmarks = merged_parts(self._landmarks, measured.landmarks)
         if measured.stretched is not None:
@@ -310,7 +314,7 @@ class Pool:
         divisor = self._divisor if self._spec.units.max_value == "auto" else 1
         source = self._kind.source
         if source not in INTEGER_RANGES and self._kind.each_image:
-            return Census.of_images(rows.divided(divisor), self._names)
+            return Census.of_images(rows.divided(divisor), self._names, self._were_bytes)
 
         category = Category.TINY
         capacity = np.inf

@@ -33,6 +33,7 @@ from imgnorm._estimators.persistence import read_attributes
 from imgnorm._estimators.step import State, is_fitted_name, no_data
 from imgnorm._formats.json_text import decode, encode
 from imgnorm._sources import open_source
+from imgnorm._sources.array import ArraySource
 
 Self = TypeVar("Self", bound="Learner")
 
@@ -219,6 +220,7 @@ class Learner(Normalizer):
         if resume:
             accumulator.names = self._names(units)
         source = open_source(X, self.layout, key=accumulator.options.key)
+        accumulator.gets_one_batch = type(source) is ArraySource
         progress_bar = source.progress_bar(accumulator) if self.verbose else nullcontext()
         with progress_bar:
             source.measure(accumulator, mask)

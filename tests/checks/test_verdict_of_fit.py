@@ -104,6 +104,22 @@ def test_auto_is_not_offered_for_bytes_beside_floats_in_minus_1_to_1(rng):
         ZNormalizer().fit([X, X / 127.5 - 1])
 
 
+def test_one_image_of_bytes_over_255_stops_although_it_spans_the_range(rng):
+    X = rng.integers(0, 256, (20, 3, 16, 16)).astype(np.float32)
+    X[:, :, 0, :2] = 0, 255
+    X[7] /= 255
+    later = [
+        lambda norm: norm.fit(X[:7]).partial_fit(X[7:8]),
+        lambda norm: GroupedNormalizer(norm).fit(X, groups=np.arange(20) % 2),
+    ]
+    for fit in every_form(X, rng) + later:
+        with pytest.raises(ValueError, match="units differ"):
+            fit(ZNormalizer())
+    weights = np.arange(20) != 7
+    norm = ZNormalizer().fit(X, sample_weight=weights)
+    assert_close(norm.mean_, X[weights].mean((0, 2, 3), np.float64))
+
+
 def test_depth_in_millimetres_and_in_metres_stops_and_is_to_be_converted(rng):
     metres = rng.uniform(0.4, 3.5, (8, 1, 16, 16)).astype(np.float32)
     millimetres = (1000 * metres).astype(np.uint16)

@@ -122,6 +122,7 @@ LEGITIMATE = {
     "unrelated views": {"{n}_A.png": "grey", "{n}_B.png": "dark"},
     "gestures": {"palm/{n}.png": "colour", "thumbs_up/{n}.png": "small"},
     "healthy patients": {"normal/{n}.png": "colour", "tumour/{n}.png": "colour"},
+    "classes of focus": {"shallow_depth_of_field/{n}.png": "colour", "deep/{n}.png": "colour"},
     "healthy X-rays": {"case{n}.png": "grey", "case{n}_normal.png": "grey"},
     "one band": {"scene{n}_B04.png": "grey"},
 }

@@ -4,7 +4,6 @@ import pickle
 
 import numpy as np
 import pytest
-from scipy.special import ndtr
 from sklearn.preprocessing import QuantileTransformer
 
 from imgnorm import QuantileNormalizer
@@ -52,8 +51,6 @@ def test_the_inverse_equals_the_quantile_transformers(backend, rng, distribution
     X = skewed(rng, "uint16")
     Y = rng.normal(0.5, 1.5, X.shape)
     expected = as_images(transformer_for(X, distribution).inverse_transform(as_table(Y)), Y)
-    # So that the extremes come back from rounded results, they start at 5.07 and not at 5.2.
-    expected = np.where(ndtr(-Y) < 1.02e-7, X.max((0, 2, 3), keepdims=True), expected)
     norm = QuantileNormalizer(distribution, **backend.params).fit(X)
     assert_close(backend.get(norm.inverse_transform(backend.put(Y))), expected)
 

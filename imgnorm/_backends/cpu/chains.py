@@ -166,6 +166,7 @@ class ChainWriter:
     def _look_up(
         self, block: Pixels, tables: np.ndarray, lowest: int, chain: Chain, out: np.ndarray
     ) -> None:
+        """Write a block's entries from the tables, and the fill value where it is masked."""
         order = chain.first.order or chain.last.order
         values = block.values.copy() if self._in_place else block.values
         levels.look_up(values, tables, lowest, order, out)
@@ -189,6 +190,7 @@ def _only_mixes(chain: Chain, pixels: Pixels) -> bool:
 def _mix_directly(
     values: np.ndarray, chain: Chain, out: np.ndarray, real: str, n_threads: int
 ) -> None:
+    """Mix the channels in one pass, with no tile in between."""
     assert chain.mixing is not None
     # Reordering the constants has the effect of reordering the pixels.
     columns = np.argsort(chain.first.order or range(out.shape[1]))
@@ -199,6 +201,7 @@ def _mix_directly(
 
 
 def _table_size(pixels: Pixels) -> int:
+    """Count the entries of a table for every level of every channel."""
     return pixels.values.shape[1] * 256**pixels.values.itemsize
 
 
@@ -210,6 +213,7 @@ def _range_of_levels(values: np.ndarray) -> tuple[int, int]:
 
 
 def _with_one_mask(pixels: Pixels, valid: np.ndarray | None) -> Pixels:
+    """Join the mask of valid pixels with that of missing ones, as a kernel takes only one."""
     if valid is None:
         return pixels
     if pixels.missing is not None:

@@ -62,6 +62,7 @@ def _by_stretch(x: np.ndarray, stretches: PerChannel) -> list[tuple[np.ndarray, 
 
 
 def _stretch(x: np.ndarray, stretch: Stretch) -> None:
+    """Apply a stretch in place."""
     if stretch.floor is not None:
         np.maximum(x, stretch.floor, out=x)
     if stretch.scale != 1:
@@ -78,6 +79,7 @@ def _stretch(x: np.ndarray, stretch: Stretch) -> None:
 
 
 def _unstretch(y: np.ndarray, stretch: Stretch) -> None:
+    """Undo a stretch in place, but for its floor."""
     if stretch.name == "db":
         y /= DECIBELS
     if stretch.name == "sqrt":  # a model may predict a negative root, whose square is no answer
@@ -88,7 +90,7 @@ def _unstretch(y: np.ndarray, stretch: Stretch) -> None:
 
 
 def _to_shares(x: np.ndarray, table: QuantileTable, tolerance: float) -> None:
-    """Replace each value by its share in the fitted distribution, or by that share's z-score.
+    """Replace each value by the share of the fitted pixels below it, or by that share's z-score.
 
     A value ties with any level that is within ``tolerance`` of it, as a share of itself.
     """
@@ -109,6 +111,7 @@ def _to_shares(x: np.ndarray, table: QuantileTable, tolerance: float) -> None:
 
 
 def _from_shares(y: np.ndarray, table: QuantileTable) -> None:
+    """Replace each share, or z-score, by the fitted quantile that it stands for."""
     if table.method == "normal":
         ndtr(y, out=y)
         y[y < EXTREME_SHARE] = 0
@@ -124,6 +127,7 @@ def _mix(x: np.ndarray, mixing: Mixing) -> np.ndarray:
 
 
 def _valid_in_model_order(chain: Chain, shape: tuple[int, ...]) -> np.ndarray | None:
+    """Return the chain's mask with the shape and the channel order of a tile."""
     if chain.valid is None:
         return None
     valid = chain.valid.reshape(shape)

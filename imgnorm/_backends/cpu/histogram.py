@@ -110,7 +110,10 @@ def _tasks(
 
 
 def _count_sample(rows: Pixels, nodata: float | None, weights: np.ndarray) -> Counts:
-    """Count a sample of the columns, as a first guide. The table is empty if none would help."""
+    """Count a sample of the columns, to learn early how many bits the keys will have to lose.
+
+    The table is empty if a sample would not help.
+    """
     step = rows.values.size // _SAMPLE_SIZE
     all_values_fit = rows.values.itemsize <= 2  # a table has a key for every 16-bit value
     if all_values_fit or not 2 <= step <= rows.values.shape[3]:

@@ -47,6 +47,8 @@ def look_up(
 
 @cache
 def _look_up_kernel(source: str, bits: str, is_contiguous: bool) -> Callable[..., None]:
+    """Compile the kernel that copies each pixel's entry from its channel's table."""
+
     def look_up_rows(x, tables, lowest, order, out):
         n_images, n_channels, n_rows, width = out.shape
         step = 1 if is_contiguous else x.strides[3] // x.itemsize
@@ -88,6 +90,7 @@ def count_levels(
 
 @cache
 def _count_kernel(variant: FitVariant) -> Callable[..., None]:
+    """Compile the kernel that adds 1 to the count of each valid pixel's level."""
     source_step = variant.source_step
     has_mask = variant.mask_step is not None
 
@@ -101,7 +104,24 @@ def _count_kernel(variant: FitVariant) -> Callable[..., None]:
                 for row in range(n_rows):
                     pixels = pointer(x, (n, c, row, 0))
                     mask = pointer(masks, (n, c, row, 0))
-                    for i in range(width):
+                    # A processor may not read the next pixel until it knows which count the last
+                    # one changes. Reading eight at a time makes counting two to five times as fast.
+                    for start in range(0, width - 7, 8):
+                        at = start * step
+                        values = (
+                            pixels[at],
+                            pixels[at + step],
+                            pixels[at + 2 * step],
+                            pixels[at + 3 * step],
+                            pixels[at + 4 * step],
+                            pixels[at + 5 * step],
+                            pixels[at + 6 * step],
+                            pixels[at + 7 * step],
+                        )
+                        for i, value in enumerate(values):
+                            if is_valid(value, nodata, mask, (start + i) * mask_step, valid_flag):
+                                tally[np.intp(value)] += 1
+                    for i in range(width - width % 8, width):
                         value = pixels[i * step]
                         if is_valid(value, nodata, mask, i * mask_step, valid_flag):
                             tally[np.intp(value)] += 1

@@ -29,6 +29,8 @@ def log_in_place(x: np.ndarray) -> None:
 
 @cache
 def _log_kernel() -> Callable[..., None]:
+    """Compile the kernel that takes logarithms in place, with no call and no branch."""
+
     def log(x):
         values = pointer(x, (0,))
         for i in range(len(x)):

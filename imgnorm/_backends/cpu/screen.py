@@ -47,6 +47,8 @@ def bind_screen(
 
 @cache
 def _screen_kernel(source: str) -> Callable[..., bool]:
+    """Compile the kernel that tells whether a sample of the pixels is within the limits."""
+
     def screen(x, nodata, floor, ceiling, least_peak):
         peak = -np.inf
         for i in range(1, _SAMPLE_SIZE + 1):

@@ -40,7 +40,8 @@ LABEL_WORDS = _words(
 INFRARED_WORDS = _words("infrared|thermal", "ir|lwir")
 # These often name images too: "gt" may be a clean photograph, and "normal" a healthy patient.
 _AMBIGUOUS_WORDS = _words(
-    "depth|dispar|truth|thumb", "gt|disp|flow|normal|alpha|edge|map|target|output|result|preview"
+    "depth(?!.?of.?field)|dispar|truth|thumb",
+    "gt|disp|flow|normal|alpha|edge|map|target|output|result|preview",
 )
 HINT_WORDS = re.compile(
     "|".join(words.pattern for words in (LABEL_WORDS, INFRARED_WORDS, _AMBIGUOUS_WORDS))
