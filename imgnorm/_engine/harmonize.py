@@ -20,6 +20,7 @@ from imgnorm._core.arrays import (
 from imgnorm._core.covariance import projection_on_variance
 from imgnorm._core.formula import Formula, PerImageTerms
 from imgnorm._core.messages import Cure, Message, RangeWarning, report
+from imgnorm._core.moments import NOISE
 from imgnorm._core.options import Options
 from imgnorm._core.ranges import OVERSHOOT, UNDERSHOOT, is_whole
 from imgnorm._core.statistics import Statistics
@@ -37,6 +38,8 @@ class Target(NamedTuple):
     high: float
     # For whitening: what removes the variation that it lacks, such as colour if it is grey.
     projection: np.ndarray | None
+    # If a channel was constant: the lowest and the highest result for each, in the model's units.
+    bounds: np.ndarray | None
 
     @classmethod
     def of(cls, formula: Formula, statistics: Statistics) -> "Target":
@@ -46,7 +49,18 @@ class Target(NamedTuple):
         sums = statistics.covariance
         if formula.matrix is not None and sums is not None:
             projection = projection_on_variance(sums.products / sums.weight, formula.matrix)
-        return cls(formula, low, high, projection)
+        return cls(formula, low, high, projection, _bounds_of_constant_channels(statistics))
+
+
+def _bounds_of_constant_channels(statistics: Statistics) -> np.ndarray | None:
+    """Return (2, C) bounds that hold each constant channel at its value, or None if all vary."""
+    pixels = statistics.pixels
+    is_constant = pixels.maximum - pixels.minimum <= NOISE * abs(pixels.maximum)
+    if not is_constant.any():
+        return None
+    low = np.where(is_constant, statistics.input_moments.minimum, -np.inf)
+    high = np.where(is_constant, statistics.input_moments.maximum, np.inf)
+    return np.stack([low, high])
 
 
 @dataclass(eq=False)
@@ -118,6 +132,7 @@ class HarmonizingPlan(Plan):
         def write() -> Array:
             floats = self._projected(normalise(), batch.axes)
             floats = backward(Batch(floats, batch.axes, name=batch.name))
+            floats = self._with_constant_channels(floats, batch.axes, backward.formula.units)
             result = _in_type_of(batch, floats, self.formula.options.nodata)
             if out is not None:
                 out[...] = result
@@ -152,6 +167,23 @@ class HarmonizingPlan(Plan):
         options = Options(layout=self.source_layout, on_mismatch="ignore")
         formula = Formula(zeros, zeros + 1, options, Units(), matrix=projection)
         return Plan(formula, self.backend)(Batch(whitened, axes))
+
+    def _with_constant_channels(self, floats: Array, axes: str, units: Units) -> Array:
+        """Give the channels that are constant in the target their value. ``units`` are the floats'.
+
+        The inverse scales such a channel by 1, which for pixels in 0..1 is all of their range.
+        """
+        if self.target.bounds is None:
+            return floats
+        bounds = self.target.bounds * units.divisor(type_name(floats))
+        n_channels = bounds.shape[1]
+        order = units.channel_order(n_channels)
+        if order is not None:
+            bounds = bounds[:, np.argsort(order)]  # from the model's order to the input's
+        zeros = np.zeros(n_channels)
+        options = Options(layout=self.source_layout, on_mismatch="ignore")
+        formula = Formula(zeros, zeros + 1, options, Units(), clip=(bounds[0], bounds[1]))
+        return Plan(formula, self.backend)(Batch(floats, axes))
 
     def _backward_plan(self, batch: Batch) -> Plan:
         """Return the target's inverse, to floats in the batch's range and channel order."""

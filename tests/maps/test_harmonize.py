@@ -214,6 +214,30 @@ def test_colour_turns_grey_for_a_grey_site(backend):
     assert_close(Y[SITES == "south"], expected.repeat(3, 1))
 
 
+@pytest.mark.parametrize("params", [{}, {"max_value": "auto"}, {"input_order": "BGR"}])
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+def test_a_channel_that_is_constant_in_the_target_becomes_that_constant(backend, params, dtype):
+    images = X.copy()
+    images[NORTH, 2] = 7
+    if dtype == "float32":
+        images = (images / 255).astype(dtype)
+    norm = GroupedNormalizer(ZNormalizer(**params, **backend.params)).fit(images, groups=SITES)
+    south = images[SITES == "south"]
+    Y = backend.get(norm.harmonize(backend.put(south), to="north", groups="south"))
+    expected = by_moments(south.astype(float), images[NORTH].astype(float))
+    np.testing.assert_allclose(Y, expected, atol=0.501 if dtype == "uint8" else 1e-5)
+
+
+@pytest.mark.parametrize("normalizer", [MinMaxNormalizer(), ZNormalizer(stretch="log1p")])
+def test_a_missing_pixel_stays_missing_where_the_target_is_constant(normalizer):
+    images = X / 255
+    images[NORTH, 2] = 0.25
+    images[1, 2, 0, 0] = np.nan
+    norm = GroupedNormalizer(normalizer).fit(images, groups=SITES)
+    Y = norm.harmonize(images, to="north", groups=SITES)
+    np.testing.assert_allclose(Y[:, 2], np.where(np.isnan(images[:, 2]), np.nan, 0.25))
+
+
 @pytest.mark.parametrize("method", MAIN_METHODS)
 def test_a_tensor_keeps_its_memory_format(backend, method):
     x = torch.from_numpy(X).contiguous(memory_format=torch.channels_last)
