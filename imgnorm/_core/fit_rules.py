@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from imgnorm._core.census import Category, Census, Tally
-from imgnorm._core.messages import Cure, Message
+from imgnorm._core.messages import Cure, Message, distinct_names
 from imgnorm._core.mismatch import APPLY_THE_SCALES, unmarked_nodata
 from imgnorm._core.moments import NOISE, Moments
 from imgnorm._core.ranges import (
@@ -291,8 +291,8 @@ def different_scales(earlier: Mapping[str, str], later: Mapping[str, str]) -> Me
     scales = {**later, **earlier}
     if len(scales) <= max(len(earlier), 1):
         return None
-    names = " and ".join(list(scales.values())[:2])
-    cause = f"{names} declare different scales or offsets, so their units differ. "
+    first, second = distinct_names(*list(scales.values())[:2])
+    cause = f"The units differ: {first} and {second} declare different scales or offsets. "
     return Message(cause, "To apply those, ", APPLY_THE_SCALES)
 
 

@@ -127,6 +127,13 @@ class DataWarning(UserWarning):
     """The data contradicts what it is taken for, or some of it is left out as was asked."""
 
 
+def distinct_names(earlier: str, later: str) -> tuple[str, str]:
+    """Return the names of two inputs for one message. Arrays of two calls are both named "X"."""
+    if earlier == later:
+        return f"the earlier {earlier}", f"the later {later}"
+    return earlier, later
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn, pointing at the first caller outside this package."""
     frame: FrameType | None = sys._getframe()

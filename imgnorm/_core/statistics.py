@@ -9,7 +9,7 @@ from imgnorm._core import parameters
 from imgnorm._core.census import Census
 from imgnorm._core.covariance import Covariance
 from imgnorm._core.histogram import Histogram
-from imgnorm._core.messages import ForPython, Message
+from imgnorm._core.messages import ForPython, Message, distinct_names
 from imgnorm._core.moments import Moments, PixelSums
 
 # The fields of ``Statistics`` that hold measurements. Each has the methods ``merge`` and ``take``.
@@ -25,6 +25,7 @@ PARTS = (
 )
 
 _GREY_AS_RGB = (0, 0, 0)  # its one channel, three times
+_MAX_COLOURS = 4  # as in RGBA
 
 
 class Statistics(NamedTuple):
@@ -81,18 +82,12 @@ class Statistics(NamedTuple):
         if other.grey and ours == 3:
             return self.merge(other.take(_GREY_AS_RGB))
         if ours != theirs:
-            raise ValueError(
-                Message(
-                    f"Channel counts differ: {other.source} has {theirs}, but {self.source} has "
-                    f"{ours}. Fit them separately, or give them the same channels",
-                    ForPython(": for files, ImageFiles(..., mode='RGB') does"),
-                    ".",
-                )
-            )
+            raise _different_channels_error(self, other)
         if self.pixel_sums and other.pixel_sums and self.pixel_sums.size != other.pixel_sums.size:
+            our_name, their_name = distinct_names(self.source, other.source)
             raise ValueError(
-                f"A mean image needs images of one size, but {other.source} is "
-                f"{other.pixel_sums.size} and {self.source} is {self.pixel_sums.size}. "
+                f"A mean image needs images of one size, but {their_name} is "
+                f"{other.pixel_sums.size} and {our_name} is {self.pixel_sums.size}. "
                 "Resize or crop them first."
             )
         parts = {name: merged_parts(getattr(self, name), getattr(other, name)) for name in PARTS}
@@ -149,3 +144,17 @@ def merged_parts(ours: Any, theirs: Any) -> Any:
 
 
 NOTHING = Statistics(Moments.empty((0,)))
+
+
+def _different_channels_error(earlier: Statistics, later: Statistics) -> ValueError:
+    """Return the error for two sets of images that differ in their number of channels."""
+    earlier_name, later_name = distinct_names(earlier.source, later.source)
+    cause = (
+        f"Channel counts differ: {later_name} has {later.n_channels}, but {earlier_name} has "
+        f"{earlier.n_channels}. Fit them separately, or give them the same channels"
+    )
+    if max(earlier.n_channels, later.n_channels) <= _MAX_COLOURS:
+        hint = ": for picture files, ImageFiles(..., mode='RGB') does"
+    else:
+        hint = ". If that axis is not the channels, move C in layout, as from 'NCT' to 'NTC'"
+    return ValueError(Message(cause, ForPython(hint), "."))

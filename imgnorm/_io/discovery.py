@@ -288,7 +288,7 @@ class Search:
             unknown += by_role[Role.ARRAYS]
         self._report_unsupported(names.in_order(by_role[Role.UNSUPPORTED]), images)
         if not images:
-            raise _no_images_error(source, candidates, unknown)
+            raise _no_images_error(source, candidates, unknown, by_role[Role.COMPANION])
         _check_captures(by_role[Role.DICOM_CAPTURE], by_role[Role.DICOM_SLICE])
         self._unknown_files.update(unknown)
         self.left_out += names.in_order(others)
@@ -370,10 +370,16 @@ def _check_captures(captures: list[str], slices: list[str]) -> None:
         raise ValueError(Message(cause, Cure("exclude"), ForPython(" to ImageFiles"), "."))
 
 
-def _no_images_error(source: str, files: list[str], unknown: list[str]) -> ValueError:
-    """Return the error for a source with no image among its files. ``unknown`` may hold pixels."""
+def _no_images_error(
+    source: str, files: list[str], unknown: list[str], companions: list[str]
+) -> ValueError:
+    """Return the error for a source with no image among its files.
+
+    The ``unknown`` files may hold pixels. The ``companions`` were taken for labels or sidecars.
+    """
+    vectors = [path for path in companions if names.extension_of(path) == "npy"]
     cause = f"No images found in {shown(source)}, among {_count_files(len(files))}"
-    example = min(unknown or files, default="")
+    example = min(unknown or vectors or files, default="")
     if example:
         cause += f", such as {shown(example)}"
 
@@ -382,6 +388,13 @@ def _no_images_error(source: str, files: list[str], unknown: list[str]) -> Value
     elif unknown:
         advice = Message(
             _how_to_use(example), ForPython(" Use exclude for the files that a reader should skip.")
+        )
+    elif vectors:
+        advice = Message(
+            " A .npy file with fewer than two axes is taken for labels.",
+            " If these are signals, save each with the shape (1, T)",
+            ForPython(", and pass layout='NCT'"),
+            ".",
         )
     else:
         advice = Message(

@@ -4,6 +4,7 @@ A decoder gives a ``Raster``, which holds all that the file does. ``ReadOptions.
 applies the parameters of ``read_image`` to it, in the same way for every format.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -63,6 +64,13 @@ class ReadOptions:
             raise ValueError(f"max_bytes must be a positive number; got {self.max_bytes!r}.")
         if not (self.reader is None or callable(self.reader)):
             raise TypeError(f"reader must be a function of a path; got {self.reader!r}.")
+        if self.reader is not None and _is_opencv_imread(self.reader):
+            raise ValueError(
+                "cv2.imread gives BGR, but a reader's colours are taken to be RGB, whatever "
+                "input_order says. Leave reader out, since imgnorm reads the usual formats itself. "
+                "Or pass reader=lambda path: cv2.imread(path)[..., ::-1].transpose(2, 0, 1), "
+                "without the transpose if the normaliser's layout has the channels last."
+            )
 
     def check_size(self, nbytes: int) -> None:
         """Refuse a file whose decoded pixels would take more than ``max_bytes``."""
@@ -160,6 +168,11 @@ class ReadOptions:
         if self.on_mismatch is None:
             raise Refusal(Message("it ", caveat))
         return caveat
+
+
+def _is_opencv_imread(reader: Reader) -> bool:
+    """Tell whether this is ``cv2.imread``. A caller who has it has imported OpenCV already."""
+    return reader is getattr(sys.modules.get("cv2"), "imread", None)
 
 
 def _apply_scales(image: np.ndarray, declared: Declared) -> tuple[np.ndarray, Declared]:

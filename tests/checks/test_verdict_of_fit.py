@@ -159,6 +159,9 @@ def test_packed_arrays_with_different_scales_stop_until_they_are_decoded(rng, is
         packed.append(array.chunk() if is_lazy else array)
     with pytest.raises(ValueError, match="different scales.*decode_cf"):
         ZNormalizer(layout="NHW").fit(packed)
+    first, second = (ZNormalizer(layout="NHW").fit(array) for array in packed)
+    with pytest.raises(ValueError, match="the earlier X and the later X declare different scales"):
+        first.merge(second)
     with pytest.raises(ValueError, match="declares the units"):
         ZNormalizer(layout="NHW").fit(packed[0]).transform(packed[1])
     decoded = [xr.decode_cf(array.to_dataset(name="t"))["t"] for array in packed]

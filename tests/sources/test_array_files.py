@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from PIL import Image
 
-from imgnorm import ImageFiles, PerImageNormalizer, ZNormalizer
+from imgnorm import ImageFiles, PerImageNormalizer, ZNormalizer, read_image
 from tests.io.datasets import blob, write_tree
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -103,3 +104,38 @@ def test_an_array_in_another_order_is_bounded_and_checked(tmp_path):
     (tmp_path / "0.npy").write_bytes((tmp_path / "0.npy").read_bytes()[:-8])
     with pytest.raises(OSError, match="truncated"):
         ZNormalizer(layout="NHWC").fit(tmp_path)
+
+
+def test_spectrograms_with_time_first_are_told_to_change_the_layout(tmp_path, rng):
+    clips = [rng.normal(size=(length, 80)) for length in (50, 60)]
+    save_each(tmp_path, clips)
+    with pytest.raises(ValueError, match="Channel counts differ.*'NTC'") as error:
+        ZNormalizer(layout="NCT").fit(tmp_path)
+    assert "RGB" not in str(error.value)
+    assert_allclose(ZNormalizer(layout="NTC").fit(tmp_path).mean_, np.vstack(clips).mean(0))
+
+
+def test_a_folder_of_vectors_is_told_to_add_an_axis(tmp_path, rng):
+    signals = rng.normal(size=(3, 50))
+    with pytest.raises(ValueError, match=r"0.npy.*two axes.*\(1, T\).*layout='NCT'"):
+        ZNormalizer().fit(save_each(tmp_path, signals))
+    save_each(tmp_path, signals[:, None])
+    assert_allclose(ZNormalizer(layout="NCT").fit(tmp_path).mean_, [signals.mean()])
+
+
+def test_opencv_as_a_reader_stops_and_its_cures_work(tmp_path):
+    cv2 = pytest.importorskip("cv2")
+    orange = np.full((20, 30, 3), (255, 128, 0), np.uint8)
+    Image.fromarray(orange).save(tmp_path / "a.png")
+    with pytest.raises(ValueError, match="BGR"):
+        read_image(tmp_path / "a.png", reader=cv2.imread)
+    with pytest.raises(ValueError, match=r"BGR.*\[\.\.\., ::-1\]\.transpose\(2, 0, 1\)"):
+        ImageFiles(tmp_path, reader=cv2.imread)
+
+    for layout, reader in [
+        ("NHWC", None),
+        ("NHWC", lambda path: cv2.imread(path)[..., ::-1]),
+        ("NCHW", lambda path: cv2.imread(path)[..., ::-1].transpose(2, 0, 1)),
+    ]:
+        norm = ZNormalizer(layout=layout).fit(ImageFiles(tmp_path, reader=reader))
+        assert_allclose(norm.mean_, [255, 128, 0])
