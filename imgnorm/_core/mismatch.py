@@ -45,6 +45,14 @@ _GRID_TOLERANCE = 1e-3
 # Sound input often lies on these grids: bytes over 255, readings with two decimals, and the
 # binary fractions that float16, or resizing by a power of two, leaves.
 _ROUND_STEPS = (1 / 255, 1 / 100, 1 / 256)
+# Pictures in 0..1 have a larger mean than this, and standardised images a smaller one.
+_MEAN_NEAR_ZERO = 0.02
+# Input that is below 0 by this share of its range may be a result, and gets a closer look.
+_NEGATIVE_SHARE = 1 / 32
+# White shapes on black cover at least this share of a picture, which hot pixels do not.
+_SHAPES_SHARE = 1 / 32
+# Most pixels of a white shape in 0..255 stay above this when resizing blurs its edges.
+_WHITE = 255 / 4
 # A result in float16 undoes to within this of its pixel value.
 _UNDONE_TOLERANCE = 0.1
 # Off the grid of bytes, it takes this many values to tell a picture from a few dark pixels.
@@ -142,7 +150,7 @@ def _is_far_too_bright(case: Case) -> Message | None:
         # A resized picture is mostly bright, or has white shapes on black. Hot pixels cover less
         # than such shapes do, and most of a long tail lies near its start.
         is_mostly_bright = bright.size > values.size / 2
-        has_shapes = bright.size >= values.size / 32 and bright.is_mostly_above(255 / 4)
+        has_shapes = bright.size >= values.size * _SHAPES_SHARE and bright.is_mostly_above(_WHITE)
         is_proved = is_certain and may_be_bytes and (is_mostly_bright or has_shapes)
     if not is_proved:
         return None
@@ -325,12 +333,12 @@ def _limits_for_floats(formula: Formula, top: float | None, limits: Limits) -> L
             return limits._replace(least_peak=_MIN_ORDINARY_PEAK)
         return limits
 
-    has_mean_near_zero = float(abs(formula.mean).max()) < 0.02
+    has_mean_near_zero = float(abs(formula.mean).max()) < _MEAN_NEAR_ZERO
     if top == 1 and has_mean_near_zero and not formula.expected.is_certain:
         return limits._replace(ceiling=FAR_BEYOND)  # the input may be standardised
 
     # A result is noticed by its negative values, so the floor is well above UNDERSHOOT.
-    limits = Limits(floor=-top / 32, ceiling=OVERSHOOT * top)
+    limits = Limits(floor=-top * _NEGATIVE_SHARE, ceiling=OVERSHOOT * top)
     if top >= WIDE:
         return limits._replace(least_peak=_MIN_ORDINARY_PEAK)
     return limits

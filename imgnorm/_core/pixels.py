@@ -173,7 +173,11 @@ def as_rows(
 def _join_axes(
     shape: tuple[int, ...], strides: tuple[tuple[int, ...], ...], keep_order: bool, keep_last: bool
 ) -> Rows:
-    """Sort and join pixel axes of this shape, given each array's strides. See ``Rows.of``."""
+    """Join the pixel axes that follow each other in every array's memory, so that rows are long.
+
+    The axes are first sorted by the first array's strides, unless either flag is set. With
+    ``keep_last``, the last axis is joined to no other.
+    """
     axes = list(range(len(shape)))
     if not (keep_order or keep_last):
         axes.sort(key=lambda axis: -abs(strides[0][axis]))

@@ -32,6 +32,8 @@ MIN_IMAGES_FOR_PROOF = 8
 _DEPTH_TOPS = (255, 1023, 4095, 16383, 65535)
 # Pictures have a mean of at least this share of their range. A long tail has less.
 _MIN_PICTURE_MEAN = 0.02
+# A mean of more than this many times the top of a range is no overshoot, but a wider range.
+_BEYOND_RANGE = 2
 # float32 rounds a value in 0..1 by less than this, and 255 times it by less than the second.
 _UNIT_ROUNDING = 1e-6
 _BYTE_ROUNDING = 1e-4
@@ -145,7 +147,7 @@ def _fitted_range(
 
     # "auto" divides integers, and leaves floats as they are.
     was_divided = max_value is not None and (max_value != "auto" or has_integers(depths))
-    if was_divided and mean <= 2:
+    if was_divided and mean <= _BEYOND_RANGE:
         may_lack_bits = max_value == "auto" and "16-bit" in depths
         return 1.0, not may_lack_bits
     if has_integers(depths):
@@ -165,7 +167,7 @@ def _fitted_range(
         return 1.0, False
     if low >= 256 * UNDERSHOOT and high <= 256 * OVERSHOOT and mean >= WIDE / 2:
         return 255.0, high == 255 or fills_range(255, peaks, mean)
-    if mean > 2 * 255:
+    if mean > _BEYOND_RANGE * 255:
         return 65535.0, False
     return None, False
 

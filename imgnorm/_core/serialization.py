@@ -306,7 +306,11 @@ def _read_histogram(fields: Any, n_channels: int) -> Histogram:
 
 
 def _read_table(fields: Any) -> Counts:
-    """Read one channel's table, and give its keys back the low bits that were not saved."""
+    """Read one channel's histogram. A key names a bin, by the top bits of the values in it.
+
+    ``shift`` is how many low bits were dropped to make the bins wider. ``padding`` is how many more
+    were left out of the file because no key used them, and those are put back here.
+    """
     check_keys("a histogram's table", fields, ("shift", "padding"), open_ended=True)
     shift = read_count("shift", fields["shift"])
     padding = read_count("padding", fields["padding"])

@@ -488,7 +488,7 @@ class Normalizer(Transformer):
         return copy.deepcopy(dict(ChainMap(*states)))
 
     def _saved_params(self) -> State:
-        """Return the type and any stretch as plain values."""
+        """Return ``dtype`` and any ``stretch`` in a form that JSON can hold."""
         params = {"dtype": parse_dtype(self.dtype, OUTPUT_TYPES)}
         if hasattr(self, "stretch"):
             params["stretch"] = self._plain_stretch()
@@ -504,7 +504,11 @@ class Normalizer(Transformer):
         return self._picked(CHANNELS), notes
 
     def _restore(self: Self, fitted: State, internal: State) -> Self:
-        """Take the notes from ``internal``, and let the subclass read whatever else is there."""
+        """Set the fitted state from a saved file's two sections, and check that it can be used.
+
+        ``_notes`` names the simple facts about a fit, such as whether it had a mask. Those are
+        read here, and the subclass reads the rest.
+        """
         internal = dict(internal)
         state = {}
         for name, kind in self._notes.items():
@@ -513,7 +517,7 @@ class Normalizer(Transformer):
                 state[name] = internal.pop(key)
                 if not isinstance(state[name], kind):
                     raise ValueError(f"{key} must be a {kind.__name__}. Delete it, or fit again.")
-        # One that learns nothing has only notes after a fit on files, which it does not read.
+        # Both are empty if a normaliser that learns nothing was fitted on files: it opens none.
         if fitted or internal:
             state |= self._restored_state(fitted, internal) | _channel_state(fitted)
         self._replace_fitted(state)._check_usable()
@@ -525,7 +529,10 @@ class Normalizer(Transformer):
         self.__dict__ = migrations.upgrade_channel_labels(self.__dict__, self._units)
 
     def _restored_state(self, fitted: State, internal: State) -> State:
-        """Check the saved sections, and return a subclass's attributes beside the channels."""
+        """Check the keys of a saved file's two sections, and return the attributes to restore.
+
+        The caller restores the channels, so only a subclass that learns more has any to return.
+        """
         check_keys("fitted", fitted, ["n_features_in_"], CHANNELS)
         check_keys("internal", internal)
         return {}

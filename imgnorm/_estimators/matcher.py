@@ -133,11 +133,13 @@ class HistogramMatcher(Learner, saved_as="HistogramMatcher"):
         return source.apply(plan, out, lambda n_images: ImageMasks(masks.take(n_images)))
 
     def _fit_spec(self) -> FitSpec:
+        """Check the method, and ask for a histogram or for each image's landmarks."""
         method = parameters.check_choice("method", self.method, MATCHING_METHODS)
         units = Units.for_rgb(self.input_order)
         return FitSpec(units, histogram=method == "exact", landmarks=method == "nyul")
 
     def _learn(self, X: Images, sample_weight: object, mask: object, resume: bool) -> State:
+        """Fit on a dataset or on one reference image, and note whether there was a mask."""
         state = {}
         if mask is not None or (resume and vars(self).get("_fitted_with_mask")):
             state["_fitted_with_mask"] = True
@@ -155,12 +157,14 @@ class HistogramMatcher(Learner, saved_as="HistogramMatcher"):
         return "C" not in axes or shape[axes.index("C")] <= _MAX_COLOUR_CHANNELS
 
     def _merged_state(self, fitted: Any) -> State:
+        """Merge the fits. If any had a mask, the result needs one too."""
         state = super()._merged_state(fitted)
         for each in fitted:
             state |= each._picked(["_fitted_with_mask"])
         return state
 
     def _attributes(self, statistics: Statistics) -> State:
+        """Compute the attributes. If all images were constant, landmarks are those of a ramp."""
         if self.method == "exact":
             return pixel_attributes(statistics)
         if statistics.landmarks is None:
@@ -171,12 +175,15 @@ class HistogramMatcher(Learner, saved_as="HistogramMatcher"):
         return {"landmarks_": landmarks} | pixel_attributes(statistics)
 
     def _check_accuracy(self, statistics: Statistics, attributes: State) -> None:
+        """Report a histogram whose bins are too wide to tell the quantiles apart."""
         report(self.on_mismatch, fit_rules.coarse_quartiles(statistics))
 
     def _has_learned_enough(self) -> bool:
+        """Tell whether every channel has had a valid pixel."""
         return hasattr(self, "data_min_") and not np.isnan(self.data_min_).any()
 
     def _formula(self, options: Options) -> Formula:
+        """Make the formula that gives each image the reference's distribution."""
         units = self._fit_spec().units
         statistics = self._current_statistics()
         n_channels = len(self._learned("data_min_"))
@@ -190,6 +197,7 @@ class HistogramMatcher(Learner, saved_as="HistogramMatcher"):
         return Formula(np.zeros(()), np.ones(()), options, units, n_channels, quantiles=table)
 
     def _table_of_landmarks(self, n_channels: int) -> QuantileTable:
+        """Check ``landmarks_``, which may have been edited, and make the table to match to."""
         landmarks = self._learned("landmarks_")
         shape = (n_channels, len(NYUL_PERCENTILES))
         if landmarks.shape != shape or not np.isfinite(landmarks).all():
@@ -198,6 +206,7 @@ class HistogramMatcher(Learner, saved_as="HistogramMatcher"):
         return QuantileTable.of_rows("nyul", list(landmarks[:, NYUL_MAPPED]), [shares] * n_channels)
 
     def _module(self, plain: bool) -> Any:
+        """Make the torch module. It takes no mask, so a fit that had one is reported."""
         check_no_mask_is_due(self, "a module")
         return super()._module(plain)
 

@@ -69,6 +69,7 @@ class QuantileNormalizer(Learner, saved_as="QuantileNormalizer"):
         return len(self.references_)
 
     def _fit_spec(self) -> FitSpec:
+        """Check the parameters, and ask for a histogram."""
         parameters.check_choice(
             "output_distribution", self.output_distribution, OUTPUT_DISTRIBUTIONS
         )
@@ -77,6 +78,7 @@ class QuantileNormalizer(Learner, saved_as="QuantileNormalizer"):
         return FitSpec(Units.for_rgb(self.input_order), histogram=True)
 
     def _attributes(self, statistics: Statistics) -> State:
+        """Read evenly spaced quantiles off each channel's histogram."""
         if statistics.histogram is None:
             raise ValueError("the statistics lack a histogram. Fit again.")
         tables = statistics.histogram.channels
@@ -92,12 +94,15 @@ class QuantileNormalizer(Learner, saved_as="QuantileNormalizer"):
         return {"quantiles_": quantiles, "references_": references} | pixel_attributes(statistics)
 
     def _check_accuracy(self, statistics: Statistics, attributes: State) -> None:
+        """Report a histogram whose bins are too wide to tell the quantiles apart."""
         report(self.on_mismatch, fit_rules.coarse_quartiles(statistics))
 
     def _has_learned_enough(self) -> bool:
+        """Tell whether every channel has had a valid pixel."""
         return hasattr(self, "quantiles_") and not np.isnan(self.quantiles_).any()
 
     def _formula(self, options: Options) -> Formula:
+        """Check ``quantiles_``, which may have been edited, and make the formula of its curve."""
         n_channels = len(self._learned("data_min_"))
         quantiles = parameters.check_numbers("quantiles_", self.quantiles_)
         has_right_shape = quantiles.shape == (self.n_quantiles_, n_channels)

@@ -139,7 +139,7 @@ class ZNormalizer(Learner, saved_as="ZNormalizer"):
     def _mean_variance_and_std(
         self, statistics: Statistics
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Compute the three for each channel, as ``std_method`` defines them."""
+        """Compute each channel's mean, variance and std, as ``std_method`` defines them."""
         if self.std_method == "pooled":
             variance = statistics.pixels.variance(self.ddof)
             return statistics.pixels.average(), variance, np.sqrt(variance)

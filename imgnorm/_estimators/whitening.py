@@ -74,11 +74,13 @@ class WhiteningNormalizer(Learner, saved_as="WhiteningNormalizer"):
     _read_by_transform = ("mean_", "whitening_")
 
     def _fit_spec(self) -> FitSpec:
+        """Check the parameters, and ask for a covariance."""
         parameters.check_choice("method", self.method, ("zca", "pca"))
         units = Units.for_rgb(self.input_order)
         return FitSpec(units, covariance=True, stretch=check_stretch(self.stretch))
 
     def _attributes(self, statistics: Statistics) -> State:
+        """Compute the mean, the covariance and the whitening matrix from the sums."""
         sums = statistics.covariance
         if sums is None:
             raise ValueError("the statistics lack a covariance. Fit again.")
@@ -94,6 +96,7 @@ class WhiteningNormalizer(Learner, saved_as="WhiteningNormalizer"):
         return attributes | pixel_attributes(statistics)
 
     def _check_enough_pixels(self, statistics: Statistics, name: str) -> None:
+        """Refuse data that has too few pixels for a covariance."""
         super()._check_enough_pixels(statistics, name)
         if statistics.covariance is not None and not self._are_enough(statistics):
             raise ValueError(
@@ -114,9 +117,11 @@ class WhiteningNormalizer(Learner, saved_as="WhiteningNormalizer"):
         return n_pixels > statistics.n_channels
 
     def _has_learned_enough(self) -> bool:
+        """Tell whether there have been enough pixels for a covariance."""
         return self._are_enough(self._statistics)
 
     def _formula(self, options: Options) -> Formula:
+        """Make the formula that subtracts ``mean_`` and then applies ``whitening_``."""
         mean = self._learned("mean_")
         matrix = self._learned("whitening_")
         if self._statistics.n_channels:  # not if the attributes were set by hand

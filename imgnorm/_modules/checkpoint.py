@@ -84,7 +84,10 @@ class SavedModule(ExactModule):
         return {"settings": encoded.to(self._device())}
 
     def _refresh(self) -> None:
-        """Encode the Python values again, since torch's tools expect each key to be a buffer."""
+        """Write the settings, and any other Python state, into buffers again after a change.
+
+        torch's tools expect each key of a ``state_dict`` to be a buffer.
+        """
         with torch.inference_mode(False):  # Otherwise they could not be written to afterwards.
             self._buffers.update(self._encoded_values())
         self._hold_originals()

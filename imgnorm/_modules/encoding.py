@@ -79,7 +79,11 @@ def _verified_text(values: np.ndarray) -> bytes:
 def _completed(
     description: Plain, version: int, values: np.ndarray, arrays: Mapping[str, torch.Tensor]
 ) -> Plain:
-    """Return the description in the present format, with the numbers that follow its JSON."""
+    """Upgrade a checkpoint's description to the present format, and add the expected range.
+
+    The range is the last two ``values``: full brightness, and the top of the range. A negative top
+    means that the range is only likely, and 0 that it is unknown.
+    """
     full_brightness, full_scale = values[-_N_NUMBERS:].tolist()
     if version < FORMAT_VERSION:
         return migrations.upgrade_checkpoint(description, version, full_scale, arrays)

@@ -167,7 +167,8 @@ class Normalize(StatisticsModule):
             for leaf in tree_leaves(sample):
                 if isinstance(leaf, torch.fx.Proxy):
                     return self._record_fx_call(leaf.tracer, sample, inverse, dtype)
-        # A tracer cannot follow the search for a cast, so it gets one only if the type shows it.
+        # A tool such as FSDP may have cast the buffers, which rounds them. A tracer cannot follow
+        # the full check for that, so under one it runs only if the settings' type has changed.
         if self.settings.dtype != torch.float64 or not is_tracked(self.std):
             self._undo_cast()
 
@@ -215,7 +216,7 @@ class Normalize(StatisticsModule):
     def _map_tracked(
         self, x: torch.Tensor, inverse: bool, dtype: str | None, jitters: bool
     ) -> torch.Tensor:
-        """Map a tensor by operations that autograd and tracers can follow, from the buffers on."""
+        """Compute the result from the buffers, by operations that autograd and tracers follow."""
         default_type = None if inverse else dtype
 
         def make_plan(formula: Formula) -> Plan:

@@ -16,6 +16,10 @@ _AUTO_TYPES = ("float32", "uint8", "uint16")
 # Rounding a centre to float32 costs under 1e-6 while it is within this many standard deviations
 # of zero. Beyond that a bias makes up for it, at the price of one more pass over the pixels.
 _MAX_CENTRE_WITHOUT_BIAS = 16
+# The rows of the table that ``Affine.rounded`` gives.
+_CENTRE = 0
+_GAIN = 1
+_BIAS = 2
 # No bias can make up for the rounding of a stretched pixel. It costs about 1e-4 at this distance.
 _MAX_STRETCHED_CENTRE = 1000
 
@@ -119,14 +123,14 @@ def _affine_terms(formula: Formula, source: str, axes: str) -> np.ndarray:
     # What rounding takes from it goes into the bias.
     if image is not None:
         rounded, remainder = image
-        table = table + np.zeros_like(rounded)
-        table[0] = rounded
-        table[2] = -remainder * table[1]
+        table = table + np.zeros_like(rounded)  # This broadcasts each term to the image's shape.
+        table[_CENTRE] = rounded
+        table[_BIAS] = -remainder * table[_GAIN]
     if formula.matrix is not None:
         rounded = formula.mean.astype(np.float32)
         remainder = formula.matrix @ (formula.mean - rounded)
-        table[0] = rounded.reshape(-1, *pixel_axes)
-        table[2] = -remainder.reshape(-1, *pixel_axes) * table[1]
+        table[_CENTRE] = rounded.reshape(-1, *pixel_axes)
+        table[_BIAS] = -remainder.reshape(-1, *pixel_axes) * table[_GAIN]
     return rearrange(table, canonical, "N" + axes)
 
 

@@ -109,7 +109,11 @@ class StatisticsModule(SavedModule):
             self._n_draws = n_draws  # The jitter goes on where it stopped.
 
     def _adopt_assigned_settings(self, saved: Settings) -> None:
-        """Take the expected range from assigned settings. That cannot fill a blank module."""
+        """Check a checkpoint's settings and take its expected range, as ``load_state_dict`` would.
+
+        This is for loaders that assign the buffers one by one, such as ``from_pretrained``. They
+        need each buffer's shape beforehand, so they cannot fill a blank module.
+        """
         if self._blank_options is not None:
             raise ValueError(
                 "This loader cannot fill a blank Normalize. Build one with the checkpoint's "

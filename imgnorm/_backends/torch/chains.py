@@ -83,10 +83,12 @@ def _undo_steps(y: torch.Tensor, chain: Chain) -> torch.Tensor:
 
 
 def _stretch(x: torch.Tensor, stretch: Stretch) -> torch.Tensor:
+    """Apply a stretch's curve, in the form of call that ``_by_stretch`` makes."""
     return curves.stretch(x, stretch.name, stretch.scale, stretch.floor)
 
 
 def _unstretch(y: torch.Tensor, stretch: Stretch) -> torch.Tensor:
+    """Undo a stretch's curve, in the form of call that ``_by_stretch`` makes."""
     return curves.unstretch(y, stretch.name, stretch.scale)
 
 

@@ -121,7 +121,7 @@ def moments(
 
 
 def _block_moments(block: Pixels, nodata: float | None) -> torch.Tensor:
-    """Return a block's ``(6, n, C)`` table, by a Triton kernel if one applies."""
+    """Return the fields of ``Moments`` for each image and channel, by a kernel if one applies."""
     table = fused.moments(block, nodata, each_image=True)
     if table is None:
         return plain.moments(block, nodata)

@@ -285,7 +285,11 @@ def _tiling_by_channels(out: torch.Tensor, vector: int) -> tuple[int, dict[str, 
 def _tiling_by_runs(
     x: torch.Tensor, out: torch.Tensor, affine: Affine, run_channels: int, vector: int
 ) -> tuple[int, dict[str, Any]]:
-    """Cut a dense output into tiles whose rows are pieces of one run."""
+    """Share a dense output among programs, and return their number and the kernel's arguments.
+
+    A run is a contiguous piece of the output with ``run_channels`` interleaved channels. Each
+    program writes a few rows of one run, spaced so that each lane stays in one channel.
+    """
     n_images, n_channels, n_rows, width = out.shape
     n_runs = n_channels // run_channels
     length = n_rows * width * run_channels

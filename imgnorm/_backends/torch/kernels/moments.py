@@ -269,7 +269,12 @@ def byte_moments_kernel(
 
 
 def _measure_bytes(x: torch.Tensor, run_channels: int, nodata: float | None) -> torch.Tensor:
-    """Return the ``(N, parts, C, 6)`` table of dense bytes that have no mask."""
+    """Launch the kernel that measures dense bytes without a mask, and return its table.
+
+    That is ``(N, parts, C, 6)``: the fields of ``Moments`` for each part of an image. A run is a
+    contiguous piece of memory with ``run_channels`` interleaved channels. Loads take 16 aligned
+    bytes, so they may start up to 15 before a run does.
+    """
     n_images, n_channels, n_rows, width = x.shape
     length = n_rows * width * run_channels
     n_runs = n_images * n_channels // run_channels
