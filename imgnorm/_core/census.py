@@ -7,7 +7,7 @@ a stream, in any order. ``fit_rules.py`` has the rules that read it.
 
 import math
 from collections.abc import Mapping, Sequence
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +29,7 @@ _BYTE_TOLERANCE = 4e-5
 _COARSE_STEP = 17
 
 
-class Category(Enum):
+class Category(IntEnum):
     """What an image looks like. All but the first are of floats."""
 
     INTEGERS = auto()

@@ -203,7 +203,9 @@ def wrong_totals(
     if not new.tallies:
         return None
     tiny = new.get(Category.TINY)
-    if tiny is not None and len(new.tallies) == 1:  # a table, whose rows are judged together
+    if len(new.tallies) == 1 and not earlier.tallies and units.max_value is None:
+        rules = RULES_FOR_ANY_RANGE  # the others compare two categories, or one with max_value
+    elif tiny is not None and len(new.tallies) == 1:  # a table, whose rows are judged together
         new = Census({tiny.category_as_floats(): tiny})
     totals = Totals(new, earlier, earlier.merge(new), units, has_max_value)
     for rule in rules:

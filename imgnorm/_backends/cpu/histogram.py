@@ -20,7 +20,14 @@ from numba import types
 from imgnorm._backends.cpu import blocks
 from imgnorm._backends.cpu.blocks import FitVariant, kernel_call
 from imgnorm._backends.cpu.compiler import array_type, compile_kernel
-from imgnorm._backends.cpu.intrinsics import decode, is_valid, pointer, reinterpret
+from imgnorm._backends.cpu.intrinsics import (
+    READ_AHEAD,
+    decode,
+    is_valid,
+    pointer,
+    read_ahead,
+    reinterpret,
+)
 from imgnorm._backends.cpu.threads import run_tasks
 from imgnorm._core.histogram import CUT_BITS, MAGNITUDE, MAX_KEYS, Counts, Histogram
 from imgnorm._core.pixels import Pixels, as_rows, split
@@ -207,32 +214,35 @@ def _count_kernel(variant: FitVariant) -> Callable[..., bool]:
             for row in range(n_rows):
                 pixels = pointer(x, (n, 0, row, 0))
                 mask = pointer(masks, (n, 0, row, 0))
-                for i in range(width):
-                    value = decode(pixels[i * step], source)
-                    if not is_valid(value, nodata, mask, i * mask_step, valid_flag):
-                        continue
-                    # Adding 0 turns -0 into 0, so that the two share a key.
-                    bits = reinterpret(np.float64(value) + 0.0, np.int64) >> CUT_BITS
+                for start in range(0, width, READ_AHEAD):
+                    for i, stored in enumerate(read_ahead(pixels, start, width, step), start):
+                        if i == width:
+                            break
+                        value = decode(stored, source)
+                        if not is_valid(value, nodata, mask, i * mask_step, valid_flag):
+                            continue
+                        # Adding 0 turns -0 into 0, so that the two share a key.
+                        bits = reinterpret(np.float64(value) + 0.0, np.int64) >> CUT_BITS
 
-                    place = 2 * ((bits & MAGNITUDE) >> shift) + (bits < 0) - window_start
-                    # As unsigned, a negative place is huge, so this tests both ends.
-                    if np.uint64(place) < np.uint64(len(window)):
-                        window_totals[place] += weight
-                        continue
+                        place = 2 * ((bits & MAGNITUDE) >> shift) + (bits < 0) - window_start
+                        # As unsigned, a negative place is huge, so this tests both ends.
+                        if np.uint64(place) < np.uint64(len(window)):
+                            window_totals[place] += weight
+                            continue
 
-                    key = (bits ^ ((bits >> 63) & MAGNITUDE)) >> shift  # as in flip_negatives
-                    hashed = (key * _HASH_FACTOR) >> _HASH_SHIFT
-                    slot = hashed & slot_bits
-                    while slot_keys[slot] != key:
-                        if slot_keys[slot] != _EMPTY:
-                            # Double hashing. The jump is odd, so it reaches every slot.
-                            slot = (slot + (hashed >> 3 | 1)) & slot_bits
-                        elif n_free:
-                            slot_keys[slot] = key
-                            n_free -= 1
-                        else:
-                            return False
-                    slot_totals[slot] += weight
+                        key = (bits ^ ((bits >> 63) & MAGNITUDE)) >> shift  # as in flip_negatives
+                        hashed = (key * _HASH_FACTOR) >> _HASH_SHIFT
+                        slot = hashed & slot_bits
+                        while slot_keys[slot] != key:
+                            if slot_keys[slot] != _EMPTY:
+                                # Double hashing. The jump is odd, so it reaches every slot.
+                                slot = (slot + (hashed >> 3 | 1)) & slot_bits
+                            elif n_free:
+                                slot_keys[slot] = key
+                                n_free -= 1
+                            else:
+                                return False
+                        slot_totals[slot] += weight
         return True
 
     signature = variant.signature(

@@ -19,6 +19,8 @@ from numba.extending import intrinsic, overload
 # Numba has no arrays of 16-bit floats, so those reach the kernels as their bits.
 STORAGE_TYPES = {"float16": "uint16", "bfloat16": "uint16"}
 
+READ_AHEAD = 8  # pixels
+
 _CACHE_LINE = 64  # bytes
 
 _INT8 = ir.IntType(8)
@@ -83,6 +85,26 @@ def reinterpret(typing_context, value, new_type):
         return builder.bitcast(arguments[0], context.get_value_type(signature.return_type))
 
     return new_type.instance_type(value, new_type), generate
+
+
+@njit(forceinline=True)
+def read_ahead(pixels: Any, start: int, width: int, step: int) -> tuple[Any, ...]:
+    """Return ``READ_AHEAD`` pixels of a row from ``start`` on, repeating its last one at the end.
+
+    A processor may not read a pixel until it knows which count the one before it changes. So
+    reading several first makes counting two to five times as fast.
+    """
+    last = width - 1
+    return (
+        pixels[start * step],
+        pixels[min(start + 1, last) * step],
+        pixels[min(start + 2, last) * step],
+        pixels[min(start + 3, last) * step],
+        pixels[min(start + 4, last) * step],
+        pixels[min(start + 5, last) * step],
+        pixels[min(start + 6, last) * step],
+        pixels[min(start + 7, last) * step],
+    )
 
 
 @njit(forceinline=True)

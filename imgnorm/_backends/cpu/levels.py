@@ -9,7 +9,7 @@ from numba import types
 
 from imgnorm._backends.cpu.blocks import FitVariant, is_direct, kernel_call
 from imgnorm._backends.cpu.compiler import array_type, compile_kernel, is_kernel_safe
-from imgnorm._backends.cpu.intrinsics import is_valid, pointer
+from imgnorm._backends.cpu.intrinsics import READ_AHEAD, is_valid, pointer, read_ahead
 from imgnorm._core.arrays import INTEGER_RANGES, type_name
 from imgnorm._core.pixels import Pixels, as_rows
 
@@ -98,30 +98,20 @@ def _count_kernel(variant: FitVariant) -> Callable[..., None]:
         n_images, n_channels, n_rows, width = x.shape
         step = source_step or x.strides[3] // x.itemsize
         mask_step = masks.strides[3] if has_mask else 0
+        n_grouped = width - width % READ_AHEAD
         for c in range(n_channels):
             for n in range(n_images):
                 tally = pointer(counts, (min(n, len(counts) - 1), c, -lowest))
                 for row in range(n_rows):
                     pixels = pointer(x, (n, c, row, 0))
                     mask = pointer(masks, (n, c, row, 0))
-                    # A processor may not read the next pixel until it knows which count the last
-                    # one changes. Reading eight at a time makes counting two to five times as fast.
-                    for start in range(0, width - 7, 8):
-                        at = start * step
-                        values = (
-                            pixels[at],
-                            pixels[at + step],
-                            pixels[at + 2 * step],
-                            pixels[at + 3 * step],
-                            pixels[at + 4 * step],
-                            pixels[at + 5 * step],
-                            pixels[at + 6 * step],
-                            pixels[at + 7 * step],
-                        )
-                        for i, value in enumerate(values):
-                            if is_valid(value, nodata, mask, (start + i) * mask_step, valid_flag):
+                    # Whole groups go first, since they need no test for the row's end.
+                    for start in range(0, n_grouped, READ_AHEAD):
+                        group = read_ahead(pixels, start, start + READ_AHEAD, step)
+                        for i, value in enumerate(group, start):
+                            if is_valid(value, nodata, mask, i * mask_step, valid_flag):
                                 tally[np.intp(value)] += 1
-                    for i in range(width - width % 8, width):
+                    for i in range(n_grouped, width):
                         value = pixels[i * step]
                         if is_valid(value, nodata, mask, i * mask_step, valid_flag):
                             tally[np.intp(value)] += 1

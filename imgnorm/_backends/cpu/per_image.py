@@ -13,7 +13,7 @@ from imgnorm._backends.cpu import blocks
 from imgnorm._backends.cpu.blocks import FitVariant, kernel_call
 from imgnorm._backends.cpu.compiler import array_type, compile_kernel
 from imgnorm._backends.cpu.histogram import COUNTING_COST
-from imgnorm._backends.cpu.intrinsics import is_valid, pointer
+from imgnorm._backends.cpu.intrinsics import READ_AHEAD, is_valid, pointer, read_ahead
 from imgnorm._backends.cpu.moments import moments
 from imgnorm._backends.cpu.threads import run_tasks
 from imgnorm._core.arrays import INTEGER_RANGES, type_name
@@ -162,11 +162,14 @@ def _percentiles_kernel(variant: FitVariant) -> Callable[..., None]:
                     for row in range(n_rows):
                         pixels = pointer(x, (n, c, row, 0))
                         mask = pointer(masks, (n, c, row, 0))
-                        for i in range(width):
-                            value = pixels[i * step]
-                            if is_valid(value, nodata, mask, i * mask_step, valid_flag):
-                                counts[np.intp(value) - lowest] += 1
-                                n_valid += 1
+                        for start in range(0, width, READ_AHEAD):
+                            ahead = read_ahead(pixels, start, width, step)
+                            for i, value in enumerate(ahead, start):
+                                if i < width and is_valid(
+                                    value, nodata, mask, i * mask_step, valid_flag
+                                ):
+                                    counts[np.intp(value) - lowest] += 1
+                                    n_valid += 1
                 if n_valid == 0:
                     continue
 
