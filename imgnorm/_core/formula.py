@@ -195,7 +195,7 @@ class Formula:
         """Put the steps that are not affine between the change of units and the rest."""
         first = dividing(
             self.units.divisor(source),
-            _as_term(self.std)[:1, :1],
+            _as_term(self.std)[:1, :1],  # only to give the terms its type and device
             self.units.channel_order(n_channels, colour),
             self.options.nodata_in(source),
         )
