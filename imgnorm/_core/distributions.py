@@ -16,7 +16,7 @@ MATCHING_METHODS = ("exact", "nyul")
 # It is scikit-learn's choice, and gives results within 5.2 of 0.
 SMALLEST_SHARE = 1e-7
 # The inverse takes shares this near to 0 and 1 for the extremes, since a result has been rounded.
-EXTREME_SHARE = 1.02 * SMALLEST_SHARE
+EXTREME_SHARE = 1.001 * SMALLEST_SHARE
 
 # A histogram cuts float64 values by less than this share of themselves. So a float64 pixel that
 # is this close to a fitted quantile is equal to it, which matters where many pixels tie.

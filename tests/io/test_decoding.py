@@ -101,7 +101,7 @@ def test_any_seekable_file_is_decoded_and_left_open(tmp_path, path, name):
     with zipfile.ZipFile(tmp_path / "a.zip") as zipped, tarfile.open(tmp_path / "a.tgz") as tar:
         for file in (io.BytesIO(path.read_bytes()), zipped.open("a"), tar.extractfile("a")):
             with file:
-                opened = open_image(file, options.check_size, None, lambda suffix: None)
+                opened = open_image(file, options.check_size, None, lambda suffix: None, None)
                 raster = whole_raster(opened, options.check_size)
                 assert_same(options.render(raster).pixels, expected)
                 assert not file.closed

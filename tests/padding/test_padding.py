@@ -348,7 +348,9 @@ def test_collate_survives_pickling_after_use(images, make):
     assert_close(padded.images.numpy(), stacked(each(imagenet, images), -1, (8, 8)))
 
 
-@pytest.mark.parametrize(("start_method", "n_workers"), [("fork", 2), ("spawn", 1)])
+@pytest.mark.parametrize(
+    ("start_method", "n_workers"), [("fork", 2), pytest.param("spawn", 1, marks=pytest.mark.slow)]
+)
 def test_collate_runs_in_workers(images, start_method, n_workers):
     if start_method == "fork" and sys.platform != "linux":
         pytest.skip("forking is safe only on Linux")
